@@ -1,0 +1,45 @@
+"""Settings for the tests and the doctests."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import pytest
+
+# Through the environment, so that the processes that tests start get them too. The programs are
+# tiny, so compiling them is what takes the time.
+_scratch = tempfile.TemporaryDirectory(prefix="capsjax-tests-")
+os.environ["CAPSJAX_CACHE"] = _scratch.name
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{_scratch.name}/compiled")
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+
+import hypothesis  # noqa: E402
+import jax  # noqa: E402
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=15, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _doctest_names(doctest_namespace: dict[str, Any]) -> None:
+    doctest_namespace.update(jax=jax, jnp=jax.numpy)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _forget_programs() -> Iterator[None]:
+    """Thousands of live CPU programs would exhaust the system's memory mappings."""
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def float64() -> Iterator[None]:
+    """Double precision, for comparisons with NumPy and with finite differences."""
+    with jax.enable_x64(True):
+        yield

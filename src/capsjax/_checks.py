@@ -1,0 +1,52 @@
+"""Argument checks that run at trace time and say what to change."""
+
+from collections.abc import Sequence
+from numbers import Integral
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike
+
+
+def check_count(name: str, value: object, minimum: int = 1) -> None:
+    """Require an integer of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise ValueError(f"{name} must be an integer of at least {minimum}, but is {value!r}.")
+
+
+def check_rank(name: str, x: Array, axes: Sequence[str]) -> None:
+    """Require the named trailing axes, none of them empty."""
+    if x.ndim < len(axes) or 0 in x.shape[x.ndim - len(axes) :]:
+        raise ValueError(
+            f"Expected {name} of shape [..., {', '.join(axes)}] with no empty axis, "
+            f"but received {x.shape}."
+        )
+
+
+def check_shape(name: str, x: Array, expected: Sequence[int], axes: str) -> None:
+    """Require exactly the shape `expected`, whose axes `axes` names."""
+    if x.shape != tuple(expected):
+        raise ValueError(
+            f"Expected {name} of shape [{axes}] = {tuple(expected)}, but received {x.shape}."
+        )
+
+
+def check_mask(mask: Array, expected: Sequence[int], axes: str) -> Array:
+    """Return a mask as booleans, after checking its shape."""
+    check_shape("mask", mask, expected, axes)
+    return mask.astype(bool)
+
+
+def per_axis(name: str, value: int | Sequence[int], rank: int) -> tuple[int, ...]:
+    """Expand one positive integer, or one per grid axis, to a tuple."""
+    values = tuple(value) if isinstance(value, Sequence) else (value,) * rank
+    if len(values) != rank:
+        raise ValueError(f"{name} must be one integer or {rank} of them, but is {value!r}.")
+    for item in values:
+        check_count(name, item)
+    return values
+
+
+def at_least_float32(x: ArrayLike) -> Array:
+    """Widen integers and half precision, so that sums and logs stay accurate."""
+    x = jnp.asarray(x)
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))

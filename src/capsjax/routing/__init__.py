@@ -1,0 +1,1 @@
+"""Routing as pure JAX functions. The public names are in `capsjax` itself."""

@@ -1,0 +1,126 @@
+"""Dynamic routing (Sabour, Frosst and Hinton 2017), and uniform routing, its first iteration."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from capsjax._checks import check_shape
+from capsjax.routing._iterate import iterate
+from capsjax.routing._plain import check_votes, route_votes
+from capsjax.routing._vectors import capsule_length, squash
+from capsjax.routing._votes import Votes
+
+
+class RoutingResult(NamedTuple):
+    """The parents that a rule made.
+
+    Attributes:
+        poses: `[..., J, D]`.
+        activations: `[..., J]`.
+        couplings: `[..., I, J]`, the ones that made the parents.
+    """
+
+    poses: Array
+    activations: Array
+    couplings: Array
+
+
+def route_dynamic(
+    votes: Votes, bias: Array | None, *, iterations: int, leaky: bool, stop_gradient: bool
+) -> RoutingResult:
+    """The equations of `dynamic_routing`."""
+
+    def to_parents(_: Array, logits: Array) -> tuple[Array, Array]:
+        couplings = votes.softmax(logits, leaky=leaky)  # R_i = softmax(b_i)
+        total = votes.weighted_sum(couplings) * votes.sum_scale()  # s_j = sum_i R_ij V_ij
+        if bias is not None:
+            total += jnp.broadcast_to(bias, total.shape).astype(total.dtype)
+        return squash(total), couplings  # v_j = squash(s_j)
+
+    def to_logits(logits: Array, parents: tuple[Array, Array]) -> Array:
+        return logits + votes.agreement(parents[0])  # b_ij += V_ij . v_j
+
+    zeros = jnp.zeros_like(votes.activations)
+    (poses, couplings), _ = iterate(
+        votes, zeros, to_parents, to_logits, iterations=iterations, stop_gradient=stop_gradient
+    )
+    return RoutingResult(poses, capsule_length(poses), couplings)
+
+
+def route_uniform(votes: Votes) -> RoutingResult:
+    """The equations of `uniform_routing`."""
+    couplings = votes._per_pair(votes.uniform())
+    poses = squash(votes.weighted_sum(couplings) * votes.sum_scale())
+    return RoutingResult(poses, capsule_length(poses), couplings)
+
+
+@functools.partial(jax.jit, static_argnames=("iterations", "leaky", "stop_gradient"))
+def dynamic_routing(
+    votes: Array,
+    *,
+    iterations: int = 3,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    leaky: bool = False,
+    stop_gradient: bool = False,
+) -> RoutingResult:
+    """Route votes to the parents whose poses they agree with.
+
+    The logits `b` start at 0, and each iteration computes
+
+        R_i = softmax(b_i)                      over the parents
+        v_j = squash(sum_i R_ij V_ij + bias_j)
+        b_ij += V_ij . v_j
+
+    Args:
+        votes: `[..., I, J, D]`: the vote of each of I children for each of J parents.
+        iterations: How often the parents are computed.
+        bias: `[J, D]`. Not in the paper, but in its authors' code.
+        mask: `[..., I]`, True for a real child. Other children have no effect.
+        leaky: Add a parent with logit 0 and drop its share, so a child may choose none.
+        stop_gradient: Treat the couplings as constants when differentiating.
+
+    Returns:
+        The poses, their lengths as activations, and the couplings.
+
+    Examples:
+        >>> parents = dynamic_routing(jnp.ones((3, 2, 1)), iterations=1)
+        >>> [round(length * 13, 4) for length in parents.activations.tolist()]
+        [9.0, 9.0]
+
+    References:
+        Sabour, Frosst and Hinton 2017, Dynamic Routing Between Capsules.
+    """
+    shape = check_votes(votes)
+    if bias is not None:
+        check_shape("bias", bias, shape[1:], "parents, dim")
+    route = functools.partial(
+        route_dynamic, bias=bias, iterations=iterations, leaky=leaky, stop_gradient=stop_gradient
+    )
+    return route_votes(route, votes, mask=mask)
+
+
+@jax.jit
+def uniform_routing(votes: Array, *, mask: Array | None = None) -> RoutingResult:
+    """Share every child equally among its parents: the control for any claim about routing.
+
+        v_j = squash(sum_i V_ij / J)
+
+    Args:
+        votes: `[..., I, J, D]`.
+        mask: `[..., I]`, True for a real child.
+
+    Returns:
+        The poses, their lengths as activations, and the couplings.
+
+    Examples:
+        >>> uniform_routing(jnp.ones((1, 2, 4))).couplings.tolist()
+        [[0.5, 0.5]]
+
+    References:
+        Paik, Kwak and Kim 2019, arXiv 1907.13327.
+    """
+    return route_votes(route_uniform, votes, mask=mask)

@@ -1,0 +1,237 @@
+"""EM routing (Hinton, Sabour and Frosst 2018)."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike
+
+from capsjax._checks import check_count, check_shape
+from capsjax.routing._iterate import iterate
+from capsjax.routing._layer import route_windows
+from capsjax.routing._plain import check_votes, route_votes
+from capsjax.routing._primitives import total
+from capsjax.routing._votes import Votes
+
+
+class EMResult(NamedTuple):
+    """The parents that EM routing made. `conv_em_routing` states its own shapes.
+
+    Attributes:
+        poses: `[..., J, D]`, the means.
+        activations: `[..., J]`.
+        logits: `[..., J]`, the activations before the sigmoid.
+        variances: `[..., J, D]`, floor included.
+        couplings: `[..., I, J]`, the ones that made the parents, before the children's
+            activations multiply them.
+    """
+
+    poses: Array
+    activations: Array
+    logits: Array
+    variances: Array
+    couplings: Array
+
+
+class _Gaussians(NamedTuple):
+    means: Array
+    variances: Array
+    logits: Array
+
+
+def _m_step(
+    votes: Votes, log_couplings: Array, beta_u: Array, beta_a: Array, lam: Array, floor: ArrayLike
+) -> _Gaussians:
+    shares, mass = votes.shares(log_couplings)  # r_ij = R_ij a_i,  m_j = sum_i r_ij
+    means, variances = votes.moments(shares)
+    variances += floor
+    cost = (beta_u[..., None] + jnp.log(variances) / 2) * mass[..., None]
+    return _Gaussians(means, variances, logits=lam * (beta_a - total(cost)))
+
+
+def _e_step(votes: Votes, parents: _Gaussians) -> Array:
+    # ln a_j + ln N(V_ij; mu_j, var_j), less a constant that the normalisation removes.
+    peak = jax.nn.log_sigmoid(parents.logits) - total(jnp.log(parents.variances)) / 2
+    return votes.log_softmax(
+        peak[..., None] - votes.distance(parents.means, 0.5 / parents.variances)
+    )
+
+
+def route_em(
+    votes: Votes,
+    beta_u: Array,
+    beta_a: Array,
+    inverse_temperatures: Array,
+    variance_floor: ArrayLike,
+    *,
+    stop_gradient: bool,
+    relative_cost: bool = False,
+) -> EMResult:
+    """The equations of `em_routing`, with one iteration for each inverse temperature.
+
+    `relative_cost` divides the cost by D and by the parent's mass under uniform couplings, which
+    only changes the units of lambda and beta_a.
+    """
+    dtype, shape = votes.values.dtype, votes.values.shape[:-2]
+    beta_u, beta_a = (jnp.broadcast_to(beta, shape).astype(dtype) for beta in (beta_u, beta_a))
+    lambdas, floor = inverse_temperatures.astype(dtype), jnp.asarray(variance_floor, dtype)
+    unit = jnp.ones((), dtype)
+    if relative_cost:
+        expected_mass = votes.uniform().sum(-1)
+        unit = votes.values.shape[-2] * jnp.where(expected_mass > 0, expected_mass, 1)
+    (means, variances, logits), log_couplings = iterate(
+        votes,
+        votes.log_uniform(),
+        lambda t, log_r: _m_step(votes, log_r, beta_u, beta_a * unit, lambdas[t] / unit, floor),
+        lambda _, parents: _e_step(votes, parents),
+        iterations=len(lambdas),
+        stop_gradient=stop_gradient,
+    )
+    return EMResult(means, jax.nn.sigmoid(logits), logits, variances, jnp.exp(log_couplings))
+
+
+def lambda_schedule(value: ArrayLike | Sequence[float] | None, iterations: int) -> Array:
+    """One inverse temperature per iteration; the authors' schedule for `None`."""
+    check_count("iterations", iterations)
+    if value is None:
+        value = [0.01 * (1 - 0.95 ** (t + 1)) for t in range(iterations)]
+    lambdas = jnp.asarray(value)
+    if lambdas.shape not in ((), (iterations,)):
+        raise ValueError(
+            f"Expected inverse_temperature to be one number or one per iteration, of shape "
+            f"({iterations},), but received {lambdas.shape}."
+        )
+    return jnp.broadcast_to(lambdas, (iterations,))
+
+
+def check_betas(beta_u: Array, beta_a: Array, parents: int) -> None:
+    """Require one of each beta per parent type."""
+    check_shape("beta_u", beta_u, (parents,), "parents")
+    check_shape("beta_a", beta_a, (parents,), "parents")
+
+
+@functools.partial(jax.jit, static_argnames=("iterations", "stop_gradient"))
+def em_routing(
+    votes: Array,
+    activations: Array,
+    beta_u: Array,
+    beta_a: Array,
+    *,
+    iterations: int = 3,
+    inverse_temperature: ArrayLike | Sequence[float] | None = None,
+    variance_floor: ArrayLike = 1e-4,
+    mask: Array | None = None,
+    stop_gradient: bool = False,
+) -> EMResult:
+    """Fit one Gaussian per parent to the votes, and activate the parents that fit tightly.
+
+    The couplings `R` start uniform. The first and the last step are M-steps.
+
+        M-step  r_ij = R_ij a_i                     m_j = sum_i r_ij
+                mu_j = sum_i r_ij V_ij / m_j
+                var_j = sum_i r_ij (V_ij - mu_j)^2 / m_j + floor
+                a_j = sigmoid(lambda (beta_a - m_j sum_h (beta_u + ln sqrt(var_jh))))
+        E-step  R_ij = a_j N(V_ij; mu_j, var_j), normalised over the parents
+
+    A parent with no active child has pose 0 and the floor as its variance.
+
+    Args:
+        votes: `[..., I, J, D]`: the vote of each of I children for each of J parents.
+        activations: `[..., I]`, the children's, none negative.
+        beta_u: `[J]`, the cost per unit of mass and pose entry.
+        beta_a: `[J]`, what that cost is compared with.
+        iterations: The number of M-steps.
+        inverse_temperature: Lambda: one number, or one per iteration; it may be traced.
+            `None` is the authors' `0.01 (1 - 0.95^(t + 1))`.
+        variance_floor: Added to every variance; keep it above 0.
+        mask: `[..., I]`, True for a real child. Other children have no effect.
+        stop_gradient: Treat the couplings as constants when differentiating.
+
+    Returns:
+        The poses, activations, logits, variances and couplings.
+
+    Examples:
+        >>> votes = jnp.array([[[1.0]], [[3.0]]])  # two children, one parent
+        >>> parents = em_routing(votes, jnp.ones(2), jnp.zeros(1), jnp.zeros(1))
+        >>> parents.poses.tolist()
+        [[2.0]]
+
+    References:
+        Hinton, Sabour and Frosst 2018, Matrix Capsules with EM Routing.
+    """
+    check_betas(beta_u, beta_a, check_votes(votes)[1])
+    lambdas = lambda_schedule(inverse_temperature, iterations)
+
+    def route(votes: Votes) -> EMResult:
+        return route_em(votes, beta_u, beta_a, lambdas, variance_floor, stop_gradient=stop_gradient)
+
+    return route_votes(route, votes, activations, mask)
+
+
+@functools.partial(jax.jit, static_argnames=("strides", "padding", "iterations", "stop_gradient"))
+def conv_em_routing(
+    poses: Array,
+    activations: Array,
+    kernel: Array,
+    beta_u: Array,
+    beta_a: Array,
+    *,
+    strides: int | tuple[int, ...] = 1,
+    padding: str = "VALID",
+    iterations: int = 3,
+    inverse_temperature: ArrayLike | Sequence[float] | None = None,
+    variance_floor: ArrayLike = 1e-4,
+    mask: Array | None = None,
+    stop_gradient: bool = False,
+) -> EMResult:
+    """A convolutional capsule layer with EM routing, on a grid of 1 to 3 axes.
+
+    A vote is `pose @ kernel`. A child's couplings sum to 1 over every parent whose window holds
+    it, at all positions. Padding is not a child. The batch is routed in chunks (see
+    `chunking`), so its votes never exist all at once.
+
+    Args:
+        poses: `[..., *grid, B, P, Q]`, for B child types.
+        activations: `[..., *grid, B]`.
+        kernel: `[*window, B, C, Q, R]`, for C parent types.
+        beta_u: `[C]`.
+        beta_a: `[C]`.
+        strides: One integer, or a tuple with one per grid axis.
+        padding: `"VALID"` or `"SAME"`.
+        iterations: As in `em_routing`.
+        inverse_temperature: As in `em_routing`.
+        variance_floor: As in `em_routing`.
+        mask: `[..., *grid, B]` or `[..., *grid]`, True for a real child.
+        stop_gradient: As in `em_routing`.
+
+    Returns:
+        Poses and variances `[..., *out, C, P, R]`, activations and logits `[..., *out, C]`, and
+        couplings `[..., *out, *window, B, C]`.
+
+    Examples:
+        >>> poses, activations = jnp.ones((7, 7, 2, 4, 4)), jnp.ones((7, 7, 2))
+        >>> kernel, beta = jnp.ones((3, 3, 2, 5, 4, 4)), jnp.zeros(5)
+        >>> conv_em_routing(poses, activations, kernel, beta, beta, strides=2).poses.shape
+        (3, 3, 5, 4, 4)
+
+    References:
+        Hinton, Sabour and Frosst 2018, Matrix Capsules with EM Routing.
+    """
+
+    def route(votes: Votes, params: Any) -> tuple[EMResult, Array]:
+        check_betas(beta_u, beta_a, votes.values.shape[-3])
+        result = route_em(votes, *params, stop_gradient=stop_gradient)
+        return result._replace(couplings=None), result.couplings  # type: ignore[arg-type]
+
+    params = (beta_u, beta_a, lambda_schedule(inverse_temperature, iterations), variance_floor)
+    parents, couplings = route_windows(
+        route, params, poses, activations, kernel, strides=strides, padding=padding, mask=mask
+    )
+    shape = (*parents.logits.shape, poses.shape[-2], kernel.shape[-1])
+    return parents._replace(
+        poses=parents.poses.reshape(shape),
+        variances=parents.variances.reshape(shape),
+        couplings=couplings,
+    )

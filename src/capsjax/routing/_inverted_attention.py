@@ -1,0 +1,95 @@
+"""Inverted dot-product attention routing (Tsai, Srivastava, Goh and Salakhutdinov 2020)."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from capsjax._checks import check_shape
+from capsjax.routing._dynamic import RoutingResult
+from capsjax.routing._iterate import iterate
+from capsjax.routing._plain import check_votes, route_votes
+from capsjax.routing._vectors import standardize
+from capsjax.routing._votes import Votes
+
+
+def route_inverted_attention(
+    votes: Votes,
+    scale: Array,
+    offset: Array,
+    readout: Array,
+    *,
+    iterations: int,
+    stop_gradient: bool,
+) -> RoutingResult:
+    """The equations of `inverted_attention_routing`."""
+    shape = votes.values.shape[:-1]
+    scale, offset, readout = (jnp.broadcast_to(x, shape) for x in (scale, offset, readout))
+    poses, couplings = iterate(
+        votes,
+        votes.uniform(),
+        lambda _, couplings: standardize(votes.weighted_sum(couplings), 1e-5) * scale + offset,
+        lambda _, poses: votes.softmax(votes.agreement(poses / math.sqrt(shape[-1]))),
+        iterations=iterations,
+        stop_gradient=stop_gradient,
+    )
+    return RoutingResult(poses, jax.nn.sigmoid((poses * readout).sum(-1)), couplings)
+
+
+@functools.partial(jax.jit, static_argnames=("iterations", "stop_gradient"))
+def inverted_attention_routing(
+    votes: Array,
+    *,
+    iterations: int = 2,
+    scale: Array | None = None,
+    offset: Array | None = None,
+    readout: Array | None = None,
+    mask: Array | None = None,
+    stop_gradient: bool = False,
+) -> RoutingResult:
+    """Let the parents compete for each child's attention. The couplings start uniform.
+
+        p_j = LayerNorm(sum_i R_ij V_ij)
+        R_i = softmax_j(V_ij . p_j / sqrt(D))
+
+    Departures: a layer finishes its iterations before the next starts, where the paper also
+    runs all layers' at once. The paper's capsules have no activation; its classifier, one linear
+    map that all classes share, gives one here: `sigmoid(p_j . readout)`.
+
+    Args:
+        votes: `[..., I, J, D]`.
+        iterations: How often the parents are computed.
+        scale: `[D]`, the layer normalisation's; 1 by default. Its epsilon is 1e-5.
+        offset: `[D]`, the layer normalisation's; 0 by default.
+        readout: `[D]`; 0 by default, which makes every activation 0.5.
+        mask: `[..., I]`, True for a real child.
+        stop_gradient: Treat the couplings as constants when differentiating.
+
+    Returns:
+        The poses, activations and couplings.
+
+    Examples:
+        >>> inverted_attention_routing(jnp.array([[[1.0, 5.0]]])).poses.round(3).tolist()
+        [[-1.0, 1.0]]
+
+    References:
+        Tsai et al. 2020, Capsules with Inverted Dot-Product Attention Routing.
+    """
+    dim = check_votes(votes)[2]
+
+    def vector(name: str, x: Array | None, default: float) -> Array:
+        x = jnp.full(dim, default) if x is None else x
+        check_shape(name, x, (dim,), "dim")
+        return x
+
+    route = functools.partial(
+        route_inverted_attention,
+        scale=vector("scale", scale, 1.0),
+        offset=vector("offset", offset, 0.0),
+        readout=vector("readout", readout, 0.0),
+        iterations=iterations,
+        stop_gradient=stop_gradient,
+    )
+    return route_votes(route, votes, mask=mask)

@@ -1,0 +1,56 @@
+"""The loop that every iterative rule runs in."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from capsjax._checks import check_count
+from capsjax.routing._primitives import vary_alike
+from capsjax.routing._votes import Votes
+
+Parents = TypeVar("Parents")
+
+# Unrolled, the backward pass adds up every iteration's gradient of the votes in one pass.
+_MAX_UNROLLED = 5
+
+
+def iterate(
+    votes: Votes,
+    first: Array,
+    to_parents: Callable[[Any, Array], Parents],
+    to_pairs: Callable[[Array, Parents], Array],
+    *,
+    iterations: int,
+    stop_gradient: bool,
+) -> tuple[Parents, Array]:
+    """Alternate between the parents and a value per child and parent, such as the couplings.
+
+    Args:
+        votes: The votes being routed.
+        first: The first iteration's value per pair.
+        to_parents: Maps the iteration's index and the value per pair to the parents.
+        to_pairs: Maps the old value per pair and the parents to the next value per pair.
+        iterations: How often `to_parents` runs; `to_pairs` runs once less.
+        stop_gradient: Whether the values per pair count as constants.
+
+    Returns:
+        The last parents and the value per pair that made them.
+    """
+    check_count("iterations", iterations)
+
+    def step(index: Array, state: tuple[Parents, Array]) -> tuple[Parents, Array]:
+        parents, pairs = state
+        pairs = to_pairs(pairs, parents)
+        pairs = lax.stop_gradient(pairs) if stop_gradient else pairs
+        return to_parents(index, pairs), pairs
+
+    parents = to_parents(0, first)
+    dtype = jnp.result_type(*jax.tree.leaves(parents))
+    state = vary_alike((parents, votes._per_pair(first).astype(dtype)))
+    if iterations == 1:
+        return state
+    return lax.fori_loop(1, iterations, step, state, unroll=iterations <= _MAX_UNROLLED)

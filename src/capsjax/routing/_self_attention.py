@@ -1,0 +1,59 @@
+"""Self-attention routing (Mazzia, Salvetti and Chiaberge 2021)."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from capsjax._checks import check_shape
+from capsjax.routing._dynamic import RoutingResult
+from capsjax.routing._plain import check_votes, route_votes
+from capsjax.routing._vectors import capsule_length, exponential_squash
+from capsjax.routing._votes import Votes
+
+
+def route_self_attention(votes: Votes, prior: Array | None) -> RoutingResult:
+    """The equations of `self_attention_routing`, with the prior as `[J, I]`."""
+    scale = votes.sum_scale()
+    # Every child counts fully, so only a class layer's average over its grid applies here.
+    consensus = votes.weighted_sum(jnp.ones_like(votes.activations)) * jnp.minimum(scale, 1)
+    couplings = votes.softmax(votes.agreement(consensus / math.sqrt(consensus.shape[-1])))
+    weights = couplings * scale
+    if prior is not None:
+        weights += votes._per_pair(prior) * jnp.minimum(scale, 1)
+    poses = exponential_squash(votes.weighted_sum(weights))
+    return RoutingResult(poses, capsule_length(poses), couplings)
+
+
+@jax.jit
+def self_attention_routing(
+    votes: Array, *, prior: Array | None = None, mask: Array | None = None
+) -> RoutingResult:
+    """Route in one pass, by how well each vote agrees with all the votes for its parent.
+
+        R_i = softmax_j(V_ij . sum_k V_kj / sqrt(D))
+        s_j = sum_i (R_ij + B_ij) V_ij
+        v_j = (1 - exp(-|s_j|)) s_j / |s_j|
+
+    Args:
+        votes: `[..., I, J, D]`.
+        prior: B, `[I, J]`, learned from 0.
+        mask: `[..., I]`, True for a real child.
+
+    Returns:
+        The poses, their lengths as activations, and the couplings R, without the prior.
+
+    Examples:
+        >>> votes = jnp.array([[[2.0], [0.0]], [[2.0], [1.0]]])  # both agree on parent 0
+        >>> self_attention_routing(votes).couplings.argmax(-1).tolist()
+        [0, 0]
+
+    References:
+        Mazzia, Salvetti and Chiaberge 2021, Efficient-CapsNet.
+    """
+    shape = check_votes(votes)
+    if prior is not None:
+        check_shape("prior", prior, shape[:2], "children, parents")
+        prior = prior.T
+    return route_votes(lambda votes: route_self_attention(votes, prior), votes, mask=mask)

@@ -1,0 +1,70 @@
+"""Self-routing (Hahn, Pyeon and Kim 2019)."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from capsjax._checks import check_rank, check_shape
+from capsjax.routing._dynamic import RoutingResult
+from capsjax.routing._plain import check_votes, route_votes
+from capsjax.routing._primitives import contract
+from capsjax.routing._votes import Votes
+
+
+def route_self(votes: Votes, kernel: Array, bias: Array) -> RoutingResult:
+    """The equations of `self_routing`, with the kernel as `[J, entries, I]` and bias `[J, I]`."""
+    assert votes.child_poses is not None
+    poses = votes.child_poses[..., None, :, :]
+    logits = contract(poses, jnp.expand_dims(kernel, range(poses.ndim - 3)), axis=-2)
+    log_couplings = votes.log_softmax(logits + votes._per_pair(bias))
+    shares, mass = votes.shares(log_couplings)
+    available = votes.activations.sum(-1)
+    activations = mass / jnp.where(available > 1e-12, available, 1)
+    return RoutingResult(votes.weighted_sum(shares), activations, jnp.exp(log_couplings))
+
+
+@jax.jit
+def self_routing(
+    votes: Array,
+    activations: Array,
+    poses: Array,
+    kernel: Array,
+    bias: Array,
+    *,
+    mask: Array | None = None,
+) -> RoutingResult:
+    """Let each child choose its parents from its own pose, with no agreement and no iteration.
+
+        R_i = softmax(u_i W_i + b_i)
+        a_j = sum_i R_ij a_i / sum_i a_i
+        p_j = sum_i R_ij a_i V_ij / sum_i R_ij a_i
+
+    Args:
+        votes: `[..., I, J, D]`.
+        activations: `[..., I]`, the children's.
+        poses: u, `[..., I, entries]`, the children's.
+        kernel: W, `[I, entries, J]`, learned from 0.
+        bias: b, `[I, J]`, learned from 0.
+        mask: `[..., I]`, True for a real child.
+
+    Returns:
+        The poses, activations and couplings.
+
+    Examples:
+        >>> votes, poses = jnp.ones((3, 2, 4)), jnp.ones((3, 5))
+        >>> parents = self_routing(votes, jnp.ones(3), poses, jnp.zeros((3, 5, 2)), jnp.zeros((3, 2)))
+        >>> parents.activations.round(5).tolist()
+        [0.5, 0.5]
+
+    References:
+        Hahn, Pyeon and Kim 2019, Self-Routing Capsule Networks.
+    """
+    children, parents, _ = check_votes(votes)
+    check_rank("poses", poses, ("children", "entries"))
+    entries = poses.shape[-1]
+    check_shape("poses", poses, (*votes.shape[:-2], entries), "..., children, entries")
+    check_shape("kernel", kernel, (children, entries, parents), "children, entries, parents")
+    check_shape("bias", bias, (children, parents), "children, parents")
+    return route_votes(
+        lambda votes: route_self(votes, kernel.T, bias.T), votes, activations, mask, poses
+    )

@@ -1,0 +1,119 @@
+"""Variational Bayes routing (Ribeiro, Leontidis and Kollias 2020)."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.special import digamma
+from jaxtyping import Array
+
+from capsjax.routing._em import EMResult, check_betas
+from capsjax.routing._iterate import iterate
+from capsjax.routing._plain import check_votes, route_votes
+from capsjax.routing._primitives import fence, total
+from capsjax.routing._votes import Votes
+
+
+class _Posterior(NamedTuple):
+    means: Array  # m
+    scatter: Array  # P
+    kappa: Array  # also alpha
+    nu: Array
+    log_precision: Array  # E[ln |Lambda|]
+    log_share: Array  # E[ln pi]
+
+
+def _update_parents(votes: Votes, log_couplings: Array) -> _Posterior:
+    dim = votes.values.shape[-2]
+    shares, mass = votes.shares(log_couplings)
+    mean, variance = votes.moments(shares)
+    kappa, nu = 1 + mass, dim + 1 + mass
+    shrink = (mass / kappa)[..., None]
+    scatter = 1 + mass[..., None] * variance + shrink * mean**2
+    halves = (nu[..., None] - lax.broadcasted_iota(nu.dtype, mean.shape, mean.ndim - 1)) / 2
+    log_precision = total(fence(digamma(halves)) + math.log(2) - jnp.log(scatter))
+    log_share = digamma(kappa) - digamma(kappa.sum(-1, keepdims=True))
+    return _Posterior(shrink * mean, scatter, kappa, nu, log_precision, log_share)
+
+
+def _update_couplings(votes: Votes, q: _Posterior) -> Array:
+    peak = q.log_share + q.log_precision / 2 - votes.values.shape[-2] / q.kappa / 2
+    distance = votes.distance(q.means, q.nu[..., None] / q.scatter / 2)
+    return votes.log_softmax(peak[..., None] - distance)
+
+
+def route_variational(
+    votes: Votes, beta_u: Array, beta_a: Array, *, iterations: int, stop_gradient: bool
+) -> EMResult:
+    """The equations of `variational_bayes_routing`."""
+    q, log_couplings = iterate(
+        votes,
+        votes.log_uniform(),
+        lambda _, log_r: _update_parents(votes, log_r),
+        lambda _, q: _update_couplings(votes, q),
+        iterations=iterations,
+        stop_gradient=stop_gradient,
+    )
+    entropy = votes.values.shape[-2] / 2 * math.log(2 * math.pi * math.e) - q.log_precision / 2
+    logits = jnp.broadcast_to(beta_a - beta_u, entropy.shape) - jnp.exp(q.log_share) * entropy
+    variances = q.scatter / q.nu[..., None]
+    return EMResult(q.means, jax.nn.sigmoid(logits), logits, variances, jnp.exp(log_couplings))
+
+
+@functools.partial(jax.jit, static_argnames=("iterations", "stop_gradient"))
+def variational_bayes_routing(
+    votes: Array,
+    activations: Array,
+    beta_u: Array,
+    beta_a: Array,
+    *,
+    iterations: int = 3,
+    mask: Array | None = None,
+    stop_gradient: bool = False,
+) -> EMResult:
+    """Fit a Bayesian mixture of Gaussians to the votes; its priors keep variances from zero.
+
+    With `r_ij = R_ij a_i`, its sum `N_j` over the children, and the weighted mean `mu_j`:
+
+        alpha = kappa = 1 + N        nu = D + 1 + N        m = N mu / kappa
+        P = 1 + sum_i r (V - mu)^2 + (N / kappa) mu^2
+        L = sum_d digamma((nu - d) / 2) + D ln 2 - sum ln P          d = 0 .. D - 1
+        pi = digamma(alpha) - digamma(sum_j alpha)
+        ln R_ij = pi + L / 2 - (D / kappa + nu sum (V - m)^2 / P) / 2, normalised
+        logit = beta_a - beta_u - exp(pi) (D ln(2 pi e) - L) / 2
+
+    Departure: the authors pass the poses `m` and the logits through batch normalisation, which
+    makes an example depend on its batch. This function returns them as they are before it.
+
+    Args:
+        votes: `[..., I, J, D]`.
+        activations: `[..., I]`, the children's.
+        beta_u: `[J]`.
+        beta_a: `[J]`.
+        iterations: How often the parents are computed.
+        mask: `[..., I]`, True for a real child.
+        stop_gradient: Treat the couplings as constants when differentiating.
+
+    Returns:
+        The poses `m`, activations, logits, variances `P / nu` and couplings.
+
+    Examples:
+        >>> beta = jnp.zeros(1)
+        >>> parents = variational_bayes_routing(jnp.full((1, 1, 1), 4.0), jnp.ones(1), beta, beta)
+        >>> parents.poses.tolist()  # the prior weighs as much as one child
+        [[2.0]]
+
+    References:
+        Ribeiro, Leontidis and Kollias 2020, Capsule Routing via Variational Bayes.
+    """
+    check_betas(beta_u, beta_a, check_votes(votes)[1])
+
+    def route(votes: Votes) -> EMResult:
+        return route_variational(
+            votes, beta_u, beta_a, iterations=iterations, stop_gradient=stop_gradient
+        )
+
+    return route_votes(route, votes, activations, mask)

@@ -1,0 +1,79 @@
+"""Lengths and squashing of vector capsules, with finite derivatives at zero."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from capsjax._checks import at_least_float32
+
+
+@functools.partial(jax.jit, static_argnames="axis")
+def capsule_length(x: Array, axis: int | tuple[int, ...] = -1) -> Array:
+    """The Euclidean length of each capsule. Its derivative at zero is taken as zero.
+
+    Args:
+        x: Capsules.
+        axis: The axis, or axes, of a capsule's entries.
+
+    Returns:
+        The lengths, without `axis`, in float32 or wider.
+
+    Examples:
+        >>> capsule_length(jnp.array([[0.0, 0.0], [3.0, 4.0]])).tolist()
+        [0.0, 5.0]
+    """
+    squared = jnp.square(at_least_float32(x)).sum(axis)
+    is_zero = squared == 0
+    return jnp.where(is_zero, 0, jnp.sqrt(jnp.where(is_zero, 1, squared)))
+
+
+@functools.partial(jax.jit, static_argnames="axis")
+def squash(x: Array, axis: int | tuple[int, ...] = -1) -> Array:
+    """Shrink each capsule to a length below 1, keeping its direction.
+
+        squash(s) = |s|^2 / (1 + |s|^2) * s / |s|
+
+    Args:
+        x: Capsules.
+        axis: The axis, or axes, of a capsule's entries.
+
+    Returns:
+        An array of the same shape, in float32 or wider.
+
+    Examples:
+        >>> squash(jnp.array([0.0, 1.0])).tolist()
+        [0.0, 0.5]
+
+    References:
+        Sabour, Frosst and Hinton 2017, Dynamic Routing Between Capsules.
+    """
+    length = jnp.expand_dims(capsule_length(x, axis), axis)
+    return x * (length / (1 + length**2))
+
+
+def exponential_squash(x: Array, axis: int | tuple[int, ...] = -1) -> Array:
+    """Efficient-CapsNet's squash, `(1 - exp(-|s|)) s / |s|`, which is the identity near zero."""
+    length = jnp.expand_dims(capsule_length(x, axis), axis)
+    is_small = length < 1e-6
+    safe = jnp.where(is_small, 1, length)
+    return x * jnp.where(is_small, 1 - length / 2, -jnp.expm1(-safe) / safe)
+
+
+def standardize(x: Array, epsilon: float) -> Array:
+    """Shift and scale the last axis to mean 0 and variance 1."""
+    centred = x - x.mean(-1, keepdims=True)
+    return centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + epsilon)
+
+
+def unit_rms(poses: Array) -> Array:
+    """Scale each pose matrix to a root mean square of 1; zero stays zero."""
+    return poses * jax.lax.rsqrt(jnp.square(poses).mean((-2, -1), keepdims=True) + 1e-6)
+
+
+def with_length(poses: Array, lengths: Array) -> Array:
+    """Scale each pose matrix to a length. One too short to have a direction stays as it is."""
+    own = capsule_length(poses, axis=(-2, -1))
+    is_short = own < 1e-9
+    return poses * jnp.where(is_short, 1, lengths / jnp.where(is_short, 1, own))[..., None, None]
