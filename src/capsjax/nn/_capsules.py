@@ -1,0 +1,68 @@
+"""What one layer passes to the next, and the operations on it that have no weights."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from capsjax._checks import check_count
+from capsjax.routing._layer import check_children, expand_mask
+
+
+class Capsules(NamedTuple):
+    """Capsules on a grid, or on none. A vector capsule is a pose with one row.
+
+    Attributes:
+        poses: `[..., *grid, types, rows, columns]`.
+        activations: `[..., *grid, types]`.
+    """
+
+    poses: Array
+    activations: Array
+
+    def flatten(self, grid_rank: int = 2) -> "Capsules":
+        """Merge the grid's axes into the types, as `DenseCapsules` needs them.
+
+        Examples:
+            >>> Capsules(jnp.ones((5, 6, 6, 2, 1, 8)), jnp.ones((5, 6, 6, 2))).flatten().poses.shape
+            (5, 72, 1, 8)
+        """
+        check_count("grid_rank", grid_rank, 0)
+        check_children(self.poses, self.activations, grid_rank)
+        shape = self.activations.shape
+        shape = (*shape[: -1 - grid_rank], math.prod(shape[-1 - grid_rank :]))
+        poses = self.poses.reshape(*shape, *self.poses.shape[-2:])
+        return Capsules(poses, self.activations.reshape(shape))
+
+
+def max_pool(capsules: Capsules, *, grid_rank: int = 2, mask: Array | None = None) -> Capsules:
+    """Keep, of each type, the capsule with the highest activation on the grid.
+
+    Args:
+        capsules: Poses `[..., *grid, types, rows, columns]` and their activations.
+        grid_rank: The number of grid axes.
+        mask: `[..., *grid]` or `[..., *grid, types]`, True for a real capsule. A type with none
+            comes out as zeros.
+
+    Returns:
+        Poses `[..., types, rows, columns]` and their activations.
+
+    Examples:
+        >>> row = Capsules(jnp.arange(3.0).reshape(3, 1, 1, 1), jnp.array([[0.1], [0.9], [0.3]]))
+        >>> max_pool(row, grid_rank=1).poses.tolist()
+        [[[1.0]]]
+    """
+    check_count("grid_rank", grid_rank)
+    poses, activations = capsules
+    check_children(poses, activations, grid_rank)
+    scores = activations
+    if (mask := expand_mask(mask, activations)) is not None:
+        poses = jnp.where(mask[..., None, None], poses, 0)
+        activations, scores = jnp.where(mask, activations, 0), jnp.where(mask, scores, -jnp.inf)
+    *batch, types = activations.shape[: -1 - grid_rank] + activations.shape[-1:]
+    cells = (*batch, math.prod(activations.shape[len(batch) : -1]), types)
+    best = scores.reshape(cells).argmax(-2, keepdims=True)
+    poses = jnp.take_along_axis(poses.reshape(*cells, *poses.shape[-2:]), best[..., None, None], -4)
+    activations = jnp.take_along_axis(activations.reshape(cells), best, -2)
+    return Capsules(poses.squeeze(-4), activations.squeeze(-2))

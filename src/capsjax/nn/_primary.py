@@ -1,0 +1,102 @@
+"""The layer that turns a feature map into capsules."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from capsjax._checks import at_least_float32, check_count, check_rank, check_shape, per_axis
+from capsjax.nn._capsules import Capsules
+from capsjax.nn._convolution import make_conv
+from capsjax.routing._vectors import capsule_length, squash
+from capsjax.routing._windows import Windows, check_window
+
+_LECUN = nnx.initializers.lecun_normal()
+
+
+class PrimaryCapsules(nnx.Module):
+    """A convolution whose channels at each position become that position's capsules.
+
+    Args:
+        in_features: The feature map's channels.
+        types: The capsules per position.
+        kernel_size: The window, with 1 to 3 axes. As in Flax, one integer means one axis.
+        strides: One integer, or one per axis.
+        padding: `"VALID"` or `"SAME"`.
+        pose_shape: The rows and columns of a pose; `(1, n)` for vectors.
+        activation: `"sigmoid"` takes it from a channel of its own, as matrix capsules do.
+            `"length"` squashes the pose and takes its length, as CapsNet does.
+        use_bias: Whether the convolution has a bias.
+        kernel_init: The convolution's initialiser.
+        dtype: The precision of the convolution. The capsules are float32 or wider.
+        param_dtype: The precision of the parameters.
+        precision: As in `jax.lax.conv_general_dilated`.
+        rngs: The source of random first values.
+
+    Examples:
+        >>> layer = PrimaryCapsules(32, 8, (1, 1), rngs=nnx.Rngs(0))
+        >>> layer(jnp.ones((2, 6, 6, 32))).poses.shape
+        (2, 6, 6, 8, 4, 4)
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        types: int,
+        kernel_size: int | Sequence[int],
+        strides: int | Sequence[int] = 1,
+        *,
+        padding: Literal["VALID", "SAME"] = "VALID",
+        pose_shape: tuple[int, int] = (4, 4),
+        activation: Literal["sigmoid", "length"] = "sigmoid",
+        use_bias: bool = True,
+        kernel_init: Callable[..., Array] = _LECUN,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: lax.PrecisionLike = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        if activation not in ("sigmoid", "length"):
+            raise ValueError(f'activation must be "sigmoid" or "length", but is {activation!r}.')
+        window = tuple(kernel_size) if isinstance(kernel_size, Sequence) else (kernel_size,)
+        check_window(window, padding)
+        check_count("in_features", in_features)
+        check_count("types", types)
+        rows, columns = per_axis("pose_shape", pose_shape, 2)
+        self.types, self.pose_shape, self.activation = types, (rows, columns), activation
+        self.kernel_size, self.padding = window, padding
+        self.strides = per_axis("strides", strides, len(window))
+        self.conv = make_conv(
+            in_features,
+            types * (rows * columns + (activation == "sigmoid")),
+            window,
+            self.strides,
+            padding=padding,
+            use_bias=use_bias,
+            kernel_init=kernel_init,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            precision=precision,
+            rngs=rngs,
+        )
+
+    def __call__(self, features: Array) -> Capsules:
+        """Turn `[..., *grid, in_features]` into `[..., *out, types]` capsules."""
+        axes = (*["grid"] * len(self.kernel_size), "in_features")
+        check_rank("features", features, axes)
+        expected = (*features.shape[:-1], self.conv.in_features)
+        check_shape("features", features, expected, ", ".join(("...", *axes)))
+        Windows.over(features.shape[-len(axes) : -1], self.kernel_size, self.strides, self.padding)
+
+        channels = at_least_float32(self.conv(features))
+        shape = (*channels.shape[:-1], self.types, *self.pose_shape)
+        if self.activation == "sigmoid":
+            poses, logits = jnp.split(channels, [channels.shape[-1] - self.types], axis=-1)
+            return Capsules(poses.reshape(shape), jax.nn.sigmoid(logits))
+        poses = squash(channels.reshape(shape), axis=(-2, -1))
+        return Capsules(poses, capsule_length(poses, axis=(-2, -1)))

@@ -1,0 +1,75 @@
+"""The interface between layers and routing rules."""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Mapping
+
+import jax
+from jaxtyping import Array
+
+from capsjax.routing._votes import Votes
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LayerShape:
+    """The sizes of a routed layer, from which a rule makes its parameters.
+
+    Attributes:
+        own_weights: The children with a kernel of their own: the window's slots times the child
+            types. Each parent has these children, or in `ClassCapsules` these at every position.
+        parents: The parent types, J.
+        rows: The rows of every pose.
+        in_columns: The columns of a child's pose.
+        out_columns: The columns of a parent's pose.
+        shared: Whether a whole grid votes through the same weights, as in `ClassCapsules`.
+    """
+
+    own_weights: int
+    parents: int
+    rows: int
+    in_columns: int
+    out_columns: int
+    shared: bool
+
+    @property
+    def dim(self) -> int:
+        """The entries of a vote, D."""
+        return self.rows * self.out_columns
+
+    @property
+    def kernel(self) -> tuple[int, int, int, int]:
+        """The shape that `Routing.init_kernel` returns."""
+        return (self.own_weights, self.parents, self.in_columns, self.out_columns)
+
+
+class Routing(abc.ABC):
+    """A routing rule. Subclass it as a frozen dataclass and write `route`.
+
+    The layers supply windows, votes, masks, competition between positions and chunking. A rule
+    holds no arrays and must be hashable, because it is part of the compiled program.
+    """
+
+    @abc.abstractmethod
+    def route(self, votes: Votes, params: Mapping[str, Array]) -> tuple[Array, Array, Array]:
+        """Map one example's votes to poses `[..., J, D]`, activations `[..., J]` and couplings.
+
+        The couplings are `[..., J, I]`, or `[..., 1, I]` if they are the same for all parents.
+        """
+
+    def init(self, key: Array, shape: LayerShape) -> dict[str, Array]:
+        """The first values of the rule's own parameters; by default it has none."""
+        return {}
+
+    def init_kernel(self, key: Array, shape: LayerShape) -> Array:
+        """The first value of the layer's kernel, unless the layer has a `kernel_init`.
+
+        By default it is normal, and scaled so that a uniformly coupled sum of votes is about as
+        long as one child's pose, whatever the numbers of children and parents.
+        """
+        scale = shape.parents / math.sqrt(shape.own_weights * shape.out_columns)
+        return scale * jax.random.normal(key, shape.kernel)
+
+    def prepare(self, poses: Array, activations: Array) -> Array:
+        """The poses that the children vote with, `[..., rows, columns]`; by default their own."""
+        return poses
