@@ -153,21 +153,36 @@ def conv(**options):
 @pytest.mark.parametrize(
     ("action", "message"),
     [
-        (lambda: conv()(random_capsules(2, 4, 2)), r"window \(3, 3\) is larger than the grid \(2, 4\)"),
-        (lambda: conv()(random_capsules(4, 4, 5)), r"\(4, 4, 2, 2, 3\), but received \(4, 4, 5, 2, 3\)"),
+        (
+            lambda: conv()(random_capsules(2, 4, 2)),
+            r"window \(3, 3\) is larger than the grid \(2, 4\)",
+        ),
+        (
+            lambda: conv()(random_capsules(4, 4, 5)),
+            r"\(4, 4, 2, 2, 3\), but received \(4, 4, 5, 2, 3\)",
+        ),
         (lambda: conv()(random_capsules(4, 4, 2), mask=np.ones(3)), "Expected mask"),
         (lambda: conv(routing=Misshapen())(random_capsules(4, 4, 2)), "from Misshapen.route"),
         (lambda: conv(padding="same"), '"VALID" or "SAME"'),
         (lambda: nn.ConvCapsules(2, 0, 3, rngs=nnx.Rngs(0)), "parent types"),
         (lambda: nn.ConvCapsules(2, 2, (1,) * 4, rngs=nnx.Rngs(0)), "1, 2 or 3 axes"),
-        (lambda: nn.ClassCapsules(2, 2, pose_shape=(1, 8), rngs=nnx.Rngs(0)), "coordinate_addition=False"),
-        (lambda: nn.PrimaryCapsules(3, 2, 5, rngs=nnx.Rngs(0))(np.ones((4, 3))), "larger than the grid"),
-        (lambda: nn.PrimaryCapsules(3, 2, 1, rngs=nnx.Rngs(0))(np.ones((4, 2))), "Expected features"),
+        (
+            lambda: nn.ClassCapsules(2, 2, pose_shape=(1, 8), rngs=nnx.Rngs(0)),
+            "coordinate_addition=False",
+        ),
+        (
+            lambda: nn.PrimaryCapsules(3, 2, 5, rngs=nnx.Rngs(0))(np.ones((4, 3))),
+            "larger than the grid",
+        ),
+        (
+            lambda: nn.PrimaryCapsules(3, 2, 1, rngs=nnx.Rngs(0))(np.ones((4, 2))),
+            "Expected features",
+        ),
         (lambda: nn.DynamicRouting(iterations=0), "iterations must be"),
         (lambda: nn.EMRouting(variance_floor=0), "variance_floor must be above 0"),
         (lambda: nn.EMRouting(inverse_temperature=(1, 2)), "one per iteration"),
     ],
-)  # fmt: skip
+)
 def test_mistakes_are_named(action, message):
     with pytest.raises(ValueError, match=message):
         action()

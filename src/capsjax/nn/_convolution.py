@@ -1,4 +1,4 @@
-"""Strided convolutions that are fast on a CPU.
+"""Ordinary convolutions that are fast on a CPU.
 
 XLA's CPU gradient of a large strided convolution, such as CapsNet's second, is many times
 slower than it need be. Every other platform keeps XLA's own convolution.
@@ -18,6 +18,7 @@ from jaxtyping import Array
 
 from capsjax.routing._chunks import target_platform
 from capsjax.routing._primitives import fence
+from capsjax.routing._windows import Windows
 
 # The transform's matrices are dense in the number of cells, so it suits small grids only.
 _MAX_FOURIER_CELLS = 400
@@ -32,13 +33,27 @@ def _convolve(
     x: Array, kernel: Array, strides: Sequence[int], padding: str, **options: Any
 ) -> Array:
     """`lax.conv_general_dilated` for channels last and no dilation, as `nnx.Conv` calls it."""
-    if target_platform() != "cpu" or max(strides) == 1:
-        return lax.conv_general_dilated(x, kernel, strides, padding, **options)
+    window = kernel.shape[:-2]
+    if target_platform() == "cpu":
+        if math.prod((*window, *strides)) == 1:
+            return x @ kernel.reshape(kernel.shape[-2:])
+        if math.prod(kernel.shape[:-1]) <= kernel.shape[-1]:  # Patches no larger than the output.
+            windows = Windows.over(x.shape[1:-1], window, strides, padding)
+            patches = fence(windows.patches(x.reshape(x.shape[0], -1, x.shape[-1])))
+            y = patches @ kernel.reshape(-1, kernel.shape[-1])
+            return y.reshape(x.shape[0], *windows.out, kernel.shape[-1])
+        if max(strides) > 1:
+            return _by_phases(x, kernel, strides, padding, **options)
+    return lax.conv_general_dilated(x, kernel, strides, padding, **options)
+
+
+def _by_phases(
+    x: Array, kernel: Array, strides: Sequence[int], padding: str, **options: Any
+) -> Array:
+    """A strided convolution is a plain one on a coarser grid whose channels hold the phases."""
     rank, window = len(strides), kernel.shape[:-2]
     x = jnp.pad(x, [(0, 0), *lax.padtype_to_pads(x.shape[1:-1], window, strides, padding), (0, 0)])
     out = tuple((g - w) // s + 1 for g, w, s in zip(x.shape[1:-1], window, strides, strict=True))
-
-    # A strided convolution is a plain one on a coarser grid whose channels hold the phases.
     taps = tuple(-(-w // s) for w, s in zip(window, strides, strict=True))
     cells = tuple(n + k - 1 for n, k in zip(out, taps, strict=True))
     direct_cost = math.prod(out) * kernel.size

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
+from flax.typing import PrecisionLike
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike
 
@@ -45,7 +45,7 @@ class Decoder(nnx.Module):
         hidden: Sequence[int] = (512, 1024),
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
-        precision: lax.PrecisionLike = None,
+        precision: PrecisionLike = None,
         rngs: nnx.Rngs,
     ) -> None:
         check_count("num_classes", num_classes)

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array
 
 from capsjax._checks import check_count
-from capsjax.routing._votes import PARENT_STATISTIC
+from capsjax.routing._votes import STATISTIC
 
 # Bytes of votes held at once. A CPU is fastest when they stay in its cache; an accelerator
 # needs large chunks to keep busy.
@@ -81,7 +81,7 @@ def map_in_chunks(
         size = -(-batch // max(count, 1))  # Equal chunks need the least padding.
     else:  # The batch size is symbolic in an export.
         size = jax.core.min_dim(size, batch)
-        count = (batch + size - 1) // size
+        count = jax.core.max_dim((batch + size - 1) // size, 1)
 
     def split_up(x: Array) -> Array:
         padding = [(0, count * size - batch, 0)] + [(0, 0, 0)] * (x.ndim - 1)
@@ -93,7 +93,7 @@ def map_in_chunks(
 
     chunk = jax.checkpoint(
         jax.vmap(function, in_axes=(None, 0)),
-        policy=jax.checkpoint_policies.save_only_these_names(PARENT_STATISTIC),
+        policy=jax.checkpoint_policies.save_only_these_names(STATISTIC),
         prevent_cse=False,
     )
     chunks = lax.map(lambda part: chunk(shared, part), jax.tree.map(split_up, examples))

@@ -38,6 +38,7 @@ class EMResult(NamedTuple):
 class _Gaussians(NamedTuple):
     means: Array
     variances: Array
+    log_width: Array  # sum_h ln sqrt(var_jh)
     logits: Array
 
 
@@ -47,16 +48,16 @@ def _m_step(
     shares, mass = votes.shares(log_couplings)  # r_ij = R_ij a_i,  m_j = sum_i r_ij
     means, variances = votes.moments(shares)
     variances += floor
-    cost = (beta_u[..., None] + jnp.log(variances) / 2) * mass[..., None]
-    return _Gaussians(means, variances, logits=lam * (beta_a - total(cost)))
+    log_width = total(jnp.log(variances)) / 2
+    cost = (means.shape[-1] * beta_u + log_width) * mass  # summed over the pose's entries
+    return _Gaussians(means, variances, log_width, logits=lam * (beta_a - cost))
 
 
 def _e_step(votes: Votes, parents: _Gaussians) -> Array:
     # ln a_j + ln N(V_ij; mu_j, var_j), less a constant that the normalisation removes.
-    peak = jax.nn.log_sigmoid(parents.logits) - total(jnp.log(parents.variances)) / 2
-    return votes.log_softmax(
-        peak[..., None] - votes.distance(parents.means, 0.5 / parents.variances)
-    )
+    peak = jax.nn.log_sigmoid(parents.logits) - parents.log_width
+    distance = votes.distance(parents.means, 0.5 / parents.variances)
+    return votes.log_softmax(votes._per_pair(peak[..., None]) - distance)
 
 
 def route_em(
@@ -81,7 +82,7 @@ def route_em(
     if relative_cost:
         expected_mass = votes.uniform().sum(-1)
         unit = votes.values.shape[-2] * jnp.where(expected_mass > 0, expected_mass, 1)
-    (means, variances, logits), log_couplings = iterate(
+    (means, variances, _, logits), log_couplings = iterate(
         votes,
         votes.log_uniform(),
         lambda t, log_r: _m_step(votes, log_r, beta_u, beta_a * unit, lambdas[t] / unit, floor),

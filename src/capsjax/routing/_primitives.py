@@ -24,7 +24,7 @@ from jaxtyping import Array
 T = TypeVar("T")
 
 # Terms that one CPU loop adds up. More run no faster and take longer to compile.
-_MAX_TERMS = 64
+_MAX_TERMS = 32
 _MAX_LANE_TERMS = 18
 _LANES = 8
 
@@ -50,10 +50,10 @@ def fence(x: Array) -> Array:
 
 
 def _fence_on_cpu(x: Array) -> Array:
-    # XLA drops optimisation barriers before it fuses, but cannot fuse across a loop. This loop
-    # never runs, and the barrier hides that until it is too late to remove it.
+    # XLA drops optimisation barriers before it fuses, but cannot fuse across a loop. This loop is
+    # empty and never runs; the barriers hide that until it is too late to remove it.
     never = lax.optimization_barrier(jnp.asarray(False))
-    return lax.while_loop(lambda c: c[0], lambda c: (~c[0], -c[1]), (never, x))[1]
+    return lax.while_loop(lambda c: c[0], lax.optimization_barrier, (never, x))[1]
 
 
 _fence_p = Primitive("capsjax_fence")
@@ -113,7 +113,8 @@ def _on_cpu(*operands: Array, axes: tuple[int, ...], power: int) -> Array:
     pieces: dict[int, int] = {}
     for axis in sorted(axes, key=lambda axis: shape[axis]):
         room = _MAX_TERMS // math.prod(pieces.values())
-        pieces[axis] = _pieces(shape[axis], room, innermost=axis == last)
+        is_dot = axis == last and len(operands) == 1  # Nothing to fuse: the product below does it.
+        pieces[axis] = 1 if is_dot else _pieces(shape[axis], room, innermost=axis == last)
 
     def piece(x: Array, index: Sequence[int]) -> Array:
         for (axis, count), k in zip(pieces.items(), index, strict=True):
@@ -137,7 +138,7 @@ def _pieces(size: int, room: int, *, innermost: bool) -> int:
     """How many equal slices to cut an axis into. The innermost must still fill a vector."""
     counts = [count for count in range(1, min(size, room) + 1) if size % count == 0]
     if innermost:
-        counts = [c for c in counts if c <= _MAX_LANE_TERMS and size // c >= _LANES] or [1]
+        counts = [c for c in counts if c <= _MAX_LANE_TERMS and size // c >= 2 * _LANES] or [1]
         counts = [c for c in counts if size // c % _LANES == 0] or counts
     return counts[-1]
 

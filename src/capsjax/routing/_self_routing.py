@@ -52,7 +52,8 @@ def self_routing(
 
     Examples:
         >>> votes, poses = jnp.ones((3, 2, 4)), jnp.ones((3, 5))
-        >>> parents = self_routing(votes, jnp.ones(3), poses, jnp.zeros((3, 5, 2)), jnp.zeros((3, 2)))
+        >>> kernel, bias = jnp.zeros((3, 5, 2)), jnp.zeros((3, 2))
+        >>> parents = self_routing(votes, jnp.ones(3), poses, kernel, bias)
         >>> parents.activations.round(5).tolist()
         [0.5, 0.5]
 

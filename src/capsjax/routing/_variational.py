@@ -42,7 +42,7 @@ def _update_parents(votes: Votes, log_couplings: Array) -> _Posterior:
 def _update_couplings(votes: Votes, q: _Posterior) -> Array:
     peak = q.log_share + q.log_precision / 2 - votes.values.shape[-2] / q.kappa / 2
     distance = votes.distance(q.means, q.nu[..., None] / q.scatter / 2)
-    return votes.log_softmax(peak[..., None] - distance)
+    return votes.log_softmax(votes._per_pair(peak[..., None]) - distance)
 
 
 def route_variational(

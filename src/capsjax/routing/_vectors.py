@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from capsjax._checks import at_least_float32
+from capsjax.routing._primitives import expand, fence, total
 
 
 @functools.partial(jax.jit, static_argnames="axis")
@@ -69,11 +70,21 @@ def standardize(x: Array, epsilon: float) -> Array:
 
 def unit_rms(poses: Array) -> Array:
     """Scale each pose matrix to a root mean square of 1; zero stays zero."""
-    return poses * jax.lax.rsqrt(jnp.square(poses).mean((-2, -1), keepdims=True) + 1e-6)
+    flat = _flatten(poses)
+    return _scaled(flat, jax.lax.rsqrt(total(flat**2) / flat.shape[-1] + 1e-6)).reshape(poses.shape)
 
 
 def with_length(poses: Array, lengths: Array) -> Array:
     """Scale each pose matrix to a length. One too short to have a direction stays as it is."""
-    own = capsule_length(poses, axis=(-2, -1))
-    is_short = own < 1e-9
-    return poses * jnp.where(is_short, 1, lengths / jnp.where(is_short, 1, own))[..., None, None]
+    flat = _flatten(poses)
+    is_short = (squared := total(flat**2)) < 1e-18
+    factors = jnp.where(is_short, 1, lengths * jax.lax.rsqrt(jnp.where(is_short, 1, squared)))
+    return _scaled(flat, factors).reshape(poses.shape)
+
+
+def _flatten(poses: Array) -> Array:
+    return poses.reshape(*poses.shape[:-2], poses.shape[-2] * poses.shape[-1])
+
+
+def _scaled(x: Array, factors: Array) -> Array:
+    return x * expand(fence(factors)[..., None], x.shape)

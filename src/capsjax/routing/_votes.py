@@ -7,6 +7,8 @@ keeps every loop over the votes contiguous.
 
 import dataclasses
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +19,9 @@ from jaxtyping import Array, Float
 from capsjax.routing._primitives import contract, expand, fence
 from capsjax.routing._windows import Windows
 
-# Marks the per-parent sums: small, and each a whole pass over the votes to recompute.
-PARENT_STATISTIC = "capsjax_parent_statistic"
+# Marks the values per parent or per child that a backward pass keeps: they are small, and each
+# takes a whole pass over the votes or the couplings to recompute.
+STATISTIC = "capsjax_statistic"
 
 # Caps a weight before the child's activation multiplies it, so that 0 * inf cannot arise.
 # It alters a result only where a parent's children all have activations below 1e-13.
@@ -55,8 +58,11 @@ class Votes:
 
     def uniform(self) -> Float[Array, "... 1 I"]:
         """Couplings that share each child equally among all the parents that see it."""
-        parents = jnp.full(self.mask.shape, self.values.shape[-3], self.values.dtype)
-        return jnp.where(self.mask, 1 / self._across(parents, "sum"), 0)
+        parents: Any = self.values.shape[-3]
+        if self._windows is not None:
+            overlaps = self._windows.overlaps()
+            parents *= overlaps.repeat(self.mask.shape[-1] // overlaps.shape[-1], -1)[:, None]
+        return jnp.where(self.mask, jnp.asarray(1 / parents, self.values.dtype), 0)
 
     def log_uniform(self) -> Float[Array, "... 1 I"]:
         """The logarithm of `uniform`; minus infinity for a child that is not real."""
@@ -84,7 +90,7 @@ class Votes:
         """
         log_weights = lax.stop_gradient(log_couplings + jnp.log(self.activations))
         top = _max(log_weights, -1)
-        top = jnp.where(jnp.isneginf(top), 0, top)
+        top = checkpoint_name(jnp.where(jnp.isneginf(top), 0, top), STATISTIC)
         weights = jnp.exp(jnp.minimum(log_couplings - top, _MAX_LOG_WEIGHT))
         weights = fence(weights * expand(self.activations, weights.shape))
         total = _sum(weights, -1)
@@ -122,7 +128,7 @@ class Votes:
         self, centres: Float[Array, "... J D"], scales: Float[Array, "... J D"]
     ) -> Float[Array, "... J I"]:
         """The squared distance `sum_h scales_jh (V_ijh - centres_jh)^2`."""
-        gap = (self.values, fence(centres)[..., None])
+        gap = (self.values, centres[..., None])
         return contract(fence(scales)[..., None], squared_gap=gap, axis=-2)
 
     def per_child(self, x: Float[Array, "*lead own"]) -> Float[Array, "*lead I"]:
@@ -136,18 +142,20 @@ class Votes:
     def _compete(self, logits: Array, leaky: bool) -> tuple[Array, Array, Array]:
         """Logits less each child's largest, their exponentials, and each child's total."""
         logits = jnp.where(self.mask, fence(self._per_pair(logits)), 0)
-        top = self._across(_max(lax.stop_gradient(logits), -2), "max")
+        top = self._across(_max(lax.stop_gradient(logits), -2), jnp.max, -jnp.inf)
         top = jnp.where(self.mask, jnp.maximum(top, 0) if leaky else top, 0)
-        shifted = logits - fence(top)
-        weights = fence(jnp.exp(shifted))
-        total = self._across(_sum(weights, -2), "sum") + (jnp.exp(-top) if leaky else 0)
-        return shifted, weights, jnp.where(self.mask, total, 1)
+        top = checkpoint_name(fence(top), STATISTIC)
+        shifted = logits - top
+        weights = jnp.exp(shifted)
+        total = self._across(fence(_sum(fence(weights), -2)), jnp.sum, 0) + (
+            jnp.exp(-top) if leaky else 0
+        )
+        return shifted, weights, checkpoint_name(jnp.where(self.mask, total, 1), STATISTIC)
 
-    def _across(self, x: Array, reduction: str) -> Array:
+    def _across(self, x: Array, reduce: Callable[..., Array], identity: float) -> Array:
         if self._windows is None:
             return x
-        reduce, identity = {"sum": (jnp.sum, 0), "max": (jnp.max, -jnp.inf)}[reduction]
-        x = self._windows.across(fence(x)[:, 0], lambda y, axis: fence(reduce(y, axis)), identity)
+        x = self._windows.across(x[:, 0], lambda y, axis: fence(reduce(y, axis)), identity)
         return fence(x[:, None])
 
 
@@ -161,7 +169,7 @@ def _max(x: Array, axis: int) -> Array:
 
 def _weighted_sum(values: Array, weights: Array) -> Array:
     total = jnp.einsum("...ji,...jdi->...jd", weights, values, precision="highest")
-    return checkpoint_name(total, PARENT_STATISTIC)
+    return checkpoint_name(total, STATISTIC)
 
 
 def _spread(values: Array, shares: Array, mean: Array) -> Array:
@@ -171,7 +179,7 @@ def _spread(values: Array, shares: Array, mean: Array) -> Array:
 @jax.custom_jvp
 def _moments(values: Array, shares: Array) -> tuple[Array, Array]:
     mean = _weighted_sum(values, shares)
-    return mean, checkpoint_name(_spread(values, shares, mean), PARENT_STATISTIC)
+    return mean, checkpoint_name(_spread(values, shares, mean), STATISTIC)
 
 
 @_moments.defjvp
@@ -182,4 +190,4 @@ def _moments_jvp(
     # mean's. Leaving it out saves a pass; stop_gradient would spoil second derivatives.
     mean, d_mean = jax.jvp(_weighted_sum, primals, tangents)
     variance, d_variance = jax.jvp(lambda v, s: _spread(v, s, mean), primals, tangents)
-    return (mean, checkpoint_name(variance, PARENT_STATISTIC)), (d_mean, d_variance)
+    return (mean, checkpoint_name(variance, STATISTIC)), (d_mean, d_variance)

@@ -65,6 +65,11 @@ class Windows:
         views = views[tuple(slice(None, None, stride) for stride in self.strides)]
         return views.reshape(-1, math.prod(self.window))
 
+    def overlaps(self) -> np.ndarray:
+        """[positions, slots]: how many windows hold the cell in each slot."""
+        cells = self._cells()
+        return np.bincount(cells.ravel())[cells]
+
     def patches(self, x: Array, fill: float = 0) -> Array:
         """Turn [..., cells, types] into [..., positions, slots * types]."""
         patches = _take_rows(x, self._cells(), fill)
