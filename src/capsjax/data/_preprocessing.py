@@ -1,0 +1,76 @@
+"""How any image becomes a network's input."""
+
+import dataclasses
+
+import numpy as np
+from PIL import Image
+
+MAX_SIDE = 512
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Preprocessing:
+    """The steps from an image to a network's input, in order.
+
+    Attributes:
+        size: The height and width that every image is stretched to.
+        channels: 1 for grey, 3 for colour, or as many as the training arrays have.
+        crop: The side of the square that the network sees: a random one in training and the
+            central one otherwise. None for the whole image.
+        standardize: Whether each image is then scaled to mean 0 and variance 1.
+    """
+
+    size: tuple[int, int]
+    channels: int
+    crop: int | None = None
+    standardize: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "size", tuple(self.size))
+        if len(self.size) != 2 or not all(1 <= side <= MAX_SIDE for side in self.size):
+            raise ValueError(
+                f"The image size must be a height and a width between 1 and {MAX_SIDE}, but is "
+                f"{self.size}. Change --image-size."
+            )
+
+    @property
+    def input_shape(self) -> tuple[int, int, int]:
+        """The shape of the network's input."""
+        return (*((self.crop, self.crop) if self.crop else self.size), self.channels)
+
+
+def conform(images: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
+    """Bring float32 `[n, height, width, channels]` to the stated channels and size."""
+    images = _with_channels(images, preprocessing.channels)
+    if images.shape[1:3] == preprocessing.size:
+        return images
+    height, width = preprocessing.size
+    resized = np.empty((len(images), height, width, images.shape[-1]), np.float32)
+    for n, channel in np.ndindex(len(images), images.shape[-1]):
+        plane = Image.fromarray(np.ascontiguousarray(images[n, ..., channel]))
+        plane = plane.resize((width, height), Image.Resampling.BILINEAR)
+        resized[n, ..., channel] = np.asarray(plane)
+    return resized
+
+
+def over_white(rgba: np.ndarray) -> np.ndarray:
+    """Flatten the last channel, an opacity between 0 and 1, as a viewer would show it."""
+    return rgba[..., :-1] * rgba[..., -1:] + (1 - rgba[..., -1:])
+
+
+def is_grey(images: np.ndarray) -> bool:
+    """Whether every channel is the same."""
+    return bool((images[..., 1:] == images[..., :1]).all())
+
+
+def _with_channels(images: np.ndarray, channels: int) -> np.ndarray:
+    if images.shape[-1] == 4 and channels in (1, 3):
+        images = over_white(images)
+    if images.shape[-1] == channels:
+        return images
+    if (images.shape[-1], channels) == (1, 3):
+        return np.repeat(images, 3, axis=-1)
+    if (images.shape[-1], channels) == (3, 1):
+        return images[..., :1] if is_grey(images) else (images @ _LUMA)[..., None]
+    raise ValueError(f"Expected images with {channels} channels, but they have {images.shape[-1]}.")

@@ -1,0 +1,139 @@
+"""Image classification sets from TensorFlow Datasets, and recipes for the papers' sets."""
+
+import contextlib
+import dataclasses
+import difflib
+import importlib.util
+import sys
+import urllib.error
+import urllib.request
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from capsjax.data._builtin import NETWORK_TIMEOUT
+from capsjax.data._dataset import Examples, Found, split_name
+from capsjax.data._preprocessing import Preprocessing
+
+_PREPROCESSING = {
+    "smallnorb": Preprocessing(size=(48, 48), channels=2, crop=32, standardize=True),
+    "cifar10": Preprocessing(size=(32, 32), channels=3, crop=24, standardize=True),
+    "svhn_cropped": Preprocessing(size=(32, 32), channels=3, standardize=True),
+}
+# The views to train on; the test set keeps all the others. Azimuths are in steps of 20 degrees.
+_FAMILIAR_VIEWS = {"azimuth": (15, 16, 17, 0, 1, 2), "elevation": (0, 1, 2)}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Images:
+    """Some rows of a TFDS source, with one or more image features as channels."""
+
+    source: Any
+    rows: Sequence[int]
+    keys: Sequence[str]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        record = self.source[self.rows[index]]
+        return np.concatenate([np.atleast_3d(record[key]) for key in self.keys], -1)
+
+
+def read_tfds(spec: str, folder: Path | None) -> Found:
+    """Read `NAME`, `smallnorb:azimuth` or `smallnorb:elevation`, preparing it if need be."""
+    import tensorflow_datasets as tfds
+
+    name, _, views = spec.rpartition(":")
+    if name != "smallnorb" or views not in _FAMILIAR_VIEWS:
+        name, views = spec, ""
+    builder = _builder(tfds, name, folder)
+    image_keys, label_key = _feature_keys(tfds, builder)
+    if not builder.is_prepared():
+        _prepare(tfds, builder, folder)
+
+    names = [name.strip() for name in builder.info.features[label_key].names]
+    undecoded = dict.fromkeys(image_keys, tfds.decode.SkipDecoding())
+    splits = {}
+    for word in builder.info.splits:
+        if (split := split_name(word)) is None:
+            continue
+        source = builder.as_data_source(word, decoders=undecoded)
+        rows, labels = [], []
+        for row in range(len(source)):
+            record = source[row]
+            is_familiar = views and record[f"label_{views}"] in _FAMILIAR_VIEWS[views]
+            if record[label_key] >= 0 and (not views or is_familiar == (split == "train")):
+                rows.append(row)
+                labels.append((names[record[label_key]],))
+        if rows:  # Some sets keep their test labels secret.
+            splits[split] = Examples(
+                _Images(builder.as_data_source(word), rows, image_keys), labels
+            )
+    if len(set(names)) != len(names):
+        raise ValueError(f"tfds:{name} gives two classes the same name.")
+    return Found(splits, names, _PREPROCESSING.get(builder.name))
+
+
+def _builder(tfds: Any, name: str, folder: Path | None) -> Any:
+    try:
+        return tfds.builder(name, data_dir=folder, file_format="array_record")
+    except tfds.core.DatasetNotFoundError:
+        known = tfds.list_builders(with_community_datasets=False)
+        close = difflib.get_close_matches(name, known)
+        hint = f" Did you mean {' or '.join(close)}?" if close else ""
+        raise ValueError(f"TensorFlow Datasets has no set {name!r}.{hint}") from None
+    except (AssertionError, ValueError) as error:
+        raise ValueError(
+            f"Cannot open tfds:{name}: {error}\nA copy prepared in another format than "
+            "array_record cannot be read; choose another folder with --data-dir."
+        ) from None
+
+
+def _feature_keys(tfds: Any, builder: Any) -> tuple[Sequence[str], str]:
+    if builder.name == "smallnorb":
+        return ("image", "image2"), "label_category"
+    features = builder.info.features
+    for image, label in (builder.info.supervised_keys or ("", ""))[:2], ("image", "label"):
+        if (
+            all(isinstance(key, str) and key in features for key in (image, label))
+            and isinstance(features[image], tfds.features.Image)
+            and isinstance(features[label], tfds.features.ClassLabel)
+        ):
+            return (image,), label
+    raise ValueError(f"tfds:{builder.name} is not a set of images with one class each.")
+
+
+def _prepare(tfds: Any, builder: Any, folder: Path | None) -> None:
+    if importlib.util.find_spec("tensorflow") is None:
+        raise ValueError(
+            f"Preparing tfds:{builder.name} needs TensorFlow, once. Install it with "
+            "`pip install tensorflow`, or name a folder with a prepared copy with --data-dir."
+        )
+    # Without a network TFDS retries for minutes, so look first.
+    urls = {info.filename: url for url, info in (builder.url_infos or {}).items()}
+    missing = [file for file in urls if folder is None or not (folder / file).exists()]
+    if missing and not _is_reachable(urls[missing[0]]):
+        raise OSError(
+            f"Cannot reach {urls[missing[0]]} to download tfds:{builder.name}. Check the network, "
+            f"or put these files in a folder and name it with --data-dir: {', '.join(missing[:8])}"
+        )
+    config = tfds.download.DownloadConfig(manual_dir=folder, try_download_gcs=False)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            builder.download_and_prepare(download_config=config)
+    except Exception as error:  # Each set's builder fails in its own ways.
+        raise ValueError(f"Could not prepare tfds:{builder.name}: {error}") from error
+
+
+def _is_reachable(url: str) -> bool:
+    try:
+        request = urllib.request.Request(url, method="HEAD")
+        urllib.request.urlopen(request, timeout=NETWORK_TIMEOUT).close()
+    except urllib.error.HTTPError:
+        pass  # The server answered; TFDS will report what it says.
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,175 @@
+"""Through the real TensorFlow Datasets, on local files in each set's own format."""
+
+import gzip
+import hashlib
+import importlib.util
+import io
+import os
+import socket
+import tarfile
+
+import numpy as np
+import pytest
+import scipy.io
+import tensorflow_datasets as tfds
+
+from capsjax import data, training
+from capsjax.data._builtin import read_sample
+from tests.data.formats import everything, write_idx
+from tests.helpers import TINY
+
+needs_tensorflow = pytest.mark.skipif(
+    importlib.util.find_spec("tensorflow") is None, reason="preparing a set needs TensorFlow"
+)
+RANDOM = np.random.default_rng(0)
+
+
+def url_infos(name):
+    return tfds.builder_cls(name).url_infos
+
+
+def accept_files(name, folder, monkeypatch):
+    """Have TFDS take the files in a folder for the published ones."""
+    for info in url_infos(name).values():
+        content = (folder / info.filename).read_bytes()
+        monkeypatch.setattr(info, "size", type(info.size)(len(content)))
+        monkeypatch.setattr(info, "checksum", hashlib.sha256(content).hexdigest())
+
+
+def sorted_examples(*splits):
+    return sorted(
+        (int(label), np.round(image * 255).astype(np.uint8).tobytes())
+        for split in splits
+        for image, label in zip(everything(split), split.labels, strict=True)
+    )
+
+
+def assert_holds(split, images, labels):
+    expected = sorted((int(y), x.tobytes()) for x, y in zip(images, labels, strict=True))
+    assert sorted_examples(split) == expected
+
+
+@needs_tensorflow
+def test_mnist_digits_and_no_tensorflow_once_prepared(tmp_path, monkeypatch):
+    digits = read_sample().splits["test"]
+    images, labels = digits.images[:100, ..., 0], np.array(digits.labels[:100], int)[:, 0]
+    write_idx(tmp_path, {"train": (images, labels), "t10k": (images[:20], labels[:20])})
+    accept_files("mnist", tmp_path, monkeypatch)
+    module = importlib.import_module(tfds.builder_cls("mnist").__module__)
+    monkeypatch.setattr(module, "_TRAIN_EXAMPLES", 100)
+    monkeypatch.setattr(module, "_TEST_EXAMPLES", 20)
+    assert_holds(data.load("tfds:mnist", data_dir=tmp_path).test, images[:20], labels[:20])
+    monkeypatch.setattr("capsjax.data._tfds._prepare", None)
+    assert len(data.load("tfds:mnist", data_dir=tmp_path).test) == 20
+
+
+@needs_tensorflow
+@pytest.mark.skipif("CAPSJAX_MNIST" not in os.environ, reason="needs a folder of the MNIST files")
+def test_all_of_mnist_equals_its_idx_files(tmp_path):
+    for info in url_infos("mnist").values():
+        (tmp_path / info.filename).symlink_to(f"{os.environ['CAPSJAX_MNIST']}/{info.filename}")
+    ours, theirs = (data.load(name, data_dir=tmp_path) for name in ("mnist", "tfds:mnist"))
+    assert sorted_examples(ours.test) == sorted_examples(theirs.test)
+    assert len(theirs.train) + len(theirs.validation) == 60_000
+
+
+@needs_tensorflow
+def test_smallnorb(tmp_path, monkeypatch):
+    count = 90
+    views = np.arange(count)
+    arrays = {
+        "dat": np.broadcast_to(
+            np.uint8([views, 255 - views]).T[..., None, None], (count, 2, 96, 96)
+        ),
+        "cat": np.int32(views % 5),
+        "info": np.int32([0 * views, views % 9, 2 * (views % 18), 0 * views]).T,
+    }
+    for info in url_infos("smallnorb").values():
+        array = arrays[info.filename.split("-")[-1].split(".")[0]]
+        magic = 507333717 if array.dtype == np.uint8 else 507333716
+        header = np.array([magic, array.ndim, *array.shape, *[1] * (3 - array.ndim)], "<i4")
+        (tmp_path / info.filename).write_bytes(gzip.compress(header.tobytes() + array.tobytes()))
+    accept_files("smallnorb", tmp_path, monkeypatch)
+
+    def rows(*splits):
+        return np.concatenate([np.round(everything(x)[:, 0, 0, 0] * 255) for x in splits])
+
+    whole = data.load("tfds:smallnorb", data_dir=tmp_path)
+    assert whole.preprocessing == data.Preprocessing(
+        size=(48, 48), channels=2, crop=32, standardize=True
+    )
+    np.testing.assert_allclose(everything(whole.test).sum(-1), 1, atol=1e-5)  # Left and right.
+    assert np.array_equal(rows(whole.test) % 5, whole.test.labels)
+    for name, period, familiar in (
+        ("azimuth", 18, {15, 16, 17, 0, 1, 2}),
+        ("elevation", 9, {0, 1, 2}),
+    ):
+        split = data.load(f"tfds:smallnorb:{name}", data_dir=tmp_path)
+        assert set(rows(split.train, split.validation) % period) == familiar
+        assert set(rows(split.test) % period) == set(range(period)) - familiar
+
+    run = training.train(
+        "tfds:smallnorb", tmp_path / "run", data_dir=tmp_path, progress=False, **TINY
+    )
+    assert run.model.input_shape == (32, 32, 2)
+    assert (run.settings.jitter, run.settings.shift) == (0.4, 0)
+    assert training.evaluate(run, multi_crop=True).examples == count
+
+
+@needs_tensorflow
+def test_cifar10(tmp_path, monkeypatch):
+    images, labels = RANDOM.integers(256, size=(10, 3, 32, 32), dtype=np.uint8), np.arange(10)
+    records = np.column_stack([labels, images.reshape(10, -1)]).astype(np.uint8).tobytes()
+    files = {f"data_batch_{k}.bin": records for k in range(1, 6)} | {"test_batch.bin": records}
+    files["batches.meta.txt"] = "\n".join("abcdefghij").encode()
+    with tarfile.open(tmp_path / "cifar-10-binary.tar.gz", "w:gz") as archive:
+        for name, content in files.items():
+            member = tarfile.TarInfo(f"cifar-10-batches-bin/{name}")
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    accept_files("cifar10", tmp_path, monkeypatch)
+    loaded = data.load("tfds:cifar10", data_dir=tmp_path)
+    assert (loaded.class_names, loaded.preprocessing.input_shape) == (
+        tuple("abcdefghij"),
+        (24, 24, 3),
+    )
+    assert_holds(loaded.test, np.moveaxis(images, 1, -1), labels)
+
+
+@needs_tensorflow
+def test_svhn(tmp_path, monkeypatch):
+    images, labels = RANDOM.integers(256, size=(20, 32, 32, 3), dtype=np.uint8), np.arange(20) % 10
+    for info in url_infos("svhn_cropped").values():
+        arrays = {"X": np.moveaxis(images, 0, -1), "y": np.where(labels, labels, 10)[:, None]}
+        scipy.io.savemat(tmp_path / info.filename, arrays)
+    accept_files("svhn_cropped", tmp_path, monkeypatch)
+    assert_holds(data.load("tfds:svhn_cropped", data_dir=tmp_path).test, images, labels)
+
+
+def test_missing_tensorflow_names_the_remedy(tmp_path, monkeypatch):
+    find_spec = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util,
+        "find_spec",
+        lambda x, *rest: None if x == "tensorflow" else find_spec(x, *rest),
+    )
+    with pytest.raises(ValueError, match="pip install tensorflow"):
+        data.load("tfds:cifar10", data_dir=tmp_path)
+
+
+@needs_tensorflow
+def test_no_network_names_the_remedy(tmp_path, monkeypatch):
+    def offline(*_, **__):
+        raise socket.gaierror("no network")
+
+    monkeypatch.setattr("urllib.request.urlopen", offline)
+    with pytest.raises(OSError, match=r"Cannot reach .*--data-dir: cifar-10-binary.tar.gz"):
+        data.load("tfds:cifar10", data_dir=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("cifar1", "Did you mean cifar10"), ("iris", "not a set of images")]
+)
+def test_unusable_sets_are_named(name, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        data.load(f"tfds:{name}", data_dir=tmp_path)
