@@ -1,0 +1,161 @@
+"""The commands. Their signatures and docstrings are the flags and the help."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import jax
+import tyro
+
+from capsjax import training
+from capsjax._checks import check_count
+from capsjax.cli import _report as report
+from capsjax.routing._chunks import chunking
+from capsjax.training._settings import read_config_file
+
+RunFolder = Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="RUN")]
+Checkpoint = Literal["best", "latest"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Flags(training.Settings):
+    """The settings of a run. Those left out come from the config file or the preset."""
+
+    def __post_init__(self) -> None:
+        """`training.train` checks them, so that flags and files give the same messages."""
+
+
+_UNSET = _Flags()
+
+
+def train(
+    data: str | None = None,
+    data_dir: Path | None = None,
+    out: Path | None = None,
+    config: Path | None = None,
+    settings: _Flags = _UNSET,
+    memory_budget: int | None = None,
+    tensorboard: bool = False,
+    distributed: bool = False,
+    coordinator: str | None = None,
+    num_processes: int | None = None,
+    process_id: int | None = None,
+) -> None:
+    """Train a network, or resume the run in --out.
+
+    Args:
+        data: sample (the bundled digits, by default), mnist, fashion_mnist, multimnist,
+            affine_mnist, tfds:NAME, a folder, a CSV or TSV file, or an .npz file.
+        data_dir: A folder with a named set's files, in place of downloading them.
+        out: The run folder; by default runs/PRESET.
+        config: A TOML or JSON file of settings, data, data_dir and out. Flags override it.
+        memory_budget: The MiB of votes that a device holds at once.
+        tensorboard: Also log for TensorBoard.
+        distributed: Train over the hosts of a cluster that JAX detects, such as Slurm's.
+        coordinator: HOST:PORT of the first host, to train over several without detection.
+        num_processes: With --coordinator, the number of processes.
+        process_id: With --coordinator, the number of this one, from 0.
+    """
+    options: dict[str, Any] = {} if config is None else read_config_file(config)
+    flags = dataclasses.asdict(settings) | {"data": data, "data_dir": data_dir, "out": out}
+    flags = {name: value for name, value in flags.items() if value is not None}
+    if "steps" in flags or "epochs" in flags:
+        options |= {"steps": None, "epochs": None}
+    options |= flags
+    for name in ("data", "data_dir", "out"):
+        if not isinstance(options.get(name, ""), str | Path):
+            raise ValueError(f"{config}: {name} must be text, but is {options[name]!r}.")
+    if tensorboard:
+        options["tensorboard"] = True
+    memory_budget = options.pop("memory_budget", None) if memory_budget is None else memory_budget
+    options.pop("memory_budget", None)
+    if memory_budget is not None:
+        check_count("memory_budget", memory_budget)
+
+    cluster = (coordinator, num_processes, process_id)
+    if any(value is not None for value in cluster) and None in cluster and not distributed:
+        raise ValueError("--coordinator, --num-processes and --process-id go together.")
+    if distributed or coordinator is not None:
+        jax.distributed.initialize(*cluster)
+    with chunking(memory_budget and memory_budget << 20):
+        run = training.train(**options)
+    if jax.process_index() == 0:
+        report.result(run)
+
+
+def evaluate(
+    run: RunFolder,
+    data: str | None = None,
+    data_dir: Path | None = None,
+    split: Literal["train", "validation", "test"] = "test",
+    checkpoint: Checkpoint = "best",
+    multi_crop: bool = False,
+    format: Literal["table", "json"] = "table",
+) -> None:
+    """Measure a run's accuracy, per class and as a confusion matrix.
+
+    Args:
+        run: The run folder.
+        data: Other data with the same class names; by default the run's own.
+        data_dir: A folder with a named set's files.
+        split: The split to measure on.
+        checkpoint: The best by validation, or the latest.
+        multi_crop: Average 13 crops, for a run that was trained on crops.
+        format: How to print the results.
+    """
+    opened = training.load_run(run, checkpoint=checkpoint)
+    found = training.evaluate(opened, data, split=split, data_dir=data_dir, multi_crop=multi_crop)
+    report.evaluation(found, format)
+
+
+def predict(
+    run: RunFolder,
+    files: Annotated[list[Path], tyro.conf.Positional, tyro.conf.arg(metavar="FILE...")],
+    checkpoint: Checkpoint = "best",
+    format: Literal["table", "json", "csv"] = "table",
+) -> None:
+    """Classify image files.
+
+    Args:
+        run: The run folder.
+        files: Image files, or folders to search for them.
+        checkpoint: The best by validation, or the latest.
+        format: How to print the results.
+    """
+    report.predictions(
+        training.predict(training.load_run(run, checkpoint=checkpoint), files), format
+    )
+
+
+def inspect(
+    run: RunFolder,
+    images: tuple[Path, ...] = (),
+    out: Path | None = None,
+    data_dir: Path | None = None,
+    checkpoint: Checkpoint = "best",
+) -> None:
+    """List a network's layers, and draw its reconstructions and routing.
+
+    Args:
+        run: The run folder.
+        images: Image files or folders to draw; by default test images of the run's data.
+        out: The folder for the pictures; by default RUN/inspect.
+        data_dir: A folder with a named set's files.
+        checkpoint: The best by validation, or the latest.
+    """
+    opened = training.load_run(run, checkpoint=checkpoint)
+    report.inspection(training.inspect(opened, images or None, out=out, data_dir=data_dir))
+
+
+def export(run: RunFolder, out: Path | None = None, checkpoint: Checkpoint = "best") -> None:
+    """Write a network as StableHLO for CPU, CUDA and TPU, to run without capsjax.
+
+    Args:
+        run: The run folder.
+        out: The file; by default RUN/model.stablehlo.
+        checkpoint: The best by validation, or the latest.
+    """
+    report.line(f"Wrote {training.export(training.load_run(run, checkpoint=checkpoint), out)}")
+
+
+ALL = (train, evaluate, predict, inspect, export)

@@ -1,0 +1,59 @@
+"""Picks the command, and turns a user's mistake into one message."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+import jax
+
+import capsjax
+from capsjax._text import printable
+
+_USERS_MISTAKES = (ValueError, OSError, MemoryError, FloatingPointError)
+
+
+def main(args: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit status."""
+    args = sys.argv[1:] if args is None else list(args)
+    if args == ["--version"]:
+        print(f"capsjax {capsjax.__version__}")
+        return 0
+    try:
+        _dispatch(args)
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt as stop:
+        print(str(stop) or "Stopped.", file=sys.stderr)
+        return 128 + getattr(stop, "signal_number", 2)
+    except (*_USERS_MISTAKES, jax.errors.JaxRuntimeError) as error:
+        message = str(error)
+        if isinstance(error, jax.errors.JaxRuntimeError):
+            if "RESOURCE_EXHAUSTED" not in message:
+                raise
+            message = "Out of memory. Lower --memory-budget or --batch-size, or raise --accumulate."
+        if os.environ.get("CAPSJAX_TRACEBACK"):
+            raise
+        print("capsjax:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+        return 1
+    return 0
+
+
+def _dispatch(args: Sequence[str]) -> None:
+    import tyro
+
+    from capsjax.cli import _commands as commands
+    from capsjax.data._builtin import cache_folder
+
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+    tyro.extras.subcommand_cli_from_dict(
+        {f.__name__: f for f in commands.ALL},
+        prog="capsjax",
+        description="Train and use capsule networks.",
+        args=args or ["--help"],
+        config=(tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone),
+    )
+    sys.stdout.flush()

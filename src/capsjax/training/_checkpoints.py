@@ -1,0 +1,89 @@
+"""Orbax checkpoints that are either whole or absent, wherever the process is killed."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+from capsjax.training._step import State
+
+
+def _checkpointer() -> Any:
+    # The state is replicated, so one host writes it and waits for no other.
+    me = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+    handler = ocp.StandardCheckpointHandler(multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+def _flatten(state: State) -> dict[str, Any]:
+    """The arrays by names such as `params.primary.conv.kernel`."""
+    leaves = jax.tree.leaves_with_path(state._asdict())
+    return {".".join(key.key for key in path).replace("/", "."): x for path, x in leaves}
+
+
+class Checkpoints:
+    """One folder per saved step. Only the latest and the best by validation are kept."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.absolute()
+
+    def steps(self) -> list[int]:
+        """The saved steps, in order. Unfinished saves have other names."""
+        entries = self.folder.iterdir() if self.folder.is_dir() else ()
+        return sorted(int(entry.name) for entry in entries if entry.name.isdecimal())
+
+    def best(self) -> int:
+        """The step with the best validation accuracy; the latest of equals, or if none has one."""
+        return max(self.steps(), key=lambda step: (self.accuracy(step) or 0, step))
+
+    def accuracy(self, step: int) -> float | None:
+        """A checkpoint's validation accuracy; None if it was saved between validations."""
+        try:
+            metadata = _checkpointer().metadata(self.folder / str(step))
+            return metadata.custom_metadata["validation_accuracy"]
+        except Exception as error:
+            raise self._damaged(step) from error
+
+    def save(self, state: State, validation_accuracy: float | None) -> None:
+        """Save a state that is on the host, then drop the checkpoints that it supersedes."""
+        self.folder.mkdir(exist_ok=True)
+        _checkpointer().save(
+            self.folder / str(state.step),
+            args=ocp.args.StandardSave(_flatten(state)),
+            custom_metadata={"validation_accuracy": validation_accuracy},
+        )
+        self.tidy()
+
+    def restore(self, step: int, like: State) -> State:
+        """Load a step into NumPy arrays; `like` gives their names and shapes."""
+        target = {name: np.empty(x.shape, x.dtype) for name, x in _flatten(like).items()}
+        try:
+            args = ocp.args.StandardRestore(target)
+            saved = _checkpointer().restore(self.folder / str(step), args=args)
+        except Exception as error:  # Orbax and TensorStore raise many kinds, even bare ones.
+            raise self._damaged(step) from error
+        arrays = [np.asarray(saved[name]) for name in target]
+        if any(x.shape != y.shape for x, y in zip(arrays, target.values(), strict=True)):
+            raise self._damaged(step)
+        return State(**jax.tree.unflatten(jax.tree.structure(like._asdict()), arrays))
+
+    def tidy(self) -> None:
+        """Remove superseded checkpoints, and what an interrupted save or removal left."""
+        if not self.folder.is_dir():
+            return
+        if steps := self.steps():
+            for step in set(steps) - {self.best(), steps[-1]}:
+                (self.folder / str(step)).rename(self.folder / f"{step}.superseded")
+        for pattern in ("*.superseded", "*.orbax-checkpoint-tmp*"):
+            for leftover in self.folder.glob(pattern):
+                shutil.rmtree(leftover)
+
+    def _damaged(self, step: int) -> ValueError:
+        return ValueError(
+            f"The checkpoint {self.folder / str(step)} is damaged or does not fit config.json. "
+            "Restore it from a copy, or move it away to use the run's other checkpoint."
+        )

@@ -1,0 +1,75 @@
+"""The devices and hosts that share a batch."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding
+
+T = TypeVar("T")
+
+BATCH = "batch"
+
+
+def make_mesh(devices: Sequence[Any]) -> Mesh:
+    """One axis over the devices, with each host's devices together."""
+    return Mesh(np.array(sorted(devices, key=lambda d: (d.process_index, d.id))), (BATCH,))
+
+
+def own_share(mesh: Mesh, indices: np.ndarray) -> np.ndarray:
+    """The part of a batch's indices that this host's devices work on."""
+    is_own = [device.process_index == jax.process_index() for device in mesh.devices]
+    return indices.reshape(mesh.size, -1)[is_own].ravel()
+
+
+def shard(mesh: Mesh, local: T) -> T:
+    """Join every host's share of a batch into arrays split over the devices."""
+    sharding = NamedSharding(mesh, jax.P(BATCH))
+    return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x), local)
+
+
+def replicate(mesh: Mesh, tree: T) -> T:
+    """Copy arrays that are the same on every host to every device."""
+    sharding = NamedSharding(mesh, jax.P())
+    return jax.tree.map(
+        lambda x: jax.make_array_from_process_local_data(sharding, np.array(x), x.shape), tree
+    )
+
+
+def is_first_host() -> bool:
+    """Whether this process is the one that reads and writes the run folder."""
+    return jax.process_index() == 0
+
+
+def on_any_host(flag: int) -> int:
+    """The largest of the hosts' flags."""
+    return flag if jax.process_count() == 1 else int(multihost_utils.process_allgather(flag).max())
+
+
+def from_first_host(tree: T) -> T:
+    """The first host's arrays, on all; the others pass arrays of the same shapes."""
+    return tree if jax.process_count() == 1 else multihost_utils.broadcast_one_to_all(tree)
+
+
+def on_first_host(action: Callable[[], T]) -> T | None:
+    """Act on the first host only; if it fails, stop the others rather than leave them waiting."""
+    try:
+        result = action() if is_first_host() else None
+    except Exception:
+        on_any_host(1)
+        raise
+    if on_any_host(0):
+        raise ValueError("The first host stopped; its output says why.")
+    return result
+
+
+def share_json(value: Any) -> Any:
+    """The first host's JSON value, on all."""
+    if jax.process_count() == 1:
+        return value
+    text = np.frombuffer(json.dumps(value).encode(), np.uint8)
+    text = np.resize(text, int(from_first_host(np.int32(len(text)))))
+    return json.loads(np.asarray(from_first_host(text), np.uint8).tobytes())

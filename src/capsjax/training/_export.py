@@ -1,0 +1,69 @@
+"""A trained network as StableHLO, which runs without capsjax."""
+
+import dataclasses
+import functools
+import os
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from capsjax.data._augment import crops, network_input
+from capsjax.routing._chunks import chunking
+from capsjax.training._folder import json_bytes, write_atomically
+from capsjax.training._run import RunLike, as_run
+
+FORMAT_VERSION = 1
+
+# What `jax.export` calls each platform, and what `chunking` does.
+_PLATFORMS = {"cpu": "cpu", "cuda": "gpu", "tpu": "tpu"}
+
+
+def export(run: RunLike, out: str | os.PathLike[str] | None = None) -> Path:
+    """Write a network, weights included, for `jax.export.deserialize` on CPU, CUDA or TPU.
+
+    The function takes float32 `[batch, height, width, channels]` between 0 and 1, for any batch
+    size, and returns a dictionary of `activations` and `poses`. It crops and standardises as in
+    training; decoding and resizing are the caller's. A JSON file beside it, with `.json` added
+    to the name, holds the input's shape and the class names.
+
+    Args:
+        run: A run, or its folder.
+        out: The file; by default `model.stablehlo` in the run folder. Only an earlier export is
+            overwritten.
+
+    Returns:
+        The file's path.
+    """
+    run = as_run(run)
+    path = run.path / "model.stablehlo" if out is None else Path(out).expanduser()
+    sidecar = path.with_name(f"{path.name}.json")
+    is_export = sidecar.is_file() and b'"capsjax_export"' in sidecar.read_bytes()
+    if path.is_dir() or ((path.exists() or sidecar.exists()) and not is_export):
+        raise ValueError(f"{path} or its .json exists and is no export. Choose another file name.")
+
+    def on_platform(platform: str, images: Array) -> dict[str, Array]:
+        with chunking(platform=platform):
+            return run.model(images)._asdict()
+
+    def classify(images: Array) -> dict[str, Array]:
+        images = network_input(crops(images, run.preprocessing)[0], run.preprocessing)
+        branches = {k: functools.partial(on_platform, v) for k, v in _PLATFORMS.items()}
+        return jax.lax.platform_dependent(images, **branches)
+
+    shape = (*run.preprocessing.size, run.preprocessing.channels)
+    images = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), *shape), jnp.float32)
+    exported = jax.export.export(jax.jit(classify), platforms=list(_PLATFORMS))(images)
+    description = {
+        "format": "capsjax_export",
+        "format_version": FORMAT_VERSION,
+        "input_shape": [None, *shape],
+        "class_names": run.class_names,
+        "preprocessing": dataclasses.asdict(run.preprocessing),
+        "step": run.step,
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(sidecar, json_bytes(description))
+    write_atomically(path, bytes(exported.serialize()))
+    return path

@@ -1,0 +1,77 @@
+"""What a person sees of a run: the progress bar, or lines of a log, and TensorBoard."""
+
+import contextlib
+import datetime
+import importlib.util
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from rich import progress
+from rich.console import Console
+
+
+def check_tensorboard() -> None:
+    """Require the optional logging library."""
+    if importlib.util.find_spec("tensorboardX") is None:
+        raise ValueError("TensorBoard logging needs tensorboardX: pip install tensorboardX")
+
+
+class Monitor(contextlib.ExitStack):
+    """Follows the steps `start` to `steps` on standard error."""
+
+    def __init__(
+        self, start: int, steps: int, batch_size: int, *, show: bool, tensorboard: Path | None
+    ) -> None:
+        super().__init__()
+        self._start, self._steps, self._batch_size = start, steps, batch_size
+        self._tensorboard, self._writer = tensorboard, None
+        self._console = Console(stderr=True, quiet=not show, markup=False, highlight=False)
+        self._bar = progress.Progress(
+            progress.BarColumn(None),
+            progress.MofNCompleteColumn(),
+            progress.TextColumn("{task.description}", markup=False),
+            console=self._console,
+            disable=not (show and self._console.is_terminal),
+            refresh_per_second=2,
+        )
+        self._task = self._bar.add_task("compiling", total=steps, completed=start)
+        self._first: tuple[int, float] | None = None
+        self._loss = self._pace = ""
+
+    def __enter__(self) -> Self:
+        if self._start:
+            self._console.print(f"Resuming from step {self._start}.")
+        if self._tensorboard is not None:
+            from tensorboardX import SummaryWriter
+
+            writer = SummaryWriter(str(self._tensorboard), purge_step=self._start + 1)
+            self._writer = self.enter_context(writer)
+        if not self._bar.disable:
+            self.enter_context(self._bar)
+        return self
+
+    def advance(self, step: int) -> None:
+        """Note that a step is under way. The first, which compiles, does not count for speed."""
+        now = time.perf_counter()
+        self._first = self._first or (step, now)
+        if step > self._first[0]:
+            rate = (step - self._first[0]) / (now - self._first[1])
+            left = datetime.timedelta(seconds=round((self._steps - step) / rate))
+            self._pace = f"{rate * self._batch_size:,.0f} images/s  {left} left"
+        self._bar.update(self._task, completed=step, description=f"{self._loss}  {self._pace}")
+
+    def report(self, row: Mapping[str, Any]) -> None:
+        """Show a row of metrics."""
+        self._loss = f"loss {row['loss']:.4f}"
+        line = f"step {row['step']}/{self._steps}  {self._loss}"
+        if "validation_accuracy" in row:
+            line += f"  validation {row['validation_accuracy']:.2%}"
+        if self._bar.disable:
+            self._console.print(f"{line}  {self._pace}".rstrip(), soft_wrap=True)
+        elif "validation_accuracy" in row:
+            self._console.print(line)
+        if self._writer is not None:
+            for name in row.keys() - {"step"}:
+                self._writer.add_scalar(name, row[name], row["step"])

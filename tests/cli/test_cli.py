@@ -1,0 +1,82 @@
+import csv
+import json
+
+import pytest
+
+from capsjax import training
+from capsjax.cli import main
+from tests.helpers import TINY
+
+
+@pytest.fixture
+def capsjax(capsys):
+    def call(*args, status=0):
+        assert main(list(map(str, args))) == status
+        return capsys.readouterr()
+
+    return call
+
+
+def test_flags_override_a_config_file(capsjax, stripes_file, tmp_path):
+    lines = (
+        f"{key.replace('_', '-')} = {value!r}\n" for key, value in (TINY | {"seed": 5}).items()
+    )
+    (tmp_path / "run.toml").write_text(f"data = '{stripes_file}'\n" + "".join(lines))
+    output = capsjax(
+        "train", "--config", tmp_path / "run.toml", "--out", tmp_path / "run", "--seed", 0
+    )
+    assert "images/s" in output.err and "left" in output.err
+    assert output.out.startswith("Test accuracy")
+    settings = training.load_run(tmp_path / "run").settings
+    assert (settings.preset, settings.steps, settings.seed) == ("capsnet", 6, 0)
+
+
+def test_evaluate_prints_class_names_as_text(capsjax, trained):
+    output = capsjax("evaluate", trained.path).out
+    assert "Accuracy 100.00% on 9 examples" in output
+    assert "[bold]é $x^$" in output and r"b\x1b[31m" in output and "\x1b" not in output
+    found = json.loads(capsjax("evaluate", trained.path, "--format", "json").out)
+    assert list(found["per_class"]) == list(trained.class_names)
+
+
+def test_predict_in_every_format(capsjax, trained):
+    arguments = ("predict", trained.path, trained.path.parent / "data" / "=1+1", "--format")
+    assert capsjax(*arguments, "table").out.count("=1+1") == 60
+    assert {x["label"] for x in json.loads(capsjax(*arguments, "json").out)} == {"=1+1"}
+    rows = list(csv.DictReader(capsjax(*arguments, "csv").out.splitlines()))
+    assert [row["label"] for row in rows] == ["'=1+1"] * 30
+
+
+def test_inspect_and_export(capsjax, trained, tmp_path):
+    assert "coupling entropy" in capsjax("inspect", trained.path, "--out", tmp_path).out
+    assert "Wrote" in capsjax("export", trained.path, "--out", tmp_path / "m").out
+    assert {"routing.png", "m", "m.json"} <= {path.name for path in tmp_path.iterdir()}
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["train", "--data", "no [red]such\x1b"], r"no file or folder 'no [red]such\x1b'"),
+        (["train", "--steps", "-1"], "steps must be"),
+        (["train", "--config", "missing.toml"], "missing.toml"),
+        (["train", "--memory-budget", "0"], "memory_budget must be"),
+        (["train", "--process-id", "0"], "go together"),
+        (["evaluate", "nowhere"], "nowhere is not a run folder"),
+        (["predict", "RUN", "nothing.png"], "no file or folder nothing.png"),
+        (["predict", "RUN"], "no images"),
+        (["predict", "RUN", __file__], "Cannot read the image"),
+    ],
+)
+def test_a_mistake_is_one_line(args, message, capsjax, trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    error = capsjax(*(trained.path if x == "RUN" else x for x in args), status=1).err
+    assert message in error
+    assert error.startswith("capsjax: ") and error.count("\n") == 1
+    assert not list(tmp_path.iterdir())
+
+
+def test_help_lists_the_flags(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["train", "--help"])
+    output = capsys.readouterr().out
+    assert all(flag in output for flag in ("--preset", "--checkpoint-every", "--routing"))

@@ -1,0 +1,28 @@
+import jax
+import numpy as np
+import pytest
+
+from capsjax import training
+from tests.helpers import TINY, stripes, write_folder
+
+# Scripts that the tests run in processes of their own.
+collect_ignore = ["routing/sharded.py", "training/four_devices.py", "training/interrupted.py"]
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture(scope="session")
+def stripes_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "stripes.npz"
+    images, labels = stripes(60)
+    np.savez(path, images=images, labels=labels)
+    return path
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """A run that has learnt a folder of images with awkward class names. Do not change it."""
+    root = tmp_path_factory.mktemp("trained")
+    write_folder(root / "data", *stripes(90), names=("=1+1", "[bold]é $x^$", "b\x1b[31m"))
+    settings = TINY | {"steps": 40, "checkpoint_every": 20, "learning_rate": 0.01, "shift": 0}
+    return training.train(root / "data", root / "run", progress=False, **settings)

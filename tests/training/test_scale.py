@@ -1,0 +1,158 @@
+import socket
+
+import jax
+import numpy as np
+import pytest
+
+from capsjax import chunking, data, training
+from capsjax.training._batches import batch_indices
+from capsjax.training._config import describe_run
+from capsjax.training._devices import make_mesh
+from capsjax.training._folder import RunFolder
+from capsjax.training._network import RULES, arrays_of
+from capsjax.training._presets import PRESETS
+from capsjax.training._run import build_from, outline
+from capsjax.training._step import Batch, make_step
+from tests.helpers import TINY, assert_close, finish, flags, run_python, start_python, stripes
+
+
+def losses(folder):
+    return [row["loss"] for row in RunFolder(folder).read_metrics()]
+
+
+def command(source, out, settings=TINY):
+    return ["train", "--data", source, "--out", out, *flags(settings)]
+
+
+@pytest.fixture(scope="module")
+def one_device(stripes_file, tmp_path_factory):
+    return training.train(stripes_file, tmp_path_factory.mktemp("one"), progress=False, **TINY)
+
+
+def test_four_devices_give_the_one_device_losses_and_resume_on_one(
+    stripes_file, one_device, tmp_path
+):
+    arguments = ["-m", "tests.training.interrupted", "SIGTERM between rows"]
+    finish(start_python(*arguments, *command(stripes_file, tmp_path), devices=4), 143)
+    assert len(losses(tmp_path)) == 3
+    run = training.train(stripes_file, tmp_path, progress=False, **TINY)
+    assert_close(losses(tmp_path), losses(one_device.path))
+    assert_close(arrays_of(run.model), arrays_of(one_device.model), 1e-4)
+
+
+def test_work_per_device_shrinks_and_batch_norm_spans_the_devices():
+    assert "all equal" in run_python("-m", "tests.training.four_devices", devices=4)
+
+
+def test_two_hosts_give_the_one_device_losses(stripes_file, one_device, tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        cluster = {"coordinator": f"127.0.0.1:{probe.getsockname()[1]}", "num_processes": 2}
+    hosts = [
+        start_python(
+            "-m",
+            "capsjax",
+            *command(stripes_file, tmp_path / f"host{k}", TINY | cluster | {"process_id": k}),
+            JAX_COORDINATOR_BIND_ADDRESS=cluster["coordinator"],
+        )
+        for k in range(2)
+    ]
+    try:
+        outputs = [finish(host) for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+    assert ["Test accuracy" in output for output in outputs] == [True, False]
+    assert_close(losses(tmp_path / "host0"), losses(one_device.path))
+    assert RunFolder(tmp_path / "host0").read_result() == one_device.result
+    assert not (tmp_path / "host1").exists()
+
+
+def test_accumulation_and_the_memory_budget_keep_the_losses(stripes_file, one_device, tmp_path):
+    with chunking(1):
+        training.train(stripes_file, tmp_path, progress=False, accumulate=2, **TINY)
+    assert_close(losses(tmp_path), losses(one_device.path))
+
+
+def test_bfloat16_stays_near_float32(stripes_file, one_device, tmp_path):
+    run = training.train(stripes_file, tmp_path, progress=False, dtype="bfloat16", **TINY)
+    assert losses(tmp_path) != losses(one_device.path)
+    assert_close(losses(tmp_path), losses(one_device.path), 0.03)
+    assert {x.dtype.name for x in jax.tree.leaves(run.model)} == {"float32"}
+
+
+def test_each_epoch_holds_every_example_once():
+    seen = np.concatenate([batch_indices(10, 4, 0, step) for step in range(5)]).reshape(2, 10)
+    assert np.sort(seen).tolist() == [list(range(10))] * 2
+    assert seen[0].tolist() != seen[1].tolist()
+
+
+def configure(**settings):
+    digits = data.load()
+    return digits, describe_run(training.Settings(**settings), digits, "sample", None)
+
+
+def trace_step(**settings):
+    digits, config = configure(**settings)
+    settings, (template, state) = training.Settings(**config["settings"]), outline(config)
+    step = make_step(template, settings, digits.preprocessing, make_mesh(jax.devices()[:1]))
+    rows = range(settings.batch_size)
+    return step.trace(
+        state, Batch(digits.train.images(rows), digits.train.labels[rows]), np.uint32(0)
+    )
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_every_preset_lowers_for_accelerators_without_cpu_workarounds(preset):
+    for platform, lowering, dtype in (("gpu", "cuda", "float32"), ("tpu", "tpu", "bfloat16")):
+        with chunking(platform=platform):
+            text = (
+                trace_step(preset=preset, dtype=dtype)
+                .lower(lowering_platforms=(lowering,))
+                .as_text()
+            )
+        assert "tf.aliasing_output" in text or "jax.buffer_donor" in text
+        assert "stablehlo.optimization_barrier" not in text
+        assert preset == "cnn" or "stride = [2, 2]" in text
+        assert ("bf16" in text) == (dtype == "bfloat16")
+
+
+@pytest.mark.parametrize("routing", RULES)
+def test_every_rule_can_be_named(routing):
+    template = outline(configure(routing=routing)[1])[0]
+    assert template.classes.routing == template.conv_capsules_1.routing == RULES[routing]()
+
+
+@pytest.mark.parametrize("preset", [x for x in PRESETS if x != "demo"])
+def test_presets_start_unsaturated_and_the_accelerators_plan_gives_the_same(preset):
+    digits, config = configure(preset=preset)
+    model = jax.jit(lambda: build_from(config))()
+    images, labels = digits.train.images(range(3)), digits.train.labels[:3]
+
+    def loss(model):
+        activations = model(images).activations
+        return activations[np.arange(3), labels].sum(), activations
+
+    grads, activations = jax.jit(jax.grad(loss, has_aux=True))(model)
+    assert 0.005 < activations.min() < activations.max() < 0.95
+    assert activations.std() > 0.003
+    for name, grad in arrays_of(grads).items():
+        if name.endswith("kernel") and not name.startswith("decoder"):
+            assert 1e-7 < np.abs(grad).max() < 1e3, name
+    with chunking(platform="gpu"):
+        assert_close(jax.jit(loss)(model)[1], activations)
+
+
+def test_trains_on_68_classes_of_48x48x3(tmp_path):
+    images = np.random.default_rng(0).random((68 * 3, 48, 48, 3))
+    run = training.train((images, np.arange(68 * 3) % 68), tmp_path, progress=False, **TINY)
+    assert losses(tmp_path)[-1] < losses(tmp_path)[0]
+    assert run.model.decoder(run.model(images[:2])).shape == (2, 48, 48, 3)
+
+
+def test_a_non_square_image_trains_the_cnn(tmp_path):
+    source = stripes(90, shape=(28, 40))
+    run = training.train(
+        source, tmp_path, progress=False, preset="cnn", steps=20, batch_size=8, shift=0
+    )
+    assert run.result["test_accuracy"] == 1
