@@ -83,6 +83,11 @@ def test_given_splits_are_kept(tmp_path):
     assert loaded.class_names == ("10", "2", "é")
 
 
+def test_a_class_may_be_called_train(clean, tmp_path):
+    names = ("bus", "car", "train")
+    assert_same(data.load(write_folder(tmp_path / "x", IMAGES, LABELS, names)), clean, names)
+
+
 def test_a_folder_larger_than_the_cache_streams(clean, tmp_path, monkeypatch):
     monkeypatch.setattr(_pixels, "_CACHE_BYTES", 1)
     streamed = data.load(tmp_path / "clean")
@@ -103,7 +108,7 @@ def test_a_folder_larger_than_the_cache_streams(clean, tmp_path, monkeypatch):
         (lambda x: Image.new("F", (9, 9), np.nan).save(x / "a/n.tif"), "n.tif: it has NaN"),
         (lambda x: Image.new("1", (9000, 9000)).save(x / "a/big.png"), "64 million pixels"),
         (lambda x: Image.new("L", (9, 9)).save(x / "loose.png"), "loose.png is in no class"),
-        (lambda x: (x / "a").rename(x / "train"), "'b' does not belong there"),
+        (lambda x: write_folder(x / "train", IMAGES, LABELS), "'a' does not belong there"),
     ],
 )
 def test_bad_folders_are_named(spoil, message, tmp_path):

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 import jax
@@ -46,6 +47,7 @@ def _dispatch(args: Sequence[str]) -> None:
     from capsjax.cli import _commands as commands
     from capsjax.data._builtin import cache_folder
 
+    warnings.filterwarnings("ignore", module="PIL")  # An unusable image gets an error of its own.
     logging.getLogger("absl").setLevel(logging.ERROR)
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))

@@ -11,7 +11,8 @@ def read_folder(root: Path) -> Found:
     """List the images of each split."""
     folders = [entry for entry in visible_entries(root) if entry.is_dir()]
     named = [(split_name(folder.name), folder) for folder in folders]
-    if not any(name == "train" for name, _ in named) and not all(name for name, _ in named):
+    # A folder named train that holds images itself is a class: the vehicle.
+    if not any(name and _has_classes(folder) for name, folder in named):
         return Found({"train": _read_classes(root)})
     splits: dict[str, Examples] = {}
     for name, folder in named:
@@ -21,7 +22,12 @@ def read_folder(root: Path) -> Found:
                 "Keep at most one each of train, val and test."
             )
         splits[name] = _read_classes(folder)
-    return Found(splits or {"train": _read_classes(root)})
+    return Found(splits)
+
+
+def _has_classes(folder: Path) -> bool:
+    entries = visible_entries(folder)
+    return any(x.is_dir() for x in entries) and not any(is_image_name(x.name) for x in entries)
 
 
 def _read_classes(root: Path) -> Examples:

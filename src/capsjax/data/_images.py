@@ -1,9 +1,9 @@
 """Finding and decoding image files."""
 
 import dataclasses
+import functools
 import re
 import unicodedata
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -56,13 +56,10 @@ def find_images(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Itera
 def read_image(path: Path) -> np.ndarray:
     """Decode a file to upright float32 `[height, width, 1 or 3]` between 0 and 1."""
     try:
-        with warnings.catch_warnings(action="ignore"):
-            Image.init()
-            formats = [name for name in _FORMATS if name in Image.OPEN]
-            with Image.open(path, formats=formats) as image:
-                if image.width * image.height > MAX_PIXELS:
-                    raise Image.DecompressionBombError
-                return _pixels(ImageOps.exif_transpose(image))
+        with Image.open(path, formats=_readable_formats()) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            return _pixels(ImageOps.exif_transpose(image))
     except Image.DecompressionBombError:
         reason = f"it has more than {MAX_PIXELS // 10**6} million pixels; shrink it first"
     except Image.UnidentifiedImageError:
@@ -70,6 +67,12 @@ def read_image(path: Path) -> np.ndarray:
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         reason = getattr(error, "strerror", None) or str(error)
     raise ValueError(f"Cannot read the image {path}: {reason}.")
+
+
+@functools.cache
+def _readable_formats() -> list[str]:
+    Image.init()
+    return [name for name in _FORMATS if name in Image.OPEN]
 
 
 def _pixels(image: Image.Image) -> np.ndarray:

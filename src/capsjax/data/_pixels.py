@@ -70,6 +70,10 @@ def survey(images: Any, name: str) -> Survey:
             problems.append(problem)
             if len(problems) == _MAX_REPORTED or isinstance(images, np.ndarray):
                 break
+        elif isinstance(images, ImageFiles):  # Not the pixels, which depend on the decoder.
+            found.checksum = zlib.crc32(images.paths[start].read_bytes(), found.checksum)
+        else:
+            found.checksum = zlib.crc32(np.ascontiguousarray(block).data, found.checksum)
     if problems:
         raise ValueError("\n".join(problems))
     return found
@@ -115,7 +119,6 @@ def _add(found: Survey, block: np.ndarray, start: int, name: str) -> str | None:
         )
     found.sizes[block.shape[1:3]] += len(block)
     found.highest = max(found.highest, float(highs.max()))
-    found.checksum = zlib.crc32(np.ascontiguousarray(block).data, found.checksum)
     if block.shape[-1] == 4 and (block[..., 3] == highs.max()).all():
         block = block[..., :3]  # An opaque alpha channel.
     found.channels.add(1 if block.shape[-1] == 3 and is_grey(block) else block.shape[-1])

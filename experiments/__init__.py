@@ -1,0 +1,1 @@
+"""Benchmarks and studies; run each as a module from the checkout."""

@@ -1,0 +1,116 @@
+"""capsjax and plain JAX, set up to do the same work on the same numbers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+import capsjax
+from capsjax import models, nn
+from experiments.bench import plain_jax
+from experiments.bench.workloads import MATRIX_SIZES, Work
+
+
+def _module(work: Work) -> Any:
+    rngs = nnx.Rngs(0)
+    if work.network == "layer":
+        rule = getattr(nn, work.rule)()
+        layer = nn.ConvCapsules(16, 16, (3, 3), padding=work.padding, routing=rule, rngs=rngs)
+        return nnx.Dict(layer=layer)
+    if work.network == "capsnet":
+        return models.CapsNet((28, 28, 1), 10, rngs=rngs)
+    channels, types = MATRIX_SIZES[work.network]
+    return models.MatrixCapsNet((28, 28, 1), 10, channels=channels, types=types, rngs=rngs)
+
+
+def make_inputs(work: Work) -> tuple[dict[str, np.ndarray], tuple[np.ndarray, ...]]:
+    """Seeded parameters and a batch. A layer's inputs count as parameters, to get gradients."""
+    random = np.random.default_rng(0)
+    state = nnx.to_flat_state(nnx.state(_module(work)))
+    params = {"/".join(map(str, path)): np.asarray(x[...]) for path, x in state}
+    if work.network == "layer":
+        shape = (work.batch, *work.grid, 16)
+        params["poses"] = random.standard_normal((*shape, 4, 4), np.float32)
+        params["activations"] = random.random(shape, np.float32)
+        return params, ()
+    images = random.random((work.batch, 28, 28, 1), np.float32)
+    return params, (images, np.eye(10, dtype=np.float32)[random.integers(10, size=work.batch)])
+
+
+def _capsjax_function(work: Work) -> Callable[..., Any]:
+    graph, state = nnx.split(nnx.eval_shape(lambda: _module(work)))
+
+    def function(params: Any, *batch: Any) -> Any:
+        flat = nnx.to_flat_state(state)
+        filled = [(path, x.replace(params["/".join(map(str, path))])) for path, x in flat]
+        module = nnx.merge(graph, nnx.from_flat_state(filled))
+        if work.network == "layer":
+            return module["layer"](nn.Capsules(params["poses"], params["activations"]))
+        images, targets = batch
+        classes = module(images)
+        if work.mode == "inference":
+            return classes.activations
+        if work.network != "capsnet":
+            return capsjax.spread_loss(classes.activations, targets, 0.5).mean()
+        error = capsjax.reconstruction_loss(module.decoder(classes, targets), images)
+        return (capsjax.margin_loss(classes.activations, targets) + 0.0005 * error).mean()
+
+    return function
+
+
+def _plain_function(work: Work) -> Callable[..., Any]:
+    if work.network == "layer":
+        return lambda p: plain_jax.em_layer(p, "layer", p["poses"], p["activations"], 1)
+    is_capsnet = work.network == "capsnet"
+    if work.mode == "train":
+        return plain_jax.capsnet_loss if is_capsnet else plain_jax.matrix_loss
+    network = plain_jax.capsnet if is_capsnet else plain_jax.matrix_network
+    return lambda params, images, _: network(params, images)[1]
+
+
+class JaxContender:
+    """Compiles when it is made; `step` does the work once and waits for it."""
+
+    def __init__(self, name: str, work: Work, params: Any, batch: Any) -> None:
+        function = (_capsjax_function if name == "capsjax" else _plain_function)(work)
+        optimizer = optax.adam(1e-6)
+
+        def step(state: Any, batch: Any) -> tuple[Any, Any]:
+            params, moments = state
+            if work.mode == "inference":
+                return {"activations": function(params, *batch)}, ()
+            if work.network == "layer":
+                loss, grads = jax.value_and_grad(lambda p: sum((x**2).sum() for x in function(p)))(
+                    params
+                )
+                return {"loss": loss, **grads}, ()
+            loss, grads = jax.value_and_grad(function)(params, *batch)
+            updates, moments = optimizer.update(grads, moments)
+            return {"loss": loss}, (optax.apply_updates(params, updates), moments)
+
+        self._trains = work.mode == "train" and work.network != "layer"
+        params, self._batch = jax.tree.map(jnp.array, (params, batch))
+        self._state = (params, optimizer.init(params) if self._trains else ())
+        jitted = jax.jit(step, donate_argnums=(0,) if self._trains else ())
+        self._compiled = jitted.lower(self._state, self._batch).compile()
+
+    def step(self) -> None:
+        """Do the work once."""
+        self._output, state = jax.block_until_ready(self._compiled(self._state, self._batch))
+        self._state = state or self._state
+
+    def values(self) -> dict[str, np.ndarray]:
+        """After the first step: its results and gradients."""
+        grads = jax.tree.map(lambda x: 10 * x, self._state[1][0].mu) if self._trains else {}
+        return jax.tree.map(np.array, self._output | grads)  # Adam's first moment is a tenth.
+
+    def memory(self) -> dict[str, int | None]:
+        """The compiler's temporary memory, and the accelerator's peak."""
+        return {
+            "temporary_bytes": self._compiled.memory_analysis().temp_size_in_bytes,
+            "device_peak_bytes": (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use"),
+        }

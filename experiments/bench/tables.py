@@ -1,0 +1,85 @@
+"""The benchmark's results as Markdown."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> str:
+    """A Markdown table whose later columns are figures."""
+    rule = ["---" if k < text_columns else "---:" for k in range(len(header))]
+    return "".join(f"| {' | '.join(map(str, row))} |\n" for row in (header, rule, *rows))
+
+
+def _megabytes(count: int | None) -> str:
+    return "-" if count is None else f"{count / 1e6:,.0f}"
+
+
+_FIGURES = ("Median, ms", "Spread", "Compile, s", "Temporary, MB", "Peak, MB")
+
+
+def _figures(result: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{result['median_seconds'] * 1e3:,.1f}",
+        f"{result['spread']:.0%}",
+        f"{result['compile_seconds']:.1f}",
+        _megabytes(result["temporary_bytes"]),
+        _megabytes(result["device_peak_bytes"] or result["process_peak_bytes"]),
+    ]
+
+
+def _compare(results: Mapping[str, Any]) -> str:
+    rows = []
+    for name, work in results["compare"].items():
+        ours = work["contenders"]["capsjax"]["median_seconds"]
+        for contender, result in work["contenders"].items():
+            seconds = result["median_seconds"]
+            title = (
+                f"{name} ({work['operations'] / 1e9:.1f} GFLOP)" if contender == "capsjax" else ""
+            )
+            share = work["operations"] / seconds / results["flops"]
+            rows.append(
+                [title, contender, f"{seconds / ours:.1f}x", *_figures(result), f"{share:.1%}"]
+            )
+    return table(["Work", "Contender", "Time", *_FIGURES, "Share of rate"], rows, 2)
+
+
+def _scaling(results: Mapping[str, Any]) -> str:
+    base = next(iter(results["scaling"].values()))
+    rows = (
+        [
+            name,
+            *(f"{x[k] / base[k]:.1f}x" for k in ("median_seconds", "temporary_bytes")),
+            *_figures(x),
+        ]
+        for name, x in results["scaling"].items()
+    )
+    return table(["EM layer, SAME padding", "Time", "Memory", *_FIGURES], rows)
+
+
+def _rules(results: Mapping[str, Any]) -> str:
+    rows = ([f"`nn.{name}`", *_figures(x)] for name, x in results["rules"].items())
+    return table(["Rule, in the EM layer's place", *_FIGURES], rows)
+
+
+def _presets(results: Mapping[str, Any]) -> str:
+    rows = (
+        [
+            f"`{name}`" + (", batch 64" if name == "matrix" else ""),
+            f"{x['compile_seconds']:.1f}",
+            f"{x['cached_compile_seconds']:.1f}",
+            _megabytes(x["process_peak_bytes"]),
+        ]
+        for name, x in results["presets"].items()
+    )
+    return table(["Preset", "Compile the step, s", "With the cache, s", "Whole process, MB"], rows)
+
+
+def render(results: Mapping[str, Any]) -> str:
+    """Every table that has been measured, under a line about the machine."""
+    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
+    heading = (
+        f"Measured on {results['date']} on {results['hardware']}, which multiplies float32 "
+        f"matrices at {results['flops'] / 1e9:,.0f} GFLOP/s; {versions}.\n"
+    )
+    parts = {"compare": _compare, "rules": _rules, "scaling": _scaling, "presets": _presets}
+    return "\n".join([heading, *(make(results) for part, make in parts.items() if part in results)])

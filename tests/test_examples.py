@@ -1,0 +1,53 @@
+import re
+import runpy
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from tests.helpers import assert_close
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(name):
+    with jax.numpy_rank_promotion("allow"):
+        return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+
+
+@pytest.mark.parametrize("name", ["nnx_backbone", "plain_jax", "linen", "equinox_module"])
+def test_example_learns(name):
+    losses = run(name)["losses"]
+    assert losses[-1] < losses[0] / 2
+
+
+def test_sequences_learn_and_ignore_their_padding():
+    example = run("sequences")
+    assert example["losses"][-1] < example["losses"][0] / 2
+    model, tokens, mask = example["model"], example["tokens"], example["mask"]
+    longer = [np.pad(x, [(0, 0), (0, 5)]) for x in (np.where(mask, tokens, 7), mask)]
+    assert_close(model(*longer), model(tokens, mask), 1e-4)
+
+
+def test_own_rule_is_short_and_competes_across_windows():
+    example = run("own_rule")
+    assert example["parents"].poses.shape == (2, 5, 5, 6, 4, 4)
+    assert_close(example["couplings"].sum(), 200.0)
+    assert len((ROOT / "examples" / "own_rule.py").read_text().splitlines()) < 40
+
+
+def test_the_readmes_model_runs():
+    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    names = {}
+    exec(code, names)
+    assert len(code.splitlines()) <= 10
+    assert names["parents"].poses.shape == (4, 10, 16)
+
+
+def test_the_tour_runs():
+    names = {}
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/index.md").read_text(), re.DOTALL):
+        exec(code, names)
+    assert names["parents"].activations[0] > 0.8 > 0.5 > names["parents"].activations[1]
+    assert names["classes"].activations.shape == (2, 10)
