@@ -168,7 +168,7 @@ def test_no_network_names_the_remedy(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("cifar1", "Did you mean cifar10"), ("iris", "not a set of images")]
+    ("name", "message"), [("cifar1", "Did you mean cifar10"), ("rock_you", "not a set of images")]
 )
 def test_unusable_sets_are_named(name, message, tmp_path):
     with pytest.raises(ValueError, match=message):

@@ -117,18 +117,22 @@ def test_bfloat16_votes_have_float32_statistics():
 
 
 @pytest.mark.parametrize(
-    ("shape", "window", "strides", "padding", "is_fourier"),
+    ("shape", "window", "strides", "padding", "outputs", "as_products"),
     [
-        ((2, 20, 19, 3), (9, 9), (2, 2), "VALID", True),
-        ((2, 9, 8, 3), (3, 2), (2, 3), "SAME", False),
-        ((2, 41, 2), (19,), (2,), "SAME", True),
-        ((1, 5, 6, 7, 2), (1, 2, 3), (2, 1, 2), "VALID", False),
+        ((2, 20, 19, 3), (9, 9), (2, 2), "VALID", 160, True),
+        ((2, 9, 8, 3), (3, 2), (2, 3), "SAME", 4, False),
+        ((2, 9, 8, 3), (3, 2), (2, 3), "SAME", 18, True),
+        ((2, 4, 5, 3), (1, 1), (1, 1), "VALID", 2, True),
+        ((2, 41, 9), (19,), (2,), "SAME", 160, True),
+        ((1, 5, 6, 7, 2), (1, 2, 3), (2, 1, 2), "VALID", 4, False),
     ],
 )
-def test_the_cpu_convolution_equals_xlas(shape, window, strides, padding, is_fourier, float64):
+def test_the_cpu_convolution_equals_xlas(
+    shape, window, strides, padding, outputs, as_products, float64
+):
     options = {"padding": padding, "param_dtype": jnp.float64}
     fast, plain = (
-        make(shape[-1], 160, window, strides, **options, rngs=nnx.Rngs(0))
+        make(shape[-1], outputs, window, strides, **options, rngs=nnx.Rngs(0))
         for make in (make_conv, nnx.Conv)
     )
     x = np.random.default_rng(0).standard_normal(shape)
@@ -137,7 +141,7 @@ def test_the_cpu_convolution_equals_xlas(shape, window, strides, padding, is_fou
         assert_close(function(fast, x), function(plain, x), 1e-9)
         assert (
             lax.conv_general_dilated_p.name not in str(function.trace(fast, x).jaxpr)
-        ) == is_fourier
+        ) == as_products
 
 
 @dataclasses.dataclass(frozen=True)

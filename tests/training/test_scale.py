@@ -37,7 +37,8 @@ def test_four_devices_give_the_one_device_losses_and_resume_on_one(
     assert len(losses(tmp_path)) == 3
     run = training.train(stripes_file, tmp_path, progress=False, **TINY)
     assert_close(losses(tmp_path), losses(one_device.path))
-    assert_close(arrays_of(run.model), arrays_of(one_device.model), 1e-4)
+    images = stripes(4)[0][..., None] / 255
+    assert_close(run.model(images), one_device.model(images), 1e-4)
 
 
 def test_work_per_device_shrinks_and_batch_norm_spans_the_devices():

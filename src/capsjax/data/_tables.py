@@ -46,9 +46,9 @@ def read_table(table: Path) -> Found:
             if cells[0].startswith("#"):
                 continue
             raise ValueError(f"{where}: {cells[path_column]!r} is not the path of an image.")
-        split = "train" if split_column is None else split_name(cells[split_column])
-        if split is None:
-            raise ValueError(f"{where}: the split must be train, val or test.")
+        word = "train" if split_column is None else cells[split_column]
+        if (split := split_name(word)) is None:
+            raise ValueError(f"{where}: the split is {word!r}, not train, val or test.")
         path = _locate(table.parent, cells[path_column], where)
         earlier_split, names = entries.setdefault(path, (split, {}))
         if earlier_split != split:
@@ -79,7 +79,7 @@ def _decode(raw: bytes) -> str:
 
 def _read_rows(table: Path) -> list[_Row]:
     """The non-empty rows, equally long, under the delimiter that best sets the paths apart."""
-    text = _decode(table.read_bytes()).rstrip("\x1a\0")
+    text = _decode(table.read_bytes()).replace("\0", "").rstrip("\x1a")
 
     def parse(delimiter: str) -> list[_Row]:
         reader = csv.reader(
@@ -118,6 +118,8 @@ def _columns(
         labels = labels if len(stems) == 1 else exact
     elif len(others) == 1:
         labels = others
+    if not others:
+        raise ValueError(f"{table} has paths but no labels.")
     if not labels:
         raise ValueError(f'{table}: cannot tell which column holds the labels. Head it "label".')
     for line, cells in body:

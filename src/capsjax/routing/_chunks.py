@@ -89,7 +89,8 @@ def map_in_chunks(
 
     def join(x: Array) -> Array:
         x = x.reshape(count * size, *x.shape[2:])
-        return lax.dynamic_slice_in_dim(x, 0, batch)
+        # JAX cannot prove that a slice of symbolic length fits.
+        return x[:batch] if isinstance(batch, int) else x.take(jnp.arange(batch), 0, mode="clip")
 
     chunk = jax.checkpoint(
         jax.vmap(function, in_axes=(None, 0)),
