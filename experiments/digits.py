@@ -16,7 +16,7 @@ from experiments.bench.tables import table
 
 HERE = Path(__file__).parent
 RULES = typing.get_args(typing.get_args(typing.get_type_hints(training.Settings)["routing"])[0])
-SMALL_STACK = {"preset": "demo", "channels": 32, "types": (8, 8, 8), "steps": 700}
+SMALL_STACK = {"preset": "demo", "channels": 32, "types": (8, 8, 8), "steps": 500}
 STUDIES: dict[str, dict[str, dict[str, Any]]] = {
     "presets": {name: {"preset": name} for name in ("demo", "capsnet", "efficient", "cnn")},
     "rules": {name: SMALL_STACK | {"routing": name} for name in RULES},
@@ -52,12 +52,11 @@ def render(results: dict[str, dict[str, Any]]) -> str:
             f"{x['test_accuracy']:.2%}",
             f"{x['parameters']:,}",
             f"{x['steps']:,}",
-            x["seconds"] or "-",
             " / ".join(f"{entropy:.2f}" for entropy in x["coupling_entropy"]) or "-",
         ]
         for name, x in results.items()
     )
-    return table(["", "Test accuracy", "Parameters", "Steps", "Seconds", "Coupling entropy"], rows)
+    return table(["", "Test accuracy", "Parameters", "Steps", "Coupling entropy"], rows)
 
 
 def main(
