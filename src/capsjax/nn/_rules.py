@@ -66,8 +66,8 @@ class _Averaging(Routing):
         return unit_rms(poses)
 
 
-def _betas(shape: LayerShape) -> dict[str, Array]:
-    return {"beta_u": jnp.zeros(shape.parents), "beta_a": jnp.zeros(shape.parents)}
+def _betas(shape: LayerShape, beta_u: float = 0.0, beta_a: float = 0.0) -> dict[str, Array]:
+    return {"beta_u": jnp.full(shape.parents, beta_u), "beta_a": jnp.full(shape.parents, beta_a)}
 
 
 @_description
@@ -145,7 +145,9 @@ class EMRouting(_Iterative, _Averaging):
             raise ValueError(f"variance_floor must be above 0, but is {self.variance_floor}.")
 
     def init(self, key: Array, shape: LayerShape) -> dict[str, Array]:
-        return _betas(shape)
+        # A tight cluster starts with a negative cost, so that winning children activates a parent.
+        # From zero, networks learn the reverse: to mark a class by routing away from it.
+        return _betas(shape, -0.6, -0.2) if self.normalize else _betas(shape)
 
     def prepare(self, poses: Array, activations: Array) -> Array:
         return super().prepare(poses, activations) if self.normalize else poses
