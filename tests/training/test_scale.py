@@ -1,3 +1,4 @@
+import re
 import socket
 
 import jax
@@ -116,6 +117,13 @@ def test_every_preset_lowers_for_accelerators_without_cpu_workarounds(preset):
         assert "stablehlo.optimization_barrier" not in text
         assert preset == "cnn" or "stride = [2, 2]" in text
         assert ("bf16" in text) == (dtype == "bfloat16")
+
+
+def test_cpu_convolutions_are_in_the_layout_that_has_a_fast_kernel():
+    if jax.default_backend() != "cpu":
+        pytest.skip("about XLA's CPU back end")
+    text = trace_step(preset="cnn").lower().compile().as_text()
+    assert set(re.findall(r"dim_labels=([\w>-]+)", text)) == {"b01f_01io->b01f"}
 
 
 @pytest.mark.parametrize("routing", RULES)

@@ -134,11 +134,13 @@ def make_step(template: Classifier, settings: Any, preprocessing: Preprocessing,
 
         zero = jnp.zeros((), jnp.float32)
         start = (state.batch_stats, (jax.tree.map(jnp.zeros_like, state.params), zero, zero))
+        if settings.accumulate == 1:  # In a loop, XLA's CPU gradient of a convolution is very slow.
+            return add_part(start, batch)[0]
         # Interleaved, so that each part holds the same examples on any number of devices.
         parts = jax.tree.map(
             lambda x: x.reshape(-1, settings.accumulate, *x.shape[1:]).swapaxes(0, 1), batch
         )
-        (stats, sums), _ = lax.scan(add_part, start, parts, unroll=settings.accumulate == 1)
+        (stats, sums), _ = lax.scan(add_part, start, parts)
         return stats, jax.tree.map(lambda x: x / settings.accumulate, sums)
 
     def training_step(state: State, batch: Batch, seed: Array) -> tuple[State, Array]:
