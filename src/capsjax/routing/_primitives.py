@@ -53,7 +53,9 @@ def _fence_on_cpu(x: Array) -> Array:
     # XLA drops optimisation barriers before it fuses, but cannot fuse across a loop. This loop is
     # empty and never runs; the barriers hide that until it is too late to remove it.
     never = lax.optimization_barrier(jnp.asarray(False))
-    return lax.while_loop(lambda c: c[0], lax.optimization_barrier, (never, x))[1]
+    # A barrier for each value: inside shard_map, a joint one would change the flag's type.
+    body = functools.partial(jax.tree.map, lax.optimization_barrier)
+    return lax.while_loop(lambda carry: carry[0], body, (never, x))[1]
 
 
 _fence_p = Primitive("capsjax_fence")
