@@ -24,7 +24,9 @@ def hardware() -> str:
     info = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
     cpu = info.get("model name", platform.processor())
     cpu += f" (family {info['cpu family']})" if "cpu family" in info else ""
-    return f"{cpu}, {os.cpu_count()} cores" if device.platform == "cpu" else device.device_kind
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cpu += ", 1 core" if cores == 1 else f", {cores} cores"
+    return cpu if device.platform == "cpu" else device.device_kind
 
 
 def machine() -> dict[str, Any]:

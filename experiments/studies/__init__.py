@@ -1,0 +1,1 @@
+"""What the networks achieve, and what routing is worth. Each public module is one command."""

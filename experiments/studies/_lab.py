@@ -1,0 +1,114 @@
+"""What the studies share: their flags, their run folders and their result files."""
+
+import dataclasses
+import hashlib
+import json
+import subprocess
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import jax
+import tyro
+
+from capsjax import data, training
+from experiments.bench.probes import hardware
+
+RESULTS = Path(__file__).parents[1] / "results"
+
+Result = dict[str, Any]
+_QUICK_DATA = {"mnist": "sample", "fashion_mnist": "sample"} | {
+    name: f"{name}:sample" for name in ("multimnist", "affine_mnist")
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Lab:
+    """Trains a study's runs, or resumes them, and writes one JSON file for each."""
+
+    budget: Literal["quick", "cpu", "paper"] = "cpu"
+    """quick: a few steps on the bundled digits. cpu: for two cores. paper: for an accelerator."""
+    only: tuple[str, ...] = ()
+    """Do only the runs whose names start with one of these."""
+    data_dir: Path | None = None
+    """A folder with the subfolders mnist, fashion_mnist or tfds, in place of downloading."""
+    runs: Path = Path("runs/studies")
+    """Where to keep the run folders. Studies share the runs that they have in common."""
+    out: Path | None = None
+    """Where to write BUDGET/STUDY/NAME.json; by default experiments/results, or RUNS if quick."""
+
+    def chosen(self, names: Iterable[str]) -> Iterator[str]:
+        """The names that `only` asks for."""
+        names = list(names)
+        for start in self.only:
+            if not any(name.startswith(start) for name in names):
+                raise ValueError(f"No run starts with {start!r}. There are: {', '.join(names)}.")
+        return (name for name in names if name.startswith(self.only or ""))
+
+    def seeds(self) -> range:
+        """The seeds of a study that reports a spread."""
+        return range(1 if self.budget == "quick" else 3)
+
+    def load(self, name: str, seed: int = 0) -> data.Dataset:
+        """A named data set, as `train` reads it."""
+        name, folder = self._source(name)
+        return data.load(name, data_dir=folder, seed=seed)
+
+    def train(self, name: str, **settings: Any) -> tuple[training.Run, Result]:
+        """Train on a named data set; return the run and what every result says about one."""
+        name, data_dir = self._source(name)
+        settings = {"seed": 0} | settings
+        key = hashlib.sha256(json.dumps([name, settings], sort_keys=True).encode()).hexdigest()
+        folder = self.runs / f"{settings['preset']}-{key[:10]}"
+        record = folder.with_suffix(".json")
+        known = json.loads(record.read_text()) if record.exists() else {}
+        if (folder / "result.json").exists() and known:
+            run = training.load_run(folder)
+        else:
+            known = {"seconds": 0, "cpu_seconds": 0} | known | _origin()
+            wall, cpu = time.perf_counter(), time.process_time()
+            try:
+                run = training.train(name, folder, data_dir=data_dir, **settings)
+            finally:  # An interrupted run's time counts when it is resumed.
+                known["seconds"] += round(time.perf_counter() - wall)
+                known["cpu_seconds"] += round(time.process_time() - cpu)
+                if folder.exists():
+                    record.write_text(json.dumps(known))
+        about = {"settings": dataclasses.asdict(run.settings), "seed": run.settings.seed}
+        return run, dict(run.result or {}) | about | known
+
+    def folder(self, study: str) -> Path:
+        """Where a study's results go."""
+        root = self.out or (self.runs if self.budget == "quick" else RESULTS)
+        (folder := root / self.budget / study).mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def save(self, study: str, name: str, result: Result) -> None:
+        """Write one run's result."""
+        (self.folder(study) / f"{name}.json").write_text(json.dumps(result, indent=1) + "\n")
+
+    def _source(self, name: str) -> tuple[str, Path | None]:
+        if self.budget == "quick":
+            name = _QUICK_DATA.get(name, name)
+        if self.data_dir is None or name.endswith("sample"):
+            return name, None
+        subfolder = {"multimnist": "mnist", "affine_mnist": "mnist"}.get(name, name)
+        return name, self.data_dir / subfolder.partition(":")[0]
+
+
+def _origin() -> Result:
+    try:
+        command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        commit = subprocess.check_output(command, cwd=RESULTS.parent, stderr=subprocess.DEVNULL)
+    except (OSError, subprocess.CalledProcessError):
+        commit = b"unknown"
+    return {"commit": commit.decode().strip(), "hardware": hardware(), "jax": jax.__version__}
+
+
+def command(study: Callable[[Lab], None], description: str | None) -> None:
+    """Run a study with the flags of the command line."""
+    try:
+        study(tyro.cli(Lab, description=description))
+    except (ValueError, OSError, MemoryError, FloatingPointError) as error:
+        raise SystemExit(f"error: {error}") from None
