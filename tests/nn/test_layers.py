@@ -120,11 +120,14 @@ def test_bfloat16_votes_have_float32_statistics():
     ("shape", "window", "strides", "padding", "outputs", "as_products"),
     [
         ((2, 20, 19, 3), (9, 9), (2, 2), "VALID", 160, True),
-        ((2, 9, 8, 3), (3, 2), (2, 3), "SAME", 4, False),
-        ((2, 9, 8, 3), (3, 2), (2, 3), "SAME", 18, True),
+        ((2, 9, 8, 3), (5, 4), (2, 3), "SAME", 4, False),
+        ((2, 9, 8, 3), (3, 2), (2, 3), "SAME", 4, True),
+        ((7, 22, 27, 32), (3, 3), (1, 1), "VALID", 33, True),
+        ((2, 3, 5, 34), (3, 3), (1, 1), "SAME", 32, True),
+        ((2, 9, 8, 3), (5, 4), (2, 3), "SAME", 60, True),
         ((2, 4, 5, 3), (1, 1), (1, 1), "VALID", 2, True),
         ((2, 41, 9), (19,), (2,), "SAME", 160, True),
-        ((1, 5, 6, 7, 2), (1, 2, 3), (2, 1, 2), "VALID", 4, False),
+        ((1, 5, 6, 7, 2), (3, 2, 3), (2, 1, 2), "VALID", 4, False),
     ],
 )
 def test_the_cpu_convolution_equals_xlas(

@@ -1,7 +1,8 @@
 """Ordinary convolutions that are fast on a CPU.
 
 XLA's CPU gradient of a large strided convolution, such as CapsNet's second, is many times
-slower than it need be. Every other platform keeps XLA's own convolution.
+slower than it need be, and that of a 3x3 one about three times. Every other platform
+keeps XLA's own convolution.
 """
 
 import functools
@@ -16,12 +17,15 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array
 
+from capsjax.nn._winograd import convolve_3x3
 from capsjax.routing._chunks import target_platform
 from capsjax.routing._primitives import fence
 from capsjax.routing._windows import Windows
 
 # The transform's matrices are dense in the number of cells, so it suits small grids only.
 _MAX_FOURIER_CELLS = 400
+# With fewer channels, Winograd's transforms cost more than they save.
+_MIN_WINOGRAD_CHANNELS = 32
 
 
 def make_conv(*args: Any, **kwargs: Any) -> nnx.Conv:
@@ -37,13 +41,19 @@ def _convolve(
     if target_platform() == "cpu":
         if math.prod((*window, *strides)) == 1:
             return x @ kernel.reshape(kernel.shape[-2:])
-        if math.prod(kernel.shape[:-1]) <= kernel.shape[-1]:  # Patches no larger than the output.
+        # Patches are cheap if they are no larger than the output, or than three inputs.
+        overlap = math.prod(window) / math.prod(strides)
+        if math.prod(kernel.shape[:-1]) <= kernel.shape[-1] or overlap <= 3:
             windows = Windows.over(x.shape[1:-1], window, strides, padding)
             patches = fence(windows.patches(x.reshape(x.shape[0], -1, x.shape[-1])))
             y = patches @ kernel.reshape(-1, kernel.shape[-1])
             return y.reshape(x.shape[0], *windows.out, kernel.shape[-1])
         if max(strides) > 1:
             return _by_phases(x, kernel, strides, padding, **options)
+        is_wide = min(kernel.shape[-2:]) >= _MIN_WINOGRAD_CHANNELS and x.dtype.itemsize >= 4
+        if window == (3, 3) and is_wide:
+            border = int(padding == "SAME")
+            return convolve_3x3(jnp.pad(x, [(0, 0), *[(border, border)] * 2, (0, 0)]), kernel)
     return lax.conv_general_dilated(x, kernel, strides, padding, **options)
 
 

@@ -63,19 +63,28 @@ def map_in_chunks(
 
     The backward pass recomputes a chunk's votes, so no more than one chunk's ever exist.
     """
+    chunk = jax.checkpoint(
+        jax.vmap(function, in_axes=(None, 0)),
+        policy=jax.checkpoint_policies.save_only_these_names(STATISTIC),
+        prevent_cse=False,
+    )
+    return map_chunks(chunk, shared, examples, max(1, memory_budget() // example_bytes))
+
+
+def map_chunks(function: Callable[[Any, Any], Any], shared: Any, examples: Any, size: Any) -> Any:
+    """Apply `function(shared, chunk)` to at most `size` examples at a time; join the results."""
     sharding = jax.typeof(jax.tree.leaves(examples)[0]).sharding
     if sharding.spec and sharding.spec[0] is not None:
         # A loop over a sharded axis would gather it; let each device loop over its own share.
         split = jax.P(sharding.spec[0])
         return jax.shard_map(
-            lambda shared, examples: map_in_chunks(function, shared, examples, example_bytes),
+            lambda shared, examples: map_chunks(function, shared, examples, size),
             mesh=sharding.mesh,
             in_specs=(jax.P(), split),
             out_specs=split,
         )(shared, jax.reshard(examples, sharding.update(spec=split)))
 
     batch = jax.tree.leaves(examples)[0].shape[0]
-    size = max(1, memory_budget() // example_bytes)
     if isinstance(batch, int):
         count = -(-batch // size)
         size = -(-batch // max(count, 1))  # Equal chunks need the least padding.
@@ -92,10 +101,5 @@ def map_in_chunks(
         # JAX cannot prove that a slice of symbolic length fits.
         return x[:batch] if isinstance(batch, int) else x.take(jnp.arange(batch), 0, mode="clip")
 
-    chunk = jax.checkpoint(
-        jax.vmap(function, in_axes=(None, 0)),
-        policy=jax.checkpoint_policies.save_only_these_names(STATISTIC),
-        prevent_cse=False,
-    )
-    chunks = lax.map(lambda part: chunk(shared, part), jax.tree.map(split_up, examples))
+    chunks = lax.map(lambda part: function(shared, part), jax.tree.map(split_up, examples))
     return jax.tree.map(join, chunks)
