@@ -39,7 +39,10 @@ PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
         "MatrixCapsNet",
         _MATRIX | {"channels": 64, "types": (8, 16, 16), "epochs": None, "steps": 1500, "shift": 1},
     ),
-    "matrix-small": ("MatrixCapsNet", _MATRIX | {"channels": 64, "types": (8, 16, 16)}),
+    "matrix-small": (
+        "MatrixCapsNet",
+        _MATRIX | {"channels": 64, "types": (8, 16, 16), "loss": "cross-entropy", "epochs": 5},
+    ),
     "matrix": ("MatrixCapsNet", _MATRIX | {"channels": 32, "types": (32, 32, 32)}),
     "capsnet": (
         "CapsNet",
