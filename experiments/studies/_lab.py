@@ -1,11 +1,12 @@
 """What the studies share: their flags, their run folders and their result files."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 import subprocess
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,10 +15,10 @@ import tyro
 
 from capsjax import data, training
 from experiments.bench.probes import hardware
+from experiments.studies._tables import Result, Results, read
 
 RESULTS = Path(__file__).parents[1] / "results"
 
-Result = dict[str, Any]
 _QUICK_DATA = {"mnist": "sample", "fashion_mnist": "sample"} | {
     name: f"{name}:sample" for name in ("multimnist", "affine_mnist")
 }
@@ -38,22 +39,25 @@ class Lab:
     out: Path | None = None
     """Where to write BUDGET/STUDY/NAME.json; by default experiments/results, or RUNS if quick."""
 
-    def chosen(self, names: Iterable[str]) -> Iterator[str]:
+    def chosen(self, names: Iterable[str]) -> list[str]:
         """The names that `only` asks for."""
         names = list(names)
         for start in self.only:
             if not any(name.startswith(start) for name in names):
                 raise ValueError(f"No run starts with {start!r}. There are: {', '.join(names)}.")
-        return (name for name in names if name.startswith(self.only or ""))
+        return [name for name in names if name.startswith(self.only or "")]
 
-    def seeds(self) -> range:
-        """The seeds of a study that reports a spread."""
-        return range(1 if self.budget == "quick" else 3)
+    def with_seeds(
+        self, models: Iterable[str], also: Iterable[str] = ()
+    ) -> list[tuple[str, str, int]]:
+        """The name, model and seed of each chosen run; `also` lists the study's other names."""
+        seeds = range(1 if self.budget == "quick" else 3)
+        runs = {f"{model}-seed{seed}": (model, seed) for model in models for seed in seeds}
+        return [(name, *runs[name]) for name in self.chosen([*runs, *also]) if name in runs]
 
-    def load(self, name: str, seed: int = 0) -> data.Dataset:
-        """A named data set, as `train` reads it."""
-        name, folder = self._source(name)
-        return data.load(name, data_dir=folder, seed=seed)
+    def load(self, name: str) -> data.Dataset:
+        """A named data set, as `train` reads it with seed 0."""
+        return _load(*self._source(name))
 
     def train(self, name: str, **settings: Any) -> tuple[training.Run, Result]:
         """Train on a named data set; return the run and what every result says about one."""
@@ -66,7 +70,7 @@ class Lab:
         if (folder / "result.json").exists() and known:
             run = training.load_run(folder)
         else:
-            known = {"seconds": 0, "cpu_seconds": 0} | known | _origin()
+            known = {"seconds": 0, "cpu_seconds": 0} | known | origin()
             wall, cpu = time.perf_counter(), time.process_time()
             try:
                 run = training.train(name, folder, data_dir=data_dir, **settings)
@@ -97,7 +101,13 @@ class Lab:
         return name, self.data_dir / subfolder.partition(":")[0]
 
 
-def _origin() -> Result:
+@functools.lru_cache(1)
+def _load(name: str, folder: Path | None) -> data.Dataset:
+    return data.load(name, data_dir=folder)
+
+
+def origin() -> Result:
+    """The commit, hardware and JAX version that a measurement is made with."""
     try:
         command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
         commit = subprocess.check_output(command, cwd=RESULTS.parent, stderr=subprocess.DEVNULL)
@@ -106,9 +116,13 @@ def _origin() -> Result:
     return {"commit": commit.decode().strip(), "hardware": hardware(), "jax": jax.__version__}
 
 
-def command(study: Callable[[Lab], None], description: str | None) -> None:
-    """Run a study with the flags of the command line."""
+def command(
+    study: str, main: Callable[[Lab], None], render: Callable[[Results], str], about: str | None
+) -> None:
+    """Run a study with the flags of the command line, and print the table of all its results."""
+    lab = tyro.cli(Lab, description=about)
     try:
-        study(tyro.cli(Lab, description=description))
+        main(lab)
     except (ValueError, OSError, MemoryError, FloatingPointError) as error:
         raise SystemExit(f"error: {error}") from None
+    print(render(read(lab.folder(study))))

@@ -69,7 +69,7 @@ def inspect(
     entropies = {x.name: _entropy(model, stages, k) for k, x in enumerate(stages)}
     layers = [dataclasses.replace(x, entropy=entropies.get(x.name)) for x in layers_of(model)]
 
-    folder = run.path / "inspect" if out is None else Path(out).expanduser()
+    folder = run._outputs / "inspect" if out is None else Path(out).expanduser()
     classes = nn.Capsules(*stages[-1].output)
     shown = max(run._data["labels_per_image"] or 1, 1)
     ranked = np.argsort(-np.asarray(classes.activations), -1)
@@ -114,6 +114,12 @@ def _choose(run: Run, images: Any, data_dir: str | os.PathLike[str] | None) -> n
 def _run_stages(model: Classifier, inputs: jax.Array) -> list[Stage]:
     outputs = jax.jit(lambda m, x: [{s.name: s[1:]} for s in m._stages(x, True)])(model, inputs)
     return [Stage(name, *values) for stage in outputs for name, values in stage.items()]
+
+
+def coupling_entropies(model: Classifier, inputs: Any) -> list[float]:
+    """The entropy of each routed layer, as `Inspection` describes it, from the lowest up."""
+    stages = _run_stages(model, inputs)
+    return [x for k in range(len(stages)) if (x := _entropy(model, stages, k)) is not None]
 
 
 def _per_child(layer: Any, children: nn.Capsules, values: np.ndarray) -> np.ndarray:

@@ -1,0 +1,48 @@
+"""The networks that several studies share, and their lengths at each budget."""
+
+from typing import Any
+
+Recipe = dict[str, Any]
+
+# What the papers' authors trained for.
+PAPER: dict[str, Recipe] = {
+    "matrix": {"batch_size": 64, "steps": 2_000_000},
+    "capsnet": {"batch_size": 128, "steps": 300_000},
+    "efficient": {"epochs": 150},
+}
+QUICK: Recipe = {"batch_size": 16, "steps": 2}
+
+# The quickest networks to compile. Only the second has heads.
+QUICK_CAPSNET: Recipe = QUICK | {"preset": "capsnet", "channels": 4, "types": (2,)}
+QUICK_MATRIX: Recipe = QUICK | {
+    "preset": "matrix-small",
+    "channels": 4,
+    "types": (2, 2, 2),
+    "iterations": 1,
+}
+
+
+def short(steps: int) -> Recipe:
+    """A run so short that validating more than once would cost more than training."""
+    return {"steps": steps, "checkpoint_every": steps}
+
+
+def stack(budget: str, routing: str = "em", iterations: int | None = None) -> Recipe:
+    """The one network in which rules and iterations are compared."""
+    recipe = {
+        "quick": QUICK_CAPSNET,
+        "cpu": {"preset": "matrix-small", "channels": 32, "types": (8, 8, 8)} | short(600),
+        "paper": {"preset": "matrix-small"} | PAPER["matrix"],
+    }[budget]
+    # Three is the default of EM and dynamic routing; leaving it out lets studies share those runs.
+    return (
+        recipe
+        | {"routing": routing}
+        | ({} if iterations in (None, 3) else {"iterations": iterations})
+    )
+
+
+def cnn_like(settings: Any) -> Recipe:
+    """The CNN, shown as many images as a run with these resolved settings, changed alike."""
+    names = ("batch_size", "steps", "checkpoint_every", "shift", "seed")
+    return {"preset": "cnn"} | {name: getattr(settings, name) for name in names}
