@@ -17,6 +17,8 @@ class _Row(NamedTuple):
     published_budget: str = "-"
 
 
+# Fashion-MNIST's clothes are centred and upright, and fill the image.
+_LITTLE_CHANGE: Recipe = {"shift": 1, "rotate": 0.0, "zoom": 0.0}
 _ROWS = {
     f"{row.preset}-{row.data}": row
     for row in (
@@ -24,9 +26,9 @@ _ROWS = {
         _Row("capsnet", "mnist", {}, "99.75", "300,000 x 128"),
         _Row("efficient", "mnist", {}, "99.74", "150 epochs"),
         _Row("cnn", "mnist", {}, "99.61"),
-        _Row("matrix-small", "fashion_mnist", {"epochs": 8, "shift": 0}),
-        _Row("efficient", "fashion_mnist", {}, "93.62"),
-        _Row("cnn", "fashion_mnist", {}),
+        _Row("matrix-small", "fashion_mnist", {"epochs": 6, "shift": 0}),
+        _Row("efficient", "fashion_mnist", _LITTLE_CHANGE | {"epochs": 8}, "93.62"),
+        _Row("cnn", "fashion_mnist", _LITTLE_CHANGE),
     )
 }
 _QUICK = {"matrix-small": QUICK_MATRIX, "capsnet": QUICK_CAPSNET}

@@ -31,7 +31,7 @@ _MATRIX: dict[str, Any] = {
     "learning_rate": 1e-2,
     "epochs": 10,
 }
-_VECTOR: dict[str, Any] = {"loss": "margin", "reconstruction_weight": 0.0005, "epochs": 10}
+_VECTOR: dict[str, Any] = {"loss": "margin", "reconstruction_weight": 0.0005}
 
 # The network of each preset, and its settings.
 PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -41,7 +41,7 @@ PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "matrix-small": (
         "MatrixCapsNet",
-        _MATRIX | {"channels": 64, "types": (8, 16, 16), "loss": "cross-entropy", "epochs": 5},
+        _MATRIX | {"channels": 64, "types": (8, 16, 16), "loss": "cross-entropy", "epochs": 4},
     ),
     "matrix": ("MatrixCapsNet", _MATRIX | {"channels": 32, "types": (32, 32, 32)}),
     "capsnet": (
@@ -53,8 +53,8 @@ PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
     "efficient": (
         "EfficientCapsNet",
         _VECTOR
-        | {"routing": "self-attention", "batch_size": 64, "learning_rate": 2e-3}
-        | {"rotate": 10.0, "zoom": 0.1},
+        | {"routing": "self-attention", "batch_size": 64, "learning_rate": 4e-3}
+        | {"weight_decay": 0.02, "epochs": 16, "rotate": 10.0, "zoom": 0.1},
     ),
     "cnn": (
         "CNN",
