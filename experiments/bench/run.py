@@ -26,7 +26,7 @@ RULES = (
     "InvertedAttention",
     "Self",
 )
-# `demo` has the step of `matrix-small`.
+# `demo` has the network of `matrix-small`.
 PRESETS = ("matrix-small", "matrix", "capsnet", "efficient", "cnn")
 
 
