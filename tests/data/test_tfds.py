@@ -1,8 +1,6 @@
 """Through the real TensorFlow Datasets, on local files in each set's own format."""
 
-import gzip
-import hashlib
-import importlib.util
+import importlib
 import io
 import os
 import socket
@@ -16,24 +14,10 @@ import tensorflow_datasets as tfds
 from capsjax import data, training
 from capsjax.data._builtin import read_sample
 from tests.data.formats import everything, write_idx
+from tests.data.tfds_files import accept_files, needs_tensorflow, url_infos, write_smallnorb
 from tests.helpers import TINY
 
-needs_tensorflow = pytest.mark.skipif(
-    importlib.util.find_spec("tensorflow") is None, reason="preparing a set needs TensorFlow"
-)
 RANDOM = np.random.default_rng(0)
-
-
-def url_infos(name):
-    return tfds.builder_cls(name).url_infos
-
-
-def accept_files(name, folder, monkeypatch):
-    """Have TFDS take the files in a folder for the published ones."""
-    for info in url_infos(name).values():
-        content = (folder / info.filename).read_bytes()
-        monkeypatch.setattr(info, "size", type(info.size)(len(content)))
-        monkeypatch.setattr(info, "checksum", hashlib.sha256(content).hexdigest())
 
 
 def sorted_examples(*splits):
@@ -76,20 +60,7 @@ def test_all_of_mnist_equals_its_idx_files(tmp_path):
 @needs_tensorflow
 def test_smallnorb(tmp_path, monkeypatch):
     count = 90
-    views = np.arange(count)
-    arrays = {
-        "dat": np.broadcast_to(
-            np.uint8([views, 255 - views]).T[..., None, None], (count, 2, 96, 96)
-        ),
-        "cat": np.int32(views % 5),
-        "info": np.int32([0 * views, views % 9, 2 * (views % 18), 0 * views]).T,
-    }
-    for info in url_infos("smallnorb").values():
-        array = arrays[info.filename.split("-")[-1].split(".")[0]]
-        magic = 507333717 if array.dtype == np.uint8 else 507333716
-        header = np.array([magic, array.ndim, *array.shape, *[1] * (3 - array.ndim)], "<i4")
-        (tmp_path / info.filename).write_bytes(gzip.compress(header.tobytes() + array.tobytes()))
-    accept_files("smallnorb", tmp_path, monkeypatch)
+    write_smallnorb(tmp_path, count, monkeypatch)
 
     def rows(*splits):
         return np.concatenate([np.round(everything(x)[:, 0, 0, 0] * 255) for x in splits])
