@@ -95,7 +95,7 @@ def evaluate(
     """Measure a run's accuracy, per class and as a confusion matrix.
 
     Args:
-        run: The run folder.
+        run: The run folder, or pretrained:matrix-small or pretrained:efficient.
         data: Other data with the same class names; by default the run's own.
         data_dir: A folder with a named set's files.
         split: The split to measure on.
@@ -106,6 +106,8 @@ def evaluate(
     opened = training.load_run(run, checkpoint=checkpoint)
     found = training.evaluate(opened, data, split=split, data_dir=data_dir, multi_crop=multi_crop)
     report.evaluation(found, format)
+    if opened._is_pretrained and data is None and data_dir is None and format == "table":
+        report.line("These are the bundled digits. --data mnist measures on all of MNIST.")
 
 
 def predict(
@@ -117,7 +119,7 @@ def predict(
     """Classify image files.
 
     Args:
-        run: The run folder.
+        run: The run folder, or pretrained:matrix-small or pretrained:efficient.
         files: Image files, or folders to search for them.
         checkpoint: The best by validation, or the latest.
         format: How to print the results.
@@ -137,7 +139,7 @@ def inspect(
     """List a network's layers, and draw its reconstructions and routing.
 
     Args:
-        run: The run folder.
+        run: The run folder, or pretrained:matrix-small or pretrained:efficient.
         images: Image files or folders to draw; by default test images of the run's data.
         out: The folder for the pictures; by default RUN/inspect.
         data_dir: A folder with a named set's files.
@@ -151,7 +153,7 @@ def export(run: RunFolder, out: Path | None = None, checkpoint: Checkpoint = "be
     """Write a network as StableHLO for CPU, CUDA and TPU, to run without capsjax.
 
     Args:
-        run: The run folder.
+        run: The run folder, or pretrained:matrix-small or pretrained:efficient.
         out: The file; by default RUN/model.stablehlo.
         checkpoint: The best by validation, or the latest.
     """

@@ -52,7 +52,8 @@ def evaluate(
     Args:
         run: A run, or its folder.
         data: By default the run's own data. Other data is matched to it by class name, and is
-            used whole if it has no splits of its own.
+            used whole if it has no splits of its own. A pretrained network's default is the
+            bundled digits; pass `"mnist"` for all of them.
         split: The split to measure on.
         data_dir: A folder with a named set's files; by default the one used in training.
         multi_crop: Average the activations of 13 crops, for a run that was trained on crops.
@@ -95,6 +96,8 @@ def split_for(
     """A split of the run's own data or of other data, in the run's terms."""
     if split not in ("train", "validation", "test"):
         raise ValueError(f"split must be train, validation or test, but is {split!r}.")
+    if run._is_pretrained and data is None and data_dir is None:
+        data = "sample"  # The part of MNIST that needs no download.
     if is_own := data is None:
         if (data := run._data["source"]) is None:
             raise ValueError(f"{run.path} was trained on data from Python. Pass that data in.")

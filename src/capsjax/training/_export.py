@@ -37,7 +37,7 @@ def export(run: RunLike, out: str | os.PathLike[str] | None = None) -> Path:
         The file's path.
     """
     run = as_run(run)
-    path = run.path / "model.stablehlo" if out is None else Path(out).expanduser()
+    path = run._outputs / "model.stablehlo" if out is None else Path(out).expanduser()
     sidecar = path.with_name(f"{path.name}.json")
     is_export = sidecar.is_file() and b'"capsjax_export"' in sidecar.read_bytes()
     if path.is_dir() or ((path.exists() or sidecar.exists()) and not is_export):

@@ -12,6 +12,7 @@ from flax import nnx
 
 from capsjax.data import Preprocessing
 from capsjax.models._classifier import Classifier
+from capsjax.training import _pretrained as pretrained
 from capsjax.training._folder import RunFolder
 from capsjax.training._network import build, with_arrays
 from capsjax.training._settings import Settings
@@ -44,6 +45,15 @@ class Run:
     def __repr__(self) -> str:
         return f"Run(path={str(self.path)!r}, preset={self.settings.preset!r}, step={self.step})"
 
+    @property
+    def _is_pretrained(self) -> bool:
+        return pretrained.is_pretrained(self.path)
+
+    @property
+    def _outputs(self) -> Path:
+        """Where pictures and exports go by default; never into the installed package."""
+        return Path("runs", f"pretrained-{self.path.name}") if self._is_pretrained else self.path
+
 
 RunLike = Run | str | os.PathLike[str]
 
@@ -66,12 +76,15 @@ def load_run(
     """Open a run folder, finished or not, on any number of devices.
 
     Args:
-        path: The folder.
+        path: The folder; or `pretrained:matrix-small` or `pretrained:efficient`, for the MNIST
+            networks that ship with the package.
         checkpoint: `"best"` by validation accuracy, or `"latest"`.
     """
     if checkpoint not in ("best", "latest"):
         raise ValueError(f'checkpoint must be "best" or "latest", but is {checkpoint!r}.')
     folder = RunFolder(path)
+    if (name := os.fspath(path)).startswith(pretrained.PREFIX) and not folder.is_run():
+        return _load_pretrained(RunFolder(pretrained.find(name)))
     config = folder.read_config()
     if not (steps := folder.checkpoints.steps()):
         raise ValueError(f"{folder.path} has no checkpoint yet. Repeat its train command first.")
@@ -82,6 +95,14 @@ def load_run(
         raise ValueError(f"{folder.path / 'config.json'} is damaged: {error!r}") from error
     state = folder.checkpoints.restore(step, like)
     return make_run(folder.path, config, template, state, folder.read_result())
+
+
+def _load_pretrained(folder: RunFolder) -> Run:
+    config, result = folder.read_config(), folder.read_result() or {}
+    template, like = outline(config)
+    weights = pretrained.read_weights(folder.path)
+    state = like._replace(step=result["best_step"], params=weights, batch_stats={})
+    return make_run(folder.path, config, template, state, result)
 
 
 def make_run(

@@ -1,0 +1,49 @@
+"""Put two MNIST networks of the accuracy study into the package, as `pretrained:PRESET`."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import tyro
+
+from capsjax import training
+from capsjax.training._network import arrays_of
+from experiments.studies import accuracy
+from experiments.studies._lab import Lab
+
+PRESETS = ("matrix-small", "efficient")
+_PACKAGE = Path(__file__).parents[2] / "src" / "capsjax" / "pretrained"
+# A decoder is nine times the size of its classifier and only draws pictures, so its kernels are
+# rounded to whole steps, this many either side of zero. The classifier is stored exactly.
+_DECODER_STEPS = 15
+
+
+def pack(run: training.Run, folder: Path) -> None:
+    """Write a run without its optimiser state, and without the place of its data."""
+    arrays = {name: np.asarray(x) for name, x in arrays_of(run.model).items()}
+    for name in [x for x in arrays if x.startswith("decoder/") and x.endswith("/kernel")]:
+        arrays[f"{name}:scale"] = scale = np.abs(arrays[name]).max(0) / _DECODER_STEPS
+        arrays[name] = np.round(arrays[name] / scale).astype(np.int8)
+    config = json.loads((run.path / "config.json").read_text())
+    config["data"]["data_dir"] = None
+    folder.mkdir(parents=True, exist_ok=True)
+    np.savez_compressed(folder / "weights.npz", **arrays)
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    shutil.copy(run.path / "result.json", folder)
+
+
+def main(data_dir: Path | None = None, runs: Path = Lab.runs) -> None:
+    """Pack the runs, training them first if need be.
+
+    Args:
+        data_dir: A folder with the subfolder mnist, in place of downloading it.
+        runs: Where the accuracy study keeps its run folders.
+    """
+    lab = Lab(data_dir=data_dir, runs=runs)
+    for preset in PRESETS:
+        pack(accuracy.train(lab, f"{preset}-mnist")[0], _PACKAGE / preset)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
