@@ -51,7 +51,7 @@ def _convolve(
         if max(strides) > 1:
             return _by_phases(x, kernel, strides, padding, **options)
         is_wide = min(kernel.shape[-2:]) >= _MIN_WINOGRAD_CHANNELS and x.dtype.itemsize >= 4
-        if window == (3, 3) and is_wide:
+        if window == (3, 3) and is_wide and x.shape[0] != 0:
             border = int(padding == "SAME")
             return convolve_3x3(jnp.pad(x, [(0, 0), *[(border, border)] * 2, (0, 0)]), kernel)
     return lax.conv_general_dilated(x, kernel, strides, padding, **options)
