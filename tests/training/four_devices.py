@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 
+import capsjax
 from capsjax import data, training
 from capsjax.training._config import describe_run
 from capsjax.training._devices import make_mesh, replicate, shard
@@ -21,10 +22,12 @@ for count in (1, 4):
     settings = training.Settings(**config["settings"])
     step = make_step(outline(config)[0], settings, dataset.preprocessing, mesh)
     args = replicate(mesh, start), shard(mesh, batch), np.uint32(0)
-    compiled = step.lower(*args).compile()
-    state, loss = compiled(*args)
+    # XLA counts a loop's body once, and the CPU's convolutions loop over the batch. So count the
+    # work of the accelerators' plan, and compare the values of the CPU's.
+    with capsjax.chunking(platform="gpu"):
+        flops.append(step.lower(*args).compile().cost_analysis()["flops"])
+    state, loss = step(*args)
     results.append(jax.device_get((loss, state.first_moments, state.batch_stats)))
-    flops.append(compiled.cost_analysis()["flops"])
 assert_close(*results)
 assert flops[1] < 0.3 * flops[0], flops
 print("all equal")
