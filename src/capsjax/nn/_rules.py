@@ -121,7 +121,7 @@ class EMRouting(_Iterative, _Averaging):
         inverse_temperature: Lambda: one number, or one per iteration. By default it rises
             linearly to 4, or without `normalize` follows the authors' schedule.
         variance_floor: Added to every variance. A floor as large as the poses softens the
-            E-step, without which three iterations learn less than two.
+            E-step, without which three iterations fall far behind two.
         normalize: Two departures from the paper. Children's poses are scaled to a root mean
             square of 1 before they vote. The cost is divided by D and by the mass that uniform
             couplings would give the parent, so that one lambda suits layers of every size.

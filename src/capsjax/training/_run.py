@@ -100,7 +100,7 @@ def load_run(
 def _load_pretrained(folder: RunFolder) -> Run:
     config, result = folder.read_config(), folder.read_result() or {}
     template, like = outline(config)
-    weights = pretrained.read_weights(folder.path)
+    weights: dict[str, Any] = pretrained.read_weights(folder.path)
     state = like._replace(step=result["best_step"], params=weights, batch_stats={})
     return make_run(folder.path, config, template, state, result)
 

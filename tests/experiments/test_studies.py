@@ -1,0 +1,201 @@
+"""Every study in its quick mode. Where runs differ only in a setting, a few stand for all."""
+
+import json
+import re
+import types
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+from capsjax import models
+from experiments.studies import (
+    accuracy,
+    digits,
+    fgsm,
+    heads,
+    iterations,
+    multimnist,
+    parts,
+    report,
+    rules,
+    smallnorb,
+    viewpoint,
+)
+from experiments.studies._lab import RESULTS, Lab, command
+from experiments.studies._measures import matched_cnn
+from experiments.studies._tables import read, spread
+from tests.data.tfds_files import needs_tensorflow, write_smallnorb
+
+RECORD = {"preset", "data", "test_accuracy", "settings", "seed", "commit", "hardware", "seconds"}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    return tmp_path_factory.mktemp("runs")
+
+
+@pytest.fixture
+def quick(runs, tmp_path, monkeypatch, capsys):
+    """Run a study's command; return its results and the rows of the table that it prints."""
+
+    def run(study, *flags):
+        name = study.__name__.rpartition(".")[2]
+        flags = ["--budget", "quick", "--runs", runs, "--out", tmp_path, *flags]
+        monkeypatch.setattr("sys.argv", [name, *map(str, flags)])
+        command(name, study.main, study.render, study.__doc__)
+        results = read(tmp_path / "quick" / name)
+        assert all(x.keys() >= RECORD for key, x in results.items() if key != "cost")
+        return results, capsys.readouterr().out.strip().splitlines()[2:]
+
+    return run
+
+
+def test_accuracy(quick):
+    results, rows = quick(accuracy, "--only", "capsnet", "cnn-fashion")
+    assert list(results) == ["capsnet-mnist", "cnn-fashion_mnist"]
+    assert results["capsnet-mnist"]["data"] == "sample"
+    assert f"**{100 * results['capsnet-mnist']['test_accuracy']:.2f}** | 2 x 16" in rows[0]
+
+
+def test_digits(quick):
+    results, rows = quick(digits, "--only", "rule-uniform")
+    assert results["rule-uniform"]["settings"]["routing"] == "uniform"
+    assert len(rows) == 1
+
+
+def test_iterations(quick):
+    results, rows = quick(iterations, "--only", "dynamic-1", "dynamic-3")
+    assert results["dynamic-1-seed0"]["settings"]["iterations"] == 1
+    assert results["dynamic-1-seed0"]["coupling_entropy"] == [pytest.approx(1, abs=1e-5)]
+    assert len(rows) == 2
+
+
+def test_rules(quick):
+    results, rows = quick(rules, "--only", "uniform", "dynamic", "cost")
+    costs = results["cost"]["rules"]
+    assert list(costs) == ["uniform", "dynamic"]
+    assert all(figure > 0 for cost in costs.values() for figure in cost.values())
+    assert len(rows) == 2
+
+
+def test_viewpoint(quick):
+    results, rows = quick(viewpoint)
+    assert {x["data"] for x in results.values()} == {"affine_mnist:sample"}
+    assert [x["preset"] for x in results.values()] == ["capsnet", "cnn"]
+    assert len(rows) == 2
+
+
+def test_parts(quick):
+    results, rows = quick(parts, "--only", "em", "cnn")
+    assert 0 < results["em-seed0"]["auroc_activation_2"] < 1
+    assert 0 < results["cnn-seed0"]["auroc_logit_4"] < 1
+    assert len(rows) == 3
+
+
+def test_multimnist(quick, tmp_path):
+    results, rows = quick(multimnist)
+    assert results["cnn"]["settings"]["batch_size"] == results["capsnet"]["settings"]["batch_size"]
+    assert (tmp_path / "quick/multimnist/reconstructions.png").stat().st_size > 10_000
+    assert len(rows) == 2
+
+
+def test_fgsm(quick):
+    results, rows = quick(fgsm, "--only", "capsnet", "cnn")
+    assert all(len(x["accuracies"]) == len(fgsm.EPSILONS) for x in results.values())
+    assert all(x["accuracies"][-1] <= x["accuracies"][0] for x in results.values())
+    assert len(rows) == 2
+
+
+def test_heads(quick):
+    results, rows = quick(heads, "--only", "max-pool")
+    assert results["max-pool"]["settings"]["head"] == "max_pool"
+    assert len(rows) == 1
+
+
+@needs_tensorflow
+def test_smallnorb(quick, tmp_path, monkeypatch):
+    (tmp_path / "tfds").mkdir()
+    write_smallnorb(tmp_path / "tfds", 90, monkeypatch)
+    results, rows = quick(smallnorb, "--only", "azimuth", "--data-dir", tmp_path)
+    assert [x["test_examples"] for x in results.values()] == [60, 60]
+    assert 0 <= results["azimuth"]["multi_crop_accuracy"] <= 1
+    assert len(rows) == 2
+
+
+def test_an_unknown_run_is_named(quick):
+    with pytest.raises(SystemExit, match=r"No run starts with 'em-4'. There are: em-1-seed0"):
+        quick(iterations, "--only", "em-4")
+
+
+def test_a_finished_run_keeps_its_record(runs, monkeypatch):
+    lab = Lab(budget="quick", runs=runs)
+    _, first = accuracy.train(lab, "cnn-mnist")
+    monkeypatch.setattr("capsjax.training.train", None)
+    assert accuracy.train(lab, "cnn-mnist")[1] == first
+
+
+def test_the_cnn_is_matched_on_validation_data_alone():
+    def train(name, steps, **_):
+        return None, {"steps": steps, "validation_accuracy": 1 - 2 / steps**0.8}
+
+    lab = types.SimpleNamespace(budget="cpu", train=train)
+    capsules = {"seed": 0, "settings": {"shift": 0}, "validation_accuracy": 0.98}
+    assert matched_cnn(lab, "", capsules, 50)["validation_accuracy"] == pytest.approx(
+        0.98, abs=2e-3
+    )
+
+
+@pytest.mark.parametrize("cuts", [2, 4])
+def test_shuffling_moves_every_tile_whole_and_nothing_else(cuts):
+    images = np.arange(3 * 28 * 28.0).reshape(3, 28, 28, 1)
+    moved = parts.shuffled(images, cuts, np.random.default_rng(0))
+    assert (moved != images).sum() == (moved != images)[:, 4:24, 4:24].sum() == 3 * 400
+    assert np.array_equal(np.sort(moved.reshape(3, -1)), images.reshape(3, -1))
+    assert np.ptp((moved - images)[0, 4 : 4 + 20 // cuts, 4 : 4 + 20 // cuts]) == 0
+
+
+def test_auroc_counts_pairs():
+    whole, broken = np.array([0.9, 0.5, 0.2]), np.array([0.5, 0.1])
+    assert parts.auroc(whole, broken) == (2 + 1.5 + 1) / 6
+
+
+def test_the_attack_works_on_a_saturated_softmax():
+    model = models.CNN((16, 16, 1), 3, channels=(2, 2), hidden=8, rngs=nnx.Rngs(0))
+    model.classes.kernel[...] *= 1e6
+    images = jax.random.uniform(jax.random.key(0), (4, 16, 16, 1))
+    before = model(images)
+    assert (before.activations.max(-1) == 1).all()
+    labels = before.activations.argmax(-1)
+    after = model(images + 1e-3 * fgsm.harmful_signs(model, images, labels, "cross-entropy"))
+
+    def lead(capsules):
+        logits = np.sort(capsules.poses[..., 0, 0])
+        return logits[:, -1] - logits[:, -2]
+
+    assert (lead(after) < lead(before)).all()
+
+
+def test_the_spread_is_the_sample_deviation():
+    assert spread([{"x": 0.90}, {"x": 0.92}, {"x": 0.94}], "x") == "92.0 ± 2.0"
+
+
+def test_the_manual_shows_the_stored_results(tmp_path):
+    page = (report.DOCS / "results.md").read_text(encoding="utf-8")
+    emptied = re.sub(r"(<!-- table: \w+ -->\n).*?(<!-- end)", r"\1\2", page, flags=re.DOTALL)
+    assert emptied != page
+    (tmp_path / "results.md").write_text(emptied, encoding="utf-8")
+    report.main(docs=tmp_path)
+    assert (tmp_path / "results.md").read_text(encoding="utf-8") == page
+    assert {x.name for x in tmp_path.glob("*.png")} == set(re.findall(r"\((\w+\.png)\)", page))
+
+
+def test_the_stored_results_say_where_they_come_from():
+    paths = [x for x in Path(RESULTS, "cpu").rglob("*.json") if x.stem != "cost"]
+    assert paths
+    for path in paths:
+        result = json.loads(path.read_text())
+        assert result.keys() >= RECORD, path
+        assert re.fullmatch("[0-9a-f]{40}", result["commit"]), path
