@@ -24,7 +24,7 @@ from capsjax.routing._windows import Windows
 
 # The transform's matrices are dense in the number of cells, so it suits small grids only.
 _MAX_FOURIER_CELLS = 400
-# With fewer channels, Winograd's transforms cost more than they save.
+# Winograd's transforms cost the same per channel, so they pay only when there are many.
 _MIN_WINOGRAD_CHANNELS = 32
 
 

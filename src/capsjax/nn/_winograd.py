@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from capsjax.routing._chunks import map_chunks
 from capsjax.routing._primitives import fence
+from capsjax.routing._windows import Windows
 
 _TILE, _TAPS = 4, 3
 _SPAN = _TILE + _TAPS - 1
@@ -27,8 +28,7 @@ def convolve_3x3(x: Array, kernel: Array) -> Array:
     outputs = kernel.shape[-1]
     rows, columns = (-(-(side - _TAPS + 1) // _TILE) for side in (height, width))
     padded = [tiles * _TILE + _TAPS - 1 for tiles in (rows, columns)]
-    down, across, row, column = np.indices((_SPAN, _SPAN, rows, columns)).reshape(4, -1)
-    cells = (row * _TILE + down) * padded[1] + column * _TILE + across
+    cells = Windows.over(padded, (_SPAN, _SPAN), _TILE, "VALID")._cells().T.ravel()
     from_tile, from_kernel, to_tile = (matrix.astype(x.dtype) for matrix in _transforms())
 
     def convolve(weights: Array, x: Array) -> Array:
