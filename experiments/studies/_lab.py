@@ -108,12 +108,20 @@ def _load(name: str, folder: Path | None) -> data.Dataset:
 
 def origin() -> Result:
     """The commit, hardware and JAX version that a measurement is made with."""
+
+    def git(*words: str) -> str:
+        output = subprocess.check_output(
+            ["git", *words], cwd=RESULTS.parent, stderr=subprocess.DEVNULL, text=True
+        )
+        return output.strip()
+
     try:
-        command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-        commit = subprocess.check_output(command, cwd=RESULTS.parent, stderr=subprocess.DEVNULL)
+        # Only the code counts as a change: a study rewrites its own results as it goes.
+        changes = git("diff", "--name-only", "HEAD", "--", "../src", "studies")
+        commit = git("rev-parse", "HEAD") + ("-dirty" if changes else "")
     except (OSError, subprocess.CalledProcessError):
-        commit = b"unknown"
-    return {"commit": commit.decode().strip(), "hardware": hardware(), "jax": jax.__version__}
+        commit = "unknown"
+    return {"commit": commit, "hardware": hardware(), "jax": jax.__version__}
 
 
 def command(
