@@ -50,8 +50,8 @@ def matched_cnn(lab: Lab, name: str, capsules: Result, first_steps: int) -> Resu
     tries: list[Result] = []
 
     def gap(result: Result) -> float:
-        errors = (max(1 - x["validation_accuracy"], 1e-3) for x in (result, capsules))
-        return math.log(next(errors) / next(errors))
+        error, aim = (max(1 - x["validation_accuracy"], 1e-3) for x in (result, capsules))
+        return math.log(error / aim)
 
     steps = first_steps
     for _ in range(1 if lab.budget == "quick" else _MATCHING_TRIES):
