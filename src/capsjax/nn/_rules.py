@@ -120,16 +120,20 @@ class EMRouting(_Iterative, _Averaging):
         stop_gradient: Treat the couplings as constants when differentiating.
         inverse_temperature: Lambda: one number, or one per iteration. By default it rises
             linearly to 4, or without `normalize` follows the authors' schedule.
-        variance_floor: Added to every variance. A floor as large as the poses softens the
-            E-step, without which three iterations fall far behind two.
+        variance_floor: Added to every variance. A floor as large as the poses keeps the
+            couplings soft enough to learn through.
         normalize: Two departures from the paper. Children's poses are scaled to a root mean
             square of 1 before they vote. The cost is divided by D and by the mass that uniform
             couplings would give the parent, so that one lambda suits layers of every size.
+        damped: A third departure, on by default if `normalize` is. The last couplings follow the
+            geometric mean of `a_j N(V_ij)` over all E-steps, where the paper's follow the last
+            alone and harden with each one. It changes nothing below three iterations.
     """
 
     inverse_temperature: float | tuple[float, ...] | None = None
     variance_floor: float = 1.0
     normalize: bool = True
+    damped: bool | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -164,6 +168,7 @@ class EMRouting(_Iterative, _Averaging):
             self.variance_floor,
             stop_gradient=self.stop_gradient,
             relative_cost=self.normalize,
+            damped=self.normalize if self.damped is None else self.damped,
         )
         return parents.poses, parents.activations, parents.couplings
 

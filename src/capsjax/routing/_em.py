@@ -53,11 +53,11 @@ def _m_step(
     return _Gaussians(means, variances, log_width, logits=lam * (beta_a - cost))
 
 
-def _e_step(votes: Votes, parents: _Gaussians) -> Array:
+def _log_densities(votes: Votes, parents: _Gaussians) -> Array:
     # ln a_j + ln N(V_ij; mu_j, var_j), less a constant that the normalisation removes.
     peak = jax.nn.log_sigmoid(parents.logits) - parents.log_width
     distance = votes.distance(parents.means, 0.5 / parents.variances)
-    return votes.log_softmax(votes._per_pair(peak[..., None]) - distance)
+    return votes._per_pair(peak[..., None]) - distance
 
 
 def route_em(
@@ -69,11 +69,13 @@ def route_em(
     *,
     stop_gradient: bool,
     relative_cost: bool = False,
+    damped: bool = False,
 ) -> EMResult:
     """The equations of `em_routing`, with one iteration for each inverse temperature.
 
     `relative_cost` divides the cost by D and by the parent's mass under uniform couplings, which
-    only changes the units of lambda and beta_a.
+    only changes the units of lambda and beta_a. With `damped`, each of n E-steps multiplies the
+    couplings by the n-th root of `a_j N(V_ij)`, where the paper replaces them by it.
     """
     dtype, shape = votes.values.dtype, votes.values.shape[:-2]
     beta_u, beta_a = (jnp.broadcast_to(beta, shape).astype(dtype) for beta in (beta_u, beta_a))
@@ -82,11 +84,18 @@ def route_em(
     if relative_cost:
         expected_mass = votes.uniform().sum(-1)
         unit = votes.values.shape[-2] * jnp.where(expected_mass > 0, expected_mass, 1)
+
+    def e_step(log_couplings: Array, parents: _Gaussians) -> Array:
+        scores = _log_densities(votes, parents)
+        if damped and len(lambdas) > 2:  # A single E-step is the paper's.
+            scores = log_couplings + scores / (len(lambdas) - 1)
+        return votes.log_softmax(scores)
+
     (means, variances, _, logits), log_couplings = iterate(
         votes,
         votes.log_uniform(),
         lambda t, log_r: _m_step(votes, log_r, beta_u, beta_a * unit, lambdas[t] / unit, floor),
-        lambda _, parents: _e_step(votes, parents),
+        e_step,
         iterations=len(lambdas),
         stop_gradient=stop_gradient,
     )
