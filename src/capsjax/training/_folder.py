@@ -11,7 +11,7 @@ import filelock
 
 from capsjax.training._checkpoints import Checkpoints
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _CONFIG_KEYS = ("settings", "requested", "model", "data", "class_names", "preprocessing")
 
@@ -79,9 +79,13 @@ class RunFolder:
                 f"{self.path} has format version {version}, but this capsjax reads up to "
                 f"{FORMAT_VERSION}. Upgrade capsjax."
             )
-        if version != FORMAT_VERSION or not all(key in config for key in _CONFIG_KEYS):
-            raise ValueError(f"{self._config} is damaged, or does not describe a capsjax run.")
-        return config
+        damaged = f"{self._config} is damaged, or does not describe a capsjax run."
+        if version not in (1, FORMAT_VERSION) or not all(key in config for key in _CONFIG_KEYS):
+            raise ValueError(damaged)
+        try:
+            return _from_format_1(config) if version == 1 else config
+        except (KeyError, TypeError, AttributeError) as error:
+            raise ValueError(damaged) from error
 
     def write_config(self, config: Mapping[str, Any]) -> None:
         """Start the run."""
@@ -114,6 +118,15 @@ class RunFolder:
         """Drop the rows after `step`, which the resumed run will write again."""
         rows = (json.dumps(row) + "\n" for row in self.read_metrics() if row["step"] <= step)
         write_atomically(self._metrics, "".join(rows).encode())
+
+
+def _from_format_1(config: dict[str, Any]) -> dict[str, Any]:
+    """Spell out the options that format 1 lacks, with the values that its runs had."""
+    if rule := config["model"].get("routing"):
+        config["settings"]["capsule_rate_factor"] = 1.0
+        if rule["name"] == "em":
+            rule["options"]["damped"] = False
+    return config | {"format_version": 2}
 
 
 def _read_json(path: Path) -> dict[str, Any]:

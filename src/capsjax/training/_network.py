@@ -68,6 +68,13 @@ def arrays_of(model: nnx.Module, kind: type = nnx.Variable) -> Arrays:
     return {_name(path): variable.get_value() for path, variable in state}
 
 
+def vote_kernel_names(model: nnx.Module) -> set[str]:
+    """The names, as in `arrays_of`, of the matrices that turn poses into votes."""
+    routed = (nn.ConvCapsules, nn.DenseCapsules, nn.ClassCapsules)
+    layers = nnx.iter_modules(model)
+    return {_name((*path, "kernel")) for path, layer in layers if isinstance(layer, routed)}
+
+
 def with_arrays(model: Classifier, arrays: Mapping[str, Any]) -> Classifier:
     """A copy of a network, which may be abstract, with every variable taken from `arrays`."""
     graph, state = nnx.split(model)

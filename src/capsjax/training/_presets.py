@@ -29,9 +29,14 @@ _MATRIX: dict[str, Any] = {
     "loss": "spread",
     "batch_size": 32,
     "learning_rate": 1e-2,
+    "capsule_rate_factor": 1.0,
     "epochs": 10,
 }
-_VECTOR: dict[str, Any] = {"loss": "margin", "reconstruction_weight": 0.0005}
+_VECTOR: dict[str, Any] = {
+    "loss": "margin",
+    "reconstruction_weight": 0.0005,
+    "capsule_rate_factor": 1.0,
+}
 
 # The network of each preset, and its settings.
 PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -47,8 +52,8 @@ PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
     "capsnet": (
         "CapsNet",
         _VECTOR
-        | {"routing": "dynamic", "channels": 256, "types": (32,), "batch_size": 128, "epochs": 6}
-        | {"learning_rate": 1e-3},
+        | {"routing": "dynamic", "channels": 256, "types": (32,), "batch_size": 128, "epochs": 8}
+        | {"learning_rate": 1e-3, "capsule_rate_factor": 10.0, "weight_decay": 0.05},
     ),
     "efficient": (
         "EfficientCapsNet",
@@ -73,7 +78,8 @@ def with_preset(requested: Settings) -> Settings:
     given = {k: v for k, v in dataclasses.asdict(requested).items() if v is not None}
     unused = [name for name in _ARCHITECTURE if name in given and name not in defaults]
     if "routing" not in defaults:
-        unused += [name for name in ("iterations", "reconstruction_weight") if given.get(name)]
+        of_capsules = ("iterations", "reconstruction_weight", "capsule_rate_factor")
+        unused += [name for name in of_capsules if given.get(name)]
     if unused:
         raise ValueError(f"The preset {preset} has no {unused[0]}. Leave that setting out.")
     if "steps" in given and "epochs" in given:

@@ -49,6 +49,8 @@ class Settings:
     """Work through each batch in this many parts, to save memory."""
     learning_rate: float | None = None
     """Adam's peak rate, reached after 5% of the steps and followed by a cosine to 0."""
+    capsule_rate_factor: float | None = None
+    """How many times faster than the rest the matrices that make the votes learn."""
     weight_decay: float | None = None
     """Decoupled weight decay on the kernels."""
     loss: Literal["margin", "spread", "cross-entropy"] | None = None

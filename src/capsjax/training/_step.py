@@ -19,7 +19,7 @@ from capsjax.data._preprocessing import Preprocessing
 from capsjax.models._classifier import Classifier
 from capsjax.nn import Capsules
 from capsjax.training._devices import BATCH
-from capsjax.training._network import Arrays, arrays_of, with_arrays
+from capsjax.training._network import Arrays, arrays_of, vote_kernel_names, with_arrays
 
 _MAX_GRADIENT_NORM = 1.0
 
@@ -98,6 +98,7 @@ def make_step(template: Classifier, settings: Any, preprocessing: Preprocessing,
     how = Augmentation(
         **{f.name: getattr(settings, f.name) for f in dataclasses.fields(Augmentation)}
     )
+    vote_kernels = vote_kernel_names(template)
 
     def loss_of(params: Arrays, stats: Arrays, batch: Batch, step: Array) -> tuple[Array, Any]:
         model = with_arrays(template, params | stats)
@@ -143,6 +144,10 @@ def make_step(template: Classifier, settings: Any, preprocessing: Preprocessing,
         (stats, sums), _ = lax.scan(add_part, start, parts)
         return stats, jax.tree.map(lambda x: x / settings.accumulate, sums)
 
+    def stepped(name: str, x: Array, update: Array, rate: Any) -> Array:
+        factor = settings.capsule_rate_factor if name in vote_kernels else 1
+        return x - factor * rate * (update + settings.weight_decay * name.endswith("kernel") * x)
+
     def training_step(state: State, batch: Batch, seed: Array) -> tuple[State, Array]:
         stats, means = gradients(state, augmented(batch, state.step, seed))
         grads, loss, accuracy = lax.pmean(means, BATCH) if mesh.size > 1 else means
@@ -150,10 +155,7 @@ def make_step(template: Classifier, settings: Any, preprocessing: Preprocessing,
         adam = optax.ScaleByAdamState(state.step, state.first_moments, state.second_moments)
         updates, adam = optax.scale_by_adam().update(grads, adam)
         rate = learning_rate(settings)(state.step)
-        params = {
-            name: x - rate * (updates[name] + settings.weight_decay * name.endswith("kernel") * x)
-            for name, x in state.params.items()
-        }
+        params = {name: stepped(name, x, updates[name], rate) for name, x in state.params.items()}
         totals = state.totals + jnp.stack([loss, accuracy, jnp.ones_like(loss)])
         return State(state.step + 1, params, stats, adam.mu, adam.nu, totals), loss
 
