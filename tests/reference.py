@@ -84,9 +84,19 @@ def weighted_moments(votes, log_couplings, activations, j, children):
     return math.exp(logsumexp(logs)), mean, variance
 
 
-def em(votes, activations, beta_u, beta_a, lambdas=None, floor=1e-4, unit=lambda j: 1, extras=None):
+def em(
+    votes,
+    activations,
+    beta_u,
+    beta_a,
+    lambdas=None,
+    floor=1e-4,
+    unit=lambda j: 1,
+    extras=None,
+    damped=False,
+):
     lambdas = [0.01 * (1 - 0.95 ** (t + 1)) for t in range(3)] if lambdas is None else lambdas
-    scores = dict.fromkeys(votes, 0.0)
+    scores, history = dict.fromkeys(votes, 0.0), []
     for lam in lambdas:
         log_couplings, means, variances, logits = log_softmax(scores), {}, {}, {}
         for j, children in children_by_parent(votes).items():
@@ -100,6 +110,9 @@ def em(votes, activations, beta_u, beta_a, lambdas=None, floor=1e-4, unit=lambda
             scores[i, j] = log_expit(logits[j])
             for vote, mean, v in zip(votes[i, j], means[j], variances[j], strict=True):
                 scores[i, j] -= (vote - mean) ** 2 / (2 * v) + math.log(2 * math.pi * v) / 2
+        if damped:
+            history.append(dict(scores))
+            scores = {pair: sum(x[pair] for x in history) / (len(lambdas) - 1) for pair in votes}
     if extras is not None:
         extras.update(logits=logits, variances=variances)
     couplings = {pair: math.exp(x) for pair, x in log_couplings.items()}

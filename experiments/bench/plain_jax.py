@@ -9,6 +9,7 @@ from jax import Array, lax
 from experiments.bench.geometry import ITERATIONS, LAMBDAS, class_offsets, window_cells
 
 Params = Mapping[str, Array]
+Gaussians = tuple[Array, Array, Array]  # Means, variances and activation logits.
 
 
 def em_layer(
@@ -39,7 +40,7 @@ def em_layer(
         weights = jnp.exp(logits - top[:, cells, :, None])
         return weights / blank.at[:, cells].add(weights.sum(-1))[:, cells, :, None]
 
-    def m_step(couplings: Array, lam: Array) -> tuple[Array, Array, Array]:
+    def m_step(couplings: Array, lam: Array) -> Gaussians:
         r = (couplings * inputs)[..., None]
         mass = r.sum((2, 3), keepdims=True) + 1e-12
         mean = (r * votes).sum((2, 3), keepdims=True) / mass
@@ -47,14 +48,16 @@ def em_layer(
         cost = ((beta_u[:, None] + jnp.log(variance) / 2) * mass).mean(-1) / expected_mass
         return mean, variance, lam * (beta_a - cost)
 
-    def iteration(t: Array, parents: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        mean, variance, logits = parents
+    def iteration(t: Array, state: tuple[Gaussians, Array]) -> tuple[Gaussians, Array]:
+        (mean, variance, logits), scores = state
         density = -((votes - mean) ** 2 / (2 * variance) + jnp.log(variance) / 2).sum(-1)
-        return m_step(compete(jax.nn.log_sigmoid(logits) + density), jnp.array(LAMBDAS)[t])
+        scores += (jax.nn.log_sigmoid(logits) + density) / (ITERATIONS - 1)
+        return m_step(compete(scores), jnp.array(LAMBDAS)[t]), scores
 
     uniform = compete(jnp.zeros((1, *votes.shape[1:-1])))
     expected_mass = uniform.sum((2, 3), keepdims=True)
-    mean, _, logits = lax.fori_loop(1, ITERATIONS, iteration, m_step(uniform, LAMBDAS[0]))
+    first = m_step(uniform, LAMBDAS[0]), jnp.zeros(votes.shape[:-1])
+    (mean, _, logits), _ = lax.fori_loop(1, ITERATIONS, iteration, first)
     out = round(len(cells) ** 0.5)
     return mean.reshape(batch, out, out, -1, 4, 4), jax.nn.sigmoid(logits).reshape(
         batch, out, out, -1

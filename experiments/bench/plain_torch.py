@@ -57,6 +57,7 @@ def em_layer(
 
     couplings = compete(votes.new_zeros(1, *votes.shape[1:-1]))
     expected_mass = couplings.sum((2, 3), keepdim=True)
+    scores = votes.new_zeros(())
     for t, lam in enumerate(LAMBDAS):
         r = (couplings * inputs)[..., None]
         mass = r.sum((2, 3), keepdim=True) + 1e-12
@@ -67,7 +68,8 @@ def em_layer(
         logits = lam * (beta_a - cost)
         if t < ITERATIONS - 1:
             density = -(squares / (2 * variance)).sum(-1) - variance.log().sum(-1) / 2
-            couplings = compete(functional.logsigmoid(logits) + density)
+            scores = scores + (functional.logsigmoid(logits) + density) / (ITERATIONS - 1)
+            couplings = compete(scores)
     out = round(len(cells) ** 0.5)
     return mean.reshape(batch, out, out, -1, 4, 4), logits.sigmoid().reshape(batch, out, out, -1)
 

@@ -21,7 +21,11 @@ from tests.helpers import (
     weigh,
 )
 
-pytestmark = pytest.mark.parametrize("rule", RULES, ids=rule_name)
+
+@pytest.fixture(params=RULES, ids=rule_name)
+def rule(request):
+    return request.param
+
 
 GRIDS = {"conv": (3, 4), "dense": (), "class": (2, 3)}
 
@@ -84,10 +88,9 @@ def expected(kind, rule, params, votes, own, poses, activations):
         case nn.DynamicRouting():
             return reference.dynamic(votes, bias=params["bias"], scale=scale)
         case nn.EMRouting():
-            lambdas = (4 / 3, 8 / 3, 4)
-            return reference.em(
-                votes, activations, **params, lambdas=lambdas, floor=1, unit=lambda j: 4 * mass[j]
-            )
+            lambdas = np.linspace(0, 4, rule.iterations + 1)[1:]
+            options = {"lambdas": lambdas, "floor": 1, "damped": rule.damped is not False}
+            return reference.em(votes, activations, **params, **options, unit=lambda j: 4 * mass[j])
         case nn.SelfAttentionRouting():
             prior = {(i, j): params["prior"][j[1], own[i, j]] for i, j in votes}
             return reference.self_attention(votes, prior, scale)
@@ -118,8 +121,7 @@ def masked_children(kind, batch=3):
     return children, mask
 
 
-@pytest.mark.parametrize("kind", GRIDS)
-def test_chunked_and_masked_layer_matches_numpy(rule, kind, float64):
+def assert_matches_numpy(rule, kind):
     layer, (children, mask) = make_layer(kind, rule), masked_children(kind)
     with chunking(1):
         parents, couplings = jax.device_get(layer(children, mask=mask, return_couplings=True))
@@ -135,6 +137,16 @@ def test_chunked_and_masked_layer_matches_numpy(rule, kind, float64):
         assert_close(
             couplings[n], reference.couplings_array(want[2], places, couplings[n].shape), 1e-8
         )
+
+
+@pytest.mark.parametrize("kind", GRIDS)
+def test_chunked_and_masked_layer_matches_numpy(rule, kind, float64):
+    assert_matches_numpy(rule, kind)
+
+
+@pytest.mark.parametrize("options", [{"damped": False}, {"iterations": 2}, {"iterations": 7}])
+def test_em_matches_numpy_undamped_and_at_other_lengths(options, float64):
+    assert_matches_numpy(nn.EMRouting(**options), "conv")
 
 
 def test_gradients_match_finite_differences(rule, float64):

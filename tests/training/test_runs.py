@@ -10,6 +10,7 @@ import pytest
 from capsjax import training
 from capsjax.training._folder import RunFolder
 from capsjax.training._network import arrays_of
+from capsjax.training._run import build_from
 from tests.helpers import TINY, assert_close, finish, flags, run_python, start_python, stripes
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -117,10 +118,11 @@ def test_a_moved_run_gives_identical_outputs_in_a_new_process(tmp_path):
     np.testing.assert_array_equal(np.load(tmp_path / "x.npy"), expected)
 
 
-def test_format_1_opens_and_resumes(tmp_path):
-    """The fixture was stopped at step 4 of 6. It stands for users' runs: never regenerate it."""
-    shutil.copytree(FIXTURES / "run-format-1", tmp_path / "run")
-    expected = json.loads((FIXTURES / "run-format-1.json").read_text())
+@pytest.mark.parametrize("name", ["run-format-1", "run-format-1-undamped", "run-format-2"])
+def test_every_format_opens_and_resumes(name, tmp_path):
+    """Each fixture was stopped at step 4 of 6. It stands for users' runs: never regenerate it."""
+    shutil.copytree(FIXTURES / name, tmp_path / "run")
+    expected = json.loads((FIXTURES / f"{name}.json").read_text())
     run = training.load_run(tmp_path / "run", checkpoint="latest")
     assert (run.step, run.class_names) == (4, ("0", "1", "2"))
     found = training.predict(run, FIXTURES / "run-format-1.png")[0]
@@ -131,6 +133,29 @@ def test_format_1_opens_and_resumes(tmp_path):
     assert_close(
         [x["loss"] for x in RunFolder(tmp_path / "run").read_metrics()], expected["losses"], 1e-4
     )
+    assert (tmp_path / "run/config.json").read_bytes() == (
+        FIXTURES / name / "config.json"
+    ).read_bytes()
+
+
+@pytest.mark.parametrize("model", [None, {"routing": 3}, {"routing": {"name": "em"}}])
+def test_a_damaged_older_format_is_named(model, tmp_path):
+    config = json.loads((FIXTURES / "run-format-1/config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"model": model}))
+    with pytest.raises(ValueError, match=r"config\.json is damaged"):
+        training.load_run(tmp_path)
+
+
+def test_the_capsule_rate_factor_speeds_up_the_vote_matrices_alone(stripes_file, tmp_path):
+    slow, fast = (
+        train(stripes_file, tmp_path / str(factor), steps=1, capsule_rate_factor=factor)
+        for factor in (1, 4)
+    )
+    start = arrays_of(build_from(RunFolder(slow.path).read_config()))
+    for name, x in arrays_of(slow.model).items():
+        factor = 4 if name == "classes/kernel" else 1
+        assert np.abs(x - start[name]).max() > 1e-4
+        assert_close(arrays_of(fast.model)[name] - start[name], factor * (x - start[name]))
 
 
 def test_damaged_and_future_runs_are_named(unbroken, tmp_path):
@@ -155,6 +180,8 @@ def test_damaged_and_future_runs_are_named(unbroken, tmp_path):
         ({"learning_rate": float("nan")}, "learning_rate must be a number"),
         ({"preset": "huge"}, "preset must be one of demo"),
         ({"preset": "cnn", "routing": "em"}, "cnn has no routing"),
+        ({"preset": "cnn", "capsule_rate_factor": 2}, "cnn has no capsule_rate_factor"),
+        ({"capsule_rate_factor": 0}, "capsule_rate_factor must be a number, above 0"),
         ({"routing": "uniform", "iterations": 2}, "does not iterate"),
         ({"types": (4, 4)}, "types must be 3"),
         ({"batch_size": 7, "accumulate": 2}, "must be a multiple of"),
