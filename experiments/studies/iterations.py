@@ -5,16 +5,22 @@ from matplotlib.axes import Axes
 from experiments.bench.tables import table
 from experiments.studies import _measures as measures
 from experiments.studies._lab import Lab, command
-from experiments.studies._recipes import stack
+from experiments.studies._recipes import short, stack
 from experiments.studies._tables import Results, by_model, entropies, spread
 
 MODELS = {f"{rule}-{count}": (rule, count) for rule in ("em", "dynamic") for count in (1, 2, 3, 5)}
+# The closest pair again, three times as long: a deeper chain of iterations may only learn later.
+_LONGER = {f"longer-em-{count}": ("em", count) for count in (2, 3)}
+_ALL = MODELS | _LONGER
 
 
 def main(lab: Lab) -> None:
     """Train each rule at each count of iterations."""
-    for name, model, seed in lab.with_seeds(MODELS):
-        run, result = lab.train("mnist", **stack(lab.budget, *MODELS[model]), seed=seed)
+    for name, model, seed in lab.with_seeds(MODELS if lab.budget == "paper" else _ALL):
+        recipe = stack(lab.budget, *_ALL[model])
+        if model in _LONGER:
+            recipe |= short(3 * recipe["steps"])
+        run, result = lab.train("mnist", **recipe, seed=seed)
         lab.save("iterations", name, result | measures.entropy(run, lab.load("mnist")))
 
 
@@ -22,15 +28,17 @@ def render(results: Results) -> str:
     """Accuracy and coupling entropy by iterations."""
     rows = (
         [
-            f"`{MODELS[model][0]}`",
-            MODELS[model][1],
+            f"`{_ALL[model][0]}`",
+            _ALL[model][1],
+            f"{runs[0]['steps']:,}",
             spread(runs, "validation_accuracy", digits=2),
             spread(runs, "test_accuracy", digits=2),
             entropies(runs),
         ]
-        for model, runs in by_model(results, list(MODELS)).items()
+        for model, runs in by_model(results, list(_ALL)).items()
     )
-    return table(["Rule", "Iterations", "Validation, %", "Test, %", "Coupling entropy"], rows)
+    header = ["Rule", "Iterations", "Steps", "Validation, %", "Test, %", "Coupling entropy"]
+    return table(header, rows)
 
 
 def plot(results: Results, axes: Axes) -> None:

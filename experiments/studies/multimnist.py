@@ -13,7 +13,7 @@ from experiments.studies._tables import Results, percent
 _NETWORKS = {
     "quick": QUICK_CAPSNET,
     "cpu": {"preset": "capsnet", "channels": 32, "types": (8,), "batch_size": 32}
-    | {"learning_rate": 3e-3}
+    | {"learning_rate": 3e-3, "capsule_rate_factor": 1.0, "weight_decay": 0.0}
     | short(4000),
     "paper": {"preset": "capsnet"} | PAPER["capsnet"],
 }

@@ -67,10 +67,11 @@ def test_digits(quick):
 
 
 def test_iterations(quick):
-    results, rows = quick(iterations, "--only", "dynamic-1", "dynamic-3")
+    results, rows = quick(iterations, "--only", "dynamic-1", "dynamic-3", "longer-em-2")
+    assert results["longer-em-2-seed0"]["steps"] == 3 * results["dynamic-1-seed0"]["steps"]
     assert results["dynamic-1-seed0"]["settings"]["iterations"] == 1
     assert results["dynamic-1-seed0"]["coupling_entropy"] == [pytest.approx(1, abs=1e-5)]
-    assert len(rows) == 2
+    assert len(rows) == 3
 
 
 def test_rules(quick):
