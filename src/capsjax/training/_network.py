@@ -10,6 +10,7 @@ from jaxtyping import Array
 
 from capsjax import models, nn
 from capsjax.models._classifier import Classifier
+from capsjax.nn._routed import _Routed
 from capsjax.training._presets import PRESETS
 from capsjax.training._settings import Settings
 
@@ -70,9 +71,8 @@ def arrays_of(model: nnx.Module, kind: type = nnx.Variable) -> Arrays:
 
 def vote_kernel_names(model: nnx.Module) -> set[str]:
     """The names, as in `arrays_of`, of the matrices that turn poses into votes."""
-    routed = (nn.ConvCapsules, nn.DenseCapsules, nn.ClassCapsules)
     layers = nnx.iter_modules(model)
-    return {_name((*path, "kernel")) for path, layer in layers if isinstance(layer, routed)}
+    return {_name((*path, "kernel")) for path, layer in layers if isinstance(layer, _Routed)}
 
 
 def with_arrays(model: Classifier, arrays: Mapping[str, Any]) -> Classifier:
