@@ -1,6 +1,7 @@
 import json
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import jax
@@ -156,6 +157,22 @@ def test_the_capsule_rate_factor_speeds_up_the_vote_matrices_alone(stripes_file,
         factor = 4 if name == "classes/kernel" else 1
         assert np.abs(x - start[name]).max() > 1e-4
         assert_close(arrays_of(fast.model)[name] - start[name], factor * (x - start[name]))
+
+
+@pytest.mark.parametrize("files", ["manifest.ocdbt", "d/*", "_METADATA"])
+def test_a_damaged_checkpoint_gives_its_error_and_nothing_else(
+    files, unbroken, tmp_path, monkeypatch, caplog
+):
+    copy = shutil.copytree(unbroken.path, tmp_path / "run")
+    for path in (copy / "checkpoints").rglob(files):
+        path.write_bytes(b"junk")
+    stray = []
+    monkeypatch.setattr(sys, "unraisablehook", stray.append)
+    for _ in range(10):  # Whether a read outlives the failed one is a race.
+        with pytest.raises(ValueError, match=r"The checkpoint .* is damaged"):
+            training.load_run(copy, checkpoint="latest")
+    assert not stray
+    assert not caplog.records
 
 
 def test_damaged_and_future_runs_are_named(unbroken, tmp_path):

@@ -1,6 +1,7 @@
 """Orbax checkpoints that are either whole or absent, wherever the process is killed."""
 
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,33 @@ import orbax.checkpoint as ocp
 from capsjax.training._step import State
 
 
-def _checkpointer() -> Any:
+class _OneArrayAtATime(ocp.type_handlers.NumpyHandler):
+    """Orbax starts every read at once. If one fails, each unfinished one prints a traceback."""
+
+    async def deserialize(self, infos: Sequence[Any], args: Sequence[Any]) -> list[np.ndarray]:
+        arrays = []
+        for info, arg in zip(infos, args, strict=True):
+            arrays += await super().deserialize([info], [arg])
+        return arrays
+
+
+def _checkpointer(handler: Any = ocp.StandardCheckpointHandler, **options: Any) -> Any:
     # The state is replicated, so one host writes it and waits for no other.
     me = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-    handler = ocp.StandardCheckpointHandler(multiprocessing_options=alone)
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+    return ocp.Checkpointer(
+        handler(multiprocessing_options=alone, **options), multiprocessing_options=alone
+    )
+
+
+def _read(path: Path, like: dict[str, Any]) -> dict[str, np.ndarray]:
+    registry = ocp.type_handlers.create_type_handler_registry(
+        (np.ndarray, _OneArrayAtATime()),
+        (jax.Array, ocp.type_handlers.ArrayHandler()),  # Unused, but Orbax warns without it.
+    )
+    how = {name: ocp.RestoreArgs(np.ndarray, x.dtype) for name, x in like.items()}
+    reader = _checkpointer(ocp.PyTreeCheckpointHandler, type_handler_registry=registry)
+    return reader.restore(path, args=ocp.args.PyTreeRestore(like, how))
 
 
 def _flatten(state: State) -> dict[str, Any]:
@@ -62,8 +84,7 @@ class Checkpoints:
         """Load a step into NumPy arrays; `like` gives their names and shapes."""
         target = {name: np.empty(x.shape, x.dtype) for name, x in _flatten(like).items()}
         try:
-            args = ocp.args.StandardRestore(target)
-            saved = _checkpointer().restore(self.folder / str(step), args=args)
+            saved = _read(self.folder / str(step), target)
         except Exception as error:  # Orbax and TensorStore raise many kinds, even bare ones.
             raise self._damaged(step) from error
         arrays = [np.asarray(saved[name]) for name in target]
