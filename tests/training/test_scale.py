@@ -1,5 +1,6 @@
 import re
 import socket
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 from capsjax import chunking, data, training
 from capsjax.training._batches import batch_indices
 from capsjax.training._config import describe_run
-from capsjax.training._devices import make_mesh
+from capsjax.training._devices import make_mesh, own_share
 from capsjax.training._folder import RunFolder
 from capsjax.training._network import RULES, arrays_of
 from capsjax.training._presets import PRESETS
@@ -46,28 +47,45 @@ def test_work_per_device_shrinks_and_batch_norm_spans_the_devices():
     assert "all equal" in run_python("-m", "tests.training.four_devices", devices=4)
 
 
-def test_two_hosts_give_the_one_device_losses(stripes_file, one_device, tmp_path):
+def on_two_hosts(programs, source, root, status=0):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         cluster = {"coordinator": f"127.0.0.1:{probe.getsockname()[1]}", "num_processes": 2}
     hosts = [
         start_python(
             "-m",
-            "capsjax",
-            *command(stripes_file, tmp_path / f"host{k}", TINY | cluster | {"process_id": k}),
+            *program,
+            *command(source, root / f"host{k}", TINY | cluster | {"process_id": k}),
             JAX_COORDINATOR_BIND_ADDRESS=cluster["coordinator"],
         )
-        for k in range(2)
+        for k, program in enumerate(programs)
     ]
     try:
-        outputs = [finish(host) for host in hosts]
+        return [finish(host, status) for host in hosts]
     finally:
         for host in hosts:
             host.kill()
+
+
+def test_two_hosts_stop_together_and_resume_to_the_one_device_losses(
+    stripes_file, one_device, tmp_path
+):
+    signalled = ["tests.training.interrupted", "SIGTERM between rows"]
+    on_two_hosts([["capsjax"], signalled], stripes_file, tmp_path, 143)
+    assert RunFolder(tmp_path / "host0").checkpoints.steps()[-1] == 3
+
+    outputs = on_two_hosts([["capsjax"]] * 2, stripes_file, tmp_path)
     assert ["Test accuracy" in output for output in outputs] == [True, False]
     assert_close(losses(tmp_path / "host0"), losses(one_device.path))
     assert RunFolder(tmp_path / "host0").read_result() == one_device.result
     assert not (tmp_path / "host1").exists()
+
+
+def test_each_host_reads_the_rows_of_its_own_devices(monkeypatch):
+    mesh = SimpleNamespace(size=4, devices=[SimpleNamespace(process_index=k) for k in (0, 0, 1, 1)])
+    for host, rows in enumerate([[7, 6, 5, 4], [3, 2, 1, 0]]):
+        monkeypatch.setattr(jax, "process_index", lambda host=host: host)
+        assert own_share(mesh, np.arange(8)[::-1]).tolist() == rows
 
 
 def test_accumulation_and_the_memory_budget_keep_the_losses(stripes_file, one_device, tmp_path):
