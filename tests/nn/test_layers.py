@@ -9,7 +9,7 @@ from jax import lax
 
 import capsjax
 from capsjax import nn
-from capsjax.nn._convolution import make_conv
+from capsjax.nn._convolution import make_conv, suit_to_loop
 from tests.helpers import assert_close, build, random_capsules, weigh
 
 
@@ -122,6 +122,7 @@ def test_bfloat16_votes_have_float32_statistics():
         ((2, 20, 19, 3), (9, 9), (2, 2), "VALID", 160, True),
         ((2, 9, 8, 3), (5, 4), (2, 3), "SAME", 4, False),
         ((2, 9, 8, 3), (3, 2), (2, 3), "SAME", 4, True),
+        ((2, 9, 8, 3), (5, 4), (1, 1), "SAME", 4, False),
         ((7, 22, 27, 32), (3, 3), (1, 1), "VALID", 33, True),
         ((2, 3, 5, 34), (3, 3), (1, 1), "SAME", 32, True),
         ((0, 3, 5, 34), (3, 3), (1, 1), "SAME", 32, False),
@@ -146,6 +147,11 @@ def test_the_cpu_convolution_equals_xlas(
         assert (
             lax.conv_general_dilated_p.name not in str(function.trace(fast, x).jaxpr)
         ) == as_products
+        if not as_products:
+            suit_to_loop(fast)
+            assert_close(
+                jax.tree.leaves(function(fast, x)), jax.tree.leaves(function(plain, x)), 1e-9
+            )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -137,10 +137,11 @@ def test_every_preset_lowers_for_accelerators_without_cpu_workarounds(preset):
         assert ("bf16" in text) == (dtype == "bfloat16")
 
 
-def test_cpu_convolutions_are_in_the_layout_that_has_a_fast_kernel():
+@pytest.mark.parametrize(("accumulate", "dtype"), [(1, "float32"), (2, "float32"), (2, "bfloat16")])
+def test_cpu_convolutions_are_in_the_layout_that_has_a_fast_kernel(accumulate, dtype):
     if jax.default_backend() != "cpu":
         pytest.skip("about XLA's CPU back end")
-    text = trace_step(preset="cnn").lower().compile().as_text()
+    text = trace_step(preset="cnn", accumulate=accumulate, dtype=dtype).lower().compile().as_text()
     assert set(re.findall(r"dim_labels=([\w>-]+)", text)) == {"b01f_01io->b01f"}
 
 

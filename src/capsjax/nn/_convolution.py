@@ -8,7 +8,7 @@ keeps XLA's own convolution.
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array
 
+from capsjax.nn._looped import convolve_in_loop
 from capsjax.nn._winograd import convolve_3x3
 from capsjax.routing._chunks import target_platform
 from capsjax.routing._primitives import fence
@@ -33,11 +34,23 @@ def make_conv(*args: Any, **kwargs: Any) -> nnx.Conv:
     return nnx.Conv(*args, conv_general_dilated=_convolve, **kwargs)
 
 
+def suit_to_loop(model: nnx.Module) -> None:
+    """Change the model's convolutions so that their gradients are fast inside a loop."""
+    if target_platform() == "cpu":
+        convolve = functools.partial(_convolve, direct=convolve_in_loop)
+        model.set_attributes(conv_general_dilated=convolve)
+
+
 def _convolve(
-    x: Array, kernel: Array, strides: Sequence[int], padding: str, **options: Any
+    x: Array,
+    kernel: Array,
+    strides: Sequence[int],
+    padding: str,
+    direct: Callable[..., Array] = lax.conv_general_dilated,
+    **options: Any,
 ) -> Array:
     """`lax.conv_general_dilated` for channels last and no dilation, as `nnx.Conv` calls it."""
-    window = kernel.shape[:-2]
+    window, direct = kernel.shape[:-2], functools.partial(direct, **options)
     if target_platform() == "cpu":
         if math.prod((*window, *strides)) == 1:
             return x @ kernel.reshape(kernel.shape[-2:])
@@ -49,16 +62,16 @@ def _convolve(
             y = patches @ kernel.reshape(-1, kernel.shape[-1])
             return y.reshape(x.shape[0], *windows.out, kernel.shape[-1])
         if max(strides) > 1:
-            return _by_phases(x, kernel, strides, padding, **options)
+            return _by_phases(x, kernel, strides, padding, direct)
         is_wide = min(kernel.shape[-2:]) >= _MIN_WINOGRAD_CHANNELS and x.dtype.itemsize >= 4
         if window == (3, 3) and is_wide and x.shape[0] != 0:
             border = int(padding == "SAME")
             return convolve_3x3(jnp.pad(x, [(0, 0), *[(border, border)] * 2, (0, 0)]), kernel)
-    return lax.conv_general_dilated(x, kernel, strides, padding, **options)
+    return direct(x, kernel, strides, padding)
 
 
 def _by_phases(
-    x: Array, kernel: Array, strides: Sequence[int], padding: str, **options: Any
+    x: Array, kernel: Array, strides: Sequence[int], padding: str, direct: Callable[..., Array]
 ) -> Array:
     """A strided convolution is a plain one on a coarser grid whose channels hold the phases."""
     rank, window = len(strides), kernel.shape[:-2]
@@ -74,9 +87,7 @@ def _by_phases(
     fourier_cost = size * inputs * (2 * outputs + size)
     if size <= _MAX_FOURIER_CELLS and x.dtype.itemsize >= 4 and 2 * fourier_cost < direct_cost:
         return jnp.moveaxis(_by_fourier(x, kernel), rank, 0)
-    return lax.conv_general_dilated(
-        jnp.moveaxis(x, rank, 0), kernel, (1,) * rank, "VALID", **options
-    )
+    return direct(jnp.moveaxis(x, rank, 0), kernel, (1,) * rank, "VALID")
 
 
 def _by_fourier(x: Array, kernel: Array) -> Array:

@@ -18,6 +18,7 @@ from capsjax.data._augment import Augmentation, augment, network_input
 from capsjax.data._preprocessing import Preprocessing
 from capsjax.models._classifier import Classifier
 from capsjax.nn import Capsules
+from capsjax.nn._convolution import suit_to_loop
 from capsjax.training._devices import BATCH
 from capsjax.training._network import Arrays, arrays_of, vote_kernel_names, with_arrays
 
@@ -103,6 +104,8 @@ def make_step(template: Classifier, settings: Any, preprocessing: Preprocessing,
     def loss_of(params: Arrays, stats: Arrays, batch: Batch, step: Array) -> tuple[Array, Any]:
         model = with_arrays(template, params | stats)
         model.set_attributes(use_running_average=False, axis_name=BATCH, raise_if_not_found=False)
+        if settings.accumulate > 1:
+            suit_to_loop(model)
         capsules = model(network_input(batch.images, preprocessing))
         loss = _class_loss(capsules, batch.labels, step, settings)
         if model.decoder is not None:
@@ -135,7 +138,7 @@ def make_step(template: Classifier, settings: Any, preprocessing: Preprocessing,
 
         zero = jnp.zeros((), jnp.float32)
         start = (state.batch_stats, (jax.tree.map(jnp.zeros_like, state.params), zero, zero))
-        if settings.accumulate == 1:  # In a loop, XLA's CPU gradient of a convolution is very slow.
+        if settings.accumulate == 1:
             return add_part(start, batch)[0]
         # Interleaved, so that each part holds the same examples on any number of devices.
         parts = jax.tree.map(
