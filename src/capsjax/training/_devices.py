@@ -1,7 +1,8 @@
 """The devices and hosts that share a batch."""
 
+import contextlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -37,6 +38,22 @@ def replicate(mesh: Mesh, tree: T) -> T:
     return jax.tree.map(
         lambda x: jax.make_array_from_process_local_data(sharding, np.array(x), x.shape), tree
     )
+
+
+@contextlib.contextmanager
+def same_programs_on_all_hosts() -> Iterator[None]:
+    """Keep Python tracebacks out of the programs that several hosts compile.
+
+    They differ with the way that each host was started. On JAX 0.12, CPU hosts whose programs
+    differ even in that wait for each other for ever in their first all-reduce.
+    """
+    option = "jax_traceback_in_locations_limit"
+    limit = getattr(jax.config, option)
+    jax.config.update(option, limit if jax.process_count() == 1 else 0)
+    try:
+        yield
+    finally:
+        jax.config.update(option, limit)
 
 
 def is_first_host() -> bool:

@@ -71,12 +71,12 @@ def train(
     if tensorboard:
         check_tensorboard()
     folder = RunFolder(Path("runs", str(with_preset(requested).preset)) if out is None else out)
-    devices.on_first_host(folder.check_usable)
-    dataset = _dataset(data, data_dir, requested)
-    config = describe_run(requested, dataset, data, data_dir)
-    check_fits(outline(config)[0], examples_at_once)
 
-    with contextlib.ExitStack() as stack:
+    with devices.same_programs_on_all_hosts(), contextlib.ExitStack() as stack:
+        devices.on_first_host(folder.check_usable)
+        dataset = _dataset(data, data_dir, requested)
+        config = describe_run(requested, dataset, data, data_dir)
+        check_fits(outline(config)[0], examples_at_once)
 
         def claim() -> dict[str, Any]:
             stack.enter_context(folder.locked())
