@@ -159,9 +159,10 @@ def test_the_capsule_rate_factor_speeds_up_the_vote_matrices_alone(stripes_file,
         assert_close(arrays_of(fast.model)[name] - start[name], factor * (x - start[name]))
 
 
+@pytest.mark.parametrize("checkpoint", ["latest", "best"])
 @pytest.mark.parametrize("files", ["manifest.ocdbt", "d/*", "_METADATA"])
 def test_a_damaged_checkpoint_gives_its_error_and_nothing_else(
-    files, unbroken, tmp_path, monkeypatch, caplog
+    files, checkpoint, unbroken, tmp_path, monkeypatch, caplog
 ):
     copy = shutil.copytree(unbroken.path, tmp_path / "run")
     for path in (copy / "checkpoints").rglob(files):
@@ -170,7 +171,7 @@ def test_a_damaged_checkpoint_gives_its_error_and_nothing_else(
     monkeypatch.setattr(sys, "unraisablehook", stray.append)
     for _ in range(10):  # Whether a read outlives the failed one is a race.
         with pytest.raises(ValueError, match=r"The checkpoint .* is damaged"):
-            training.load_run(copy, checkpoint="latest")
+            training.load_run(copy, checkpoint=checkpoint)
     assert not stray
     assert not caplog.records
 
@@ -180,6 +181,10 @@ def test_damaged_and_future_runs_are_named(unbroken, tmp_path):
         training.load_run(tmp_path)
     copy = shutil.copytree(unbroken.path, tmp_path / "run")
     for path in (copy / "checkpoints").rglob("manifest.ocdbt"):
+        path.write_bytes(b"junk")
+    with pytest.raises(ValueError, match=r"The checkpoint .* is damaged"):
+        training.load_run(copy)
+    for path in (copy / "checkpoints").rglob("_CHECKPOINT_METADATA"):
         path.write_bytes(b"junk")
     with pytest.raises(ValueError, match=r"The checkpoint .* is damaged"):
         training.load_run(copy)

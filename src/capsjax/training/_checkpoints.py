@@ -1,5 +1,6 @@
 """Orbax checkpoints that are either whole or absent, wherever the process is killed."""
 
+import json
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -64,10 +65,11 @@ class Checkpoints:
 
     def accuracy(self, step: int) -> float | None:
         """A checkpoint's validation accuracy; None if it was saved between validations."""
+        # Orbax's own reader also opens every array, and is noisy if one of them is damaged.
+        record = self.folder / str(step) / "_CHECKPOINT_METADATA"
         try:
-            metadata = _checkpointer().metadata(self.folder / str(step))
-            return metadata.custom_metadata["validation_accuracy"]
-        except Exception as error:
+            return json.loads(record.read_bytes())["custom_metadata"]["validation_accuracy"]
+        except (OSError, ValueError, KeyError, TypeError) as error:
             raise self._damaged(step) from error
 
     def save(self, state: State, validation_accuracy: float | None) -> None:
