@@ -8,8 +8,8 @@ This module holds the pure functions, and imports little more than JAX. Layers a
 import importlib
 from types import ModuleType
 
+from capsjax._kernels import chunking, implementation
 from capsjax.losses import margin_loss, reconstruction_loss, spread_loss, spread_margin
-from capsjax.routing._chunks import chunking
 from capsjax.routing._dynamic import RoutingResult, dynamic_routing, uniform_routing
 from capsjax.routing._em import EMResult, conv_em_routing, em_routing
 from capsjax.routing._inverted_attention import inverted_attention_routing
@@ -30,6 +30,7 @@ __all__ = [
     "conv_em_routing",
     "dynamic_routing",
     "em_routing",
+    "implementation",
     "inverted_attention_routing",
     "margin_loss",
     "reconstruction_loss",

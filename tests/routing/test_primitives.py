@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from capsjax import chunking
-from capsjax.routing._primitives import contract, expand, fence
+from capsjax._kernels import contract, expand, fence
 from tests.helpers import assert_close, run_python, weigh
 
 

@@ -9,8 +9,8 @@ import tyro
 
 from capsjax import training
 from capsjax._checks import check_count
+from capsjax._kernels import chunking
 from capsjax.cli import _report as report
-from capsjax.routing._chunks import chunking
 from capsjax.training._settings import read_config_file
 
 RunFolder = Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="RUN")]

@@ -1,5 +1,6 @@
 """The routed layers. They hold weights and shapes, and know no particular rule."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -14,10 +15,12 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from capsjax._checks import at_least_float32, check_count, check_rank, check_shape, per_axis
+from capsjax._kernels import Parents
 from capsjax.nn._capsules import Capsules
-from capsjax.nn._routing import LayerShape, Routing
+from capsjax.nn._routing import Fused, LayerShape, Routing
 from capsjax.nn._rules import EMRouting
 from capsjax.routing._layer import check_children, expand_mask, route_all, route_windows
+from capsjax.routing._problem import Children, Request, Rule, Unfused, Weights
 from capsjax.routing._votes import Votes
 from capsjax.routing._windows import Windows, check_window
 
@@ -28,37 +31,51 @@ Output: TypeAlias = Any
 _EM = EMRouting()
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _apply(
-    execute: Callable[..., Any],
-    routing: Routing,
-    options: tuple[tuple[str, Any], ...],
-    params: dict[str, Array],
-    capsules: Capsules,
-    kernel: Array,
-    mask: Array | None,
-    **arrays: Array | None,
-) -> tuple[Capsules, Array | None]:
-    settings = dict(options)
-    keep_couplings = settings.pop("return_couplings")
+@dataclasses.dataclass(frozen=True)
+class _Checked:
+    """Any rule's equations. The activations travel in the place of EM's logits."""
 
-    def route(votes: Votes, params: dict[str, Array]) -> tuple[Any, Array | None]:
-        poses, activations, couplings = routing.route(votes, params)
-        rule = f"from {type(routing).__name__}.route"
+    routing: Routing
+
+    def __call__(self, votes: Votes, params: dict[str, Array]) -> Parents:
+        poses, activations, couplings = self.routing.route(votes, params)
+        rule = f"from {type(self.routing).__name__}.route"
         check_shape(f"poses {rule}", poses, votes.values.shape[:-1], "positions, parents, dim")
         check_shape(f"activations {rule}", activations, poses.shape[:-1], "positions, parents")
-        return (poses, activations), couplings if keep_couplings else None
+        return Parents(poses, activations, None, couplings)
 
-    poses, activations = map(at_least_float32, capsules)
-    if mask is not None:  # Before `prepare`, whose gradient a masked NaN would spoil.
+
+def _rule_of(routing: Routing, params: dict[str, Array]) -> tuple[Rule, Any]:
+    # A subclass keeps the kernel unless it has equations of its own.
+    if isinstance(routing, Fused) and type(routing).route is Fused.route:
+        return routing._fusable(params)
+    reason = f"it does not know the equations of {type(routing).__name__}"
+    return Unfused(_Checked(routing), reason), params
+
+
+@functools.partial(jax.jit, static_argnames=("routing", "request", "grid_rank", "sliding"))
+def _apply(
+    routing: Routing,
+    weights: Weights,
+    children: Children,
+    request: Request,
+    grid_rank: int,
+    sliding: tuple[tuple[int, ...], str] | None,
+) -> tuple[Capsules, Array | None]:
+    poses, activations = map(at_least_float32, children[:2])
+    if (mask := children.mask) is not None:  # Before `prepare`, whose gradient a NaN would spoil.
         poses = jnp.where(mask[..., None, None], poses, 0)
         activations = jnp.where(mask, activations, 0)
-    poses = routing.prepare(poses, activations)
-    (poses, activations), couplings = execute(
-        route, params, poses, activations, kernel, mask=mask, **settings, **arrays
-    )
-    poses = poses.reshape(*activations.shape, capsules.poses.shape[-2], kernel.shape[-1])
-    return Capsules(poses, activations), couplings
+    children = Children(routing.prepare(poses, activations), activations, mask)
+    rule, params = _rule_of(routing, weights.params)
+    layer = (rule, weights._replace(params=params), children, request)
+    if sliding is None:
+        parents = route_all(*layer, grid_rank=grid_rank)
+    else:
+        parents = route_windows(*layer, strides=sliding[0], padding=sliding[1])
+    activations = parents.logits if isinstance(rule, Unfused) else rule.activations(parents)
+    shape = (*activations.shape, poses.shape[-2], weights.kernel.shape[-1])
+    return Capsules(parents.poses.reshape(shape), activations), parents.couplings
 
 
 class _Routed(nnx.Module):
@@ -116,16 +133,18 @@ class _Routed(nnx.Module):
 
     def _route(
         self,
-        execute: Callable[..., Any],
         capsules: Capsules,
         mask: Array | None,
-        options: dict[str, Any],
-        **arrays: Array | None,
+        return_couplings: bool,
+        *,
+        sliding: tuple[tuple[int, ...], str] | None = None,
+        offsets: Array | None = None,
     ) -> Output:
         params = {name: param[...] for name, param in self.routing_params.items()}
-        static = (*options.items(), ("dtype", self.dtype))
+        weights = Weights(self.kernel[...], params, offsets)
+        request = Request(self.dtype, couplings=return_couplings)
         parents, couplings = _apply(
-            execute, self.routing, static, params, capsules, self.kernel[...], mask, **arrays
+            self.routing, weights, Children(*capsules, mask), request, self.grid_rank, sliding
         )
         return parents if couplings is None else (parents, couplings)
 
@@ -191,12 +210,8 @@ class ConvCapsules(_Routed):
             mask: `[..., *grid]` or `[..., *grid, B]`, True for a real child.
             return_couplings: Also return the couplings, `[..., *out, *window, B, C]`.
         """
-        options = {
-            "strides": self.strides,
-            "padding": self.padding,
-            "return_couplings": return_couplings,
-        }
-        return self._route(route_windows, capsules, self._check(capsules, mask), options)
+        mask, sliding = self._check(capsules, mask), (self.strides, self.padding)
+        return self._route(capsules, mask, return_couplings, sliding=sliding)
 
     def output_mask(self, mask: Array) -> Array:
         """Turn a mask `[..., *grid]` into the next layer's: the windows with a real child."""
@@ -252,8 +267,7 @@ class DenseCapsules(_Routed):
             mask: `[..., I]`, True for a real child.
             return_couplings: Also return the couplings, `[..., I, J]`.
         """
-        options = {"grid_rank": 0, "return_couplings": return_couplings}
-        return self._route(route_all, capsules, self._check(capsules, mask), options, offsets=None)
+        return self._route(capsules, self._check(capsules, mask), return_couplings)
 
 
 class ClassCapsules(_Routed):
@@ -325,5 +339,4 @@ class ClassCapsules(_Routed):
             check_shape("coordinates", coordinates, (*grid, self.grid_rank), "*grid, grid_rank")
             shape = (*grid, self.pose_shape[0], self.kernel.shape[-1])
             offsets = jnp.zeros(shape).at[..., : self.grid_rank, -1].set(coordinates)
-        options = {"grid_rank": self.grid_rank, "return_couplings": return_couplings}
-        return self._route(route_all, capsules, mask, options, offsets=offsets)
+        return self._route(capsules, mask, return_couplings, offsets=offsets)

@@ -4,10 +4,12 @@ import abc
 import dataclasses
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 from jaxtyping import Array
 
+from capsjax.routing._problem import Fusable
 from capsjax.routing._votes import Votes
 
 
@@ -73,3 +75,16 @@ class Routing(abc.ABC):
     def prepare(self, poses: Array, activations: Array) -> Array:
         """The poses that the children vote with, `[..., rows, columns]`; by default their own."""
         return poses
+
+
+class Fused(Routing):
+    """A built-in rule that the native kernel knows."""
+
+    @abc.abstractmethod
+    def _fusable(self, params: Mapping[str, Array]) -> tuple[Fusable, Any]:
+        """The rule's equations, and its parameters as they take them."""
+
+    def route(self, votes: Votes, params: Mapping[str, Array]) -> tuple[Array, Array, Array]:
+        rule, arrays = self._fusable(params)
+        parents = rule(votes, arrays)
+        return parents.poses, rule.activations(parents), votes._per_pair(parents.couplings)

@@ -3,16 +3,16 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from capsjax._checks import check_count
-from capsjax.nn._routing import LayerShape, Routing
-from capsjax.routing._dynamic import route_dynamic, route_uniform
-from capsjax.routing._em import lambda_schedule, route_em
+from capsjax.nn._routing import Fused, LayerShape, Routing
+from capsjax.routing._dynamic import Dynamic
+from capsjax.routing._em import EM, lambda_schedule
 from capsjax.routing._inverted_attention import route_inverted_attention
 from capsjax.routing._self_attention import route_self_attention
 from capsjax.routing._self_routing import route_self
@@ -71,17 +71,17 @@ def _betas(shape: LayerShape, beta_u: float = 0.0, beta_a: float = 0.0) -> dict[
 
 
 @_description
-class UniformRouting(_Summing):
+class UniformRouting(Fused, _Summing):
     """No routing: `capsjax.uniform_routing`, the control in any comparison."""
 
     _longest_vote = _longest_shared_vote = math.inf  # Nothing here responds to a vote's length.
 
-    def route(self, votes: Votes, params: Params) -> Parents:
-        return route_uniform(votes)
+    def _fusable(self, params: Params) -> tuple[Dynamic, Any]:
+        return Dynamic(iterations=1), None
 
 
 @_description
-class DynamicRouting(_Iterative, _Summing):
+class DynamicRouting(_Iterative, Fused, _Summing):
     """`capsjax.dynamic_routing`. A child votes with its pose scaled to its activation.
 
     Attributes:
@@ -99,18 +99,12 @@ class DynamicRouting(_Iterative, _Summing):
         bias = jnp.full((shape.parents, shape.dim), 0.5 / math.sqrt(shape.dim))
         return {"bias": bias} if self.use_bias else {}
 
-    def route(self, votes: Votes, params: Params) -> Parents:
-        return route_dynamic(
-            votes,
-            params.get("bias"),
-            iterations=self.iterations,
-            leaky=self.leaky,
-            stop_gradient=self.stop_gradient,
-        )
+    def _fusable(self, params: Params) -> tuple[Dynamic, Any]:
+        return Dynamic(self.iterations, self.leaky, self.stop_gradient), params.get("bias")
 
 
 @_description
-class EMRouting(_Iterative, _Averaging):
+class EMRouting(_Iterative, Fused, _Averaging):
     """`capsjax.em_routing`, with the scaling that lets it train untuned.
 
     `EMRouting(normalize=False, variance_floor=1e-4)` is the pure function with its defaults.
@@ -156,21 +150,14 @@ class EMRouting(_Iterative, _Averaging):
     def prepare(self, poses: Array, activations: Array) -> Array:
         return super().prepare(poses, activations) if self.normalize else poses
 
-    def route(self, votes: Votes, params: Params) -> Parents:
+    def _fusable(self, params: Params) -> tuple[EM, Any]:
         lambdas = self.inverse_temperature
         if lambdas is None and self.normalize:
             lambdas = tuple(4 * (t + 1) / self.iterations for t in range(self.iterations))
-        parents = route_em(
-            votes,
-            params["beta_u"],
-            params["beta_a"],
-            lambda_schedule(lambdas, self.iterations),
-            self.variance_floor,
-            stop_gradient=self.stop_gradient,
-            relative_cost=self.normalize,
-            damped=self.normalize if self.damped is None else self.damped,
-        )
-        return parents.poses, parents.activations, parents.couplings
+        damped = self.normalize if self.damped is None else self.damped
+        schedule = lambda_schedule(lambdas, self.iterations)
+        arrays = (params["beta_u"], params["beta_a"], schedule, self.variance_floor)
+        return EM(self.stop_gradient, self.normalize, damped), arrays
 
 
 @_description

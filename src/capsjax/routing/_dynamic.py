@@ -1,5 +1,6 @@
 """Dynamic routing (Sabour, Frosst and Hinton 2017), and uniform routing, its first iteration."""
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -7,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from capsjax._checks import check_shape
+from capsjax._checks import check_count, check_shape
+from capsjax._kernels import Options, Parents
 from capsjax.routing._iterate import iterate
-from capsjax.routing._plain import check_votes, route_votes
+from capsjax.routing._plain import check_votes, route_given
 from capsjax.routing._vectors import capsule_length, squash
 from capsjax.routing._votes import Votes
 
@@ -34,7 +36,9 @@ def route_dynamic(
     """The equations of `dynamic_routing`."""
 
     def to_parents(_: Array, logits: Array) -> tuple[Array, Array]:
-        couplings = votes.softmax(logits, leaky=leaky)  # R_i = softmax(b_i)
+        # R_i = softmax(b_i), which with one iteration is known
+        is_uniform = iterations == 1 and not leaky
+        couplings = votes.uniform() if is_uniform else votes.softmax(logits, leaky=leaky)
         total = votes.weighted_sum(couplings) * votes.sum_scale()  # s_j = sum_i R_ij V_ij
         if bias is not None:
             total += jnp.broadcast_to(bias, total.shape).astype(total.dtype)
@@ -50,11 +54,45 @@ def route_dynamic(
     return RoutingResult(poses, capsule_length(poses), couplings)
 
 
-def route_uniform(votes: Votes) -> RoutingResult:
-    """The equations of `uniform_routing`."""
-    couplings = votes._per_pair(votes.uniform())
-    poses = squash(votes.weighted_sum(couplings) * votes.sum_scale())
-    return RoutingResult(poses, capsule_length(poses), couplings)
+@dataclasses.dataclass(frozen=True)
+class Dynamic:
+    """Dynamic routing as a rule that the native kernel knows. Its parameter is the bias or None."""
+
+    iterations: int
+    leaky: bool = False
+    stop_gradient: bool = False
+
+    def __call__(self, votes: Votes, bias: Array | None) -> Parents:
+        poses, _, couplings = route_dynamic(votes, bias, **dataclasses.asdict(self))
+        return Parents(poses, None, None, couplings)
+
+    def activations(self, parents: Parents) -> Array:
+        """The lengths of the poses."""
+        return capsule_length(parents.poses)
+
+    @property
+    def options(self) -> Options:
+        """The settings in the kernel's terms."""
+        return Options(is_em=False, leaky=self.leaky, stop_gradient=self.stop_gradient)
+
+    def scale(self, votes: Votes) -> Array:
+        """What multiplies each position's sums."""
+        return votes.sum_scale()
+
+    def pack(self, bias: Array | None, parents: int, dim: int) -> Array:
+        """The parameters as `[iterations, parents, ...]`."""
+        return jnp.broadcast_to(0 if bias is None else bias, (self.iterations, parents, dim))
+
+    def unpack(self, params: Array) -> Array:
+        """Undo `pack`."""
+        return params[0]
+
+
+def _route_given(
+    rule: Dynamic, bias: Array | None, votes: Array, mask: Array | None
+) -> RoutingResult:
+    parents = route_given(rule, bias, votes, None, mask)
+    return RoutingResult(parents.poses, rule.activations(parents), parents.couplings)
 
 
 @functools.partial(jax.jit, static_argnames=("iterations", "leaky", "stop_gradient"))
@@ -97,10 +135,8 @@ def dynamic_routing(
     shape = check_votes(votes)
     if bias is not None:
         check_shape("bias", bias, shape[1:], "parents, dim")
-    route = functools.partial(
-        route_dynamic, bias=bias, iterations=iterations, leaky=leaky, stop_gradient=stop_gradient
-    )
-    return route_votes(route, votes, mask=mask)
+    check_count("iterations", iterations)
+    return _route_given(Dynamic(iterations, leaky, stop_gradient), bias, votes, mask)
 
 
 @jax.jit
@@ -123,4 +159,4 @@ def uniform_routing(votes: Array, *, mask: Array | None = None) -> RoutingResult
     References:
         Paik, Kwak and Kim 2019, arXiv 1907.13327.
     """
-    return route_votes(route_uniform, votes, mask=mask)
+    return _route_given(Dynamic(iterations=1), None, votes, mask)

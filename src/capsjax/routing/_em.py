@@ -1,18 +1,20 @@
 """EM routing (Hinton, Sabour and Frosst 2018)."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from capsjax._checks import check_count, check_shape
+from capsjax._kernels import Options, Parents
 from capsjax.routing._iterate import iterate
-from capsjax.routing._layer import route_windows
-from capsjax.routing._plain import check_votes, route_votes
-from capsjax.routing._primitives import total
+from capsjax.routing._layer import check_kernel, route_windows
+from capsjax.routing._plain import check_votes, route_given
+from capsjax.routing._problem import Children, Request, Rule, Unfused, Weights
 from capsjax.routing._votes import Votes
 
 
@@ -48,7 +50,7 @@ def _m_step(
     shares, mass = votes.shares(log_couplings)  # r_ij = R_ij a_i,  m_j = sum_i r_ij
     means, variances = votes.moments(shares)
     variances += floor
-    log_width = total(jnp.log(variances)) / 2
+    log_width = jnp.log(variances).sum(-1) / 2
     cost = (means.shape[-1] * beta_u + log_width) * mass  # summed over the pose's entries
     return _Gaussians(means, variances, log_width, logits=lam * (beta_a - cost))
 
@@ -58,6 +60,11 @@ def _log_densities(votes: Votes, parents: _Gaussians) -> Array:
     peak = jax.nn.log_sigmoid(parents.logits) - parents.log_width
     distance = votes.distance(parents.means, 0.5 / parents.variances)
     return votes._per_pair(peak[..., None]) - distance
+
+
+def _cost_unit(votes: Votes) -> Array:
+    expected_mass = votes.uniform().sum(-1)
+    return votes.values.shape[-2] * jnp.where(expected_mass > 0, expected_mass, 1)
 
 
 def route_em(
@@ -80,10 +87,7 @@ def route_em(
     dtype, shape = votes.values.dtype, votes.values.shape[:-2]
     beta_u, beta_a = (jnp.broadcast_to(beta, shape).astype(dtype) for beta in (beta_u, beta_a))
     lambdas, floor = inverse_temperatures.astype(dtype), jnp.asarray(variance_floor, dtype)
-    unit = jnp.ones((), dtype)
-    if relative_cost:
-        expected_mass = votes.uniform().sum(-1)
-        unit = votes.values.shape[-2] * jnp.where(expected_mass > 0, expected_mass, 1)
+    unit = _cost_unit(votes) if relative_cost else jnp.ones((), dtype)
 
     def e_step(log_couplings: Array, parents: _Gaussians) -> Array:
         scores = _log_densities(votes, parents)
@@ -100,6 +104,54 @@ def route_em(
         stop_gradient=stop_gradient,
     )
     return EMResult(means, jax.nn.sigmoid(logits), logits, variances, jnp.exp(log_couplings))
+
+
+@dataclasses.dataclass(frozen=True)
+class EM:
+    """EM routing as a rule that the native kernel knows.
+
+    Its parameters are beta_u, beta_a, the inverse temperatures and the variance floor.
+    """
+
+    stop_gradient: bool
+    relative_cost: bool = False
+    damped: bool = False
+
+    def __call__(self, votes: Votes, params: Sequence[Array]) -> Parents:
+        found = route_em(votes, *params, **dataclasses.asdict(self))
+        return Parents(found.poses, found.logits, found.variances, found.couplings)
+
+    def activations(self, parents: Parents) -> Array:
+        """The sigmoid of the logits."""
+        return jax.nn.sigmoid(parents.logits)
+
+    @property
+    def options(self) -> Options:
+        """The settings in the kernel's terms."""
+        return Options(True, self.damped, False, self.relative_cost, self.stop_gradient)
+
+    def scale(self, votes: Votes) -> Array:
+        """What divides each position's cost, if it is relative."""
+        return _cost_unit(votes)
+
+    def pack(self, params: Sequence[Array], parents: int, dim: int) -> Array:
+        """The parameters as `[iterations, parents, ...]`."""
+        beta_u, beta_a, lambdas, floor = (jnp.asarray(x, jnp.float32) for x in params)
+        each = (beta_u, beta_a, lambdas[:, None], floor)
+        return jnp.stack([jnp.broadcast_to(x, (len(lambdas), parents)) for x in each], -1)
+
+    def unpack(self, params: Array) -> Sequence[Array]:
+        """Undo `pack`."""
+        return params[0, :, 0], params[0, :, 1], params[:, 0, 2], params[0, 0, 3]
+
+
+def _rule(stop_gradient: bool, floor: ArrayLike) -> Rule:
+    rule = EM(stop_gradient)
+    return Unfused(rule, "variance_floor is not one number") if jnp.ndim(floor) else rule
+
+
+def _result(parents: Parents) -> EMResult:
+    return EMResult(parents.poses, jax.nn.sigmoid(parents.logits), *parents[1:])
 
 
 def lambda_schedule(value: ArrayLike | Sequence[float] | None, iterations: int) -> Array:
@@ -172,12 +224,10 @@ def em_routing(
         Hinton, Sabour and Frosst 2018, Matrix Capsules with EM Routing.
     """
     check_betas(beta_u, beta_a, check_votes(votes)[1])
-    lambdas = lambda_schedule(inverse_temperature, iterations)
-
-    def route(votes: Votes) -> EMResult:
-        return route_em(votes, beta_u, beta_a, lambdas, variance_floor, stop_gradient=stop_gradient)
-
-    return route_votes(route, votes, activations, mask)
+    params = (beta_u, beta_a, lambda_schedule(inverse_temperature, iterations), variance_floor)
+    return _result(
+        route_given(_rule(stop_gradient, variance_floor), params, votes, activations, mask)
+    )
 
 
 @functools.partial(jax.jit, static_argnames=("strides", "padding", "iterations", "stop_gradient"))
@@ -229,19 +279,19 @@ def conv_em_routing(
     References:
         Hinton, Sabour and Frosst 2018, Matrix Capsules with EM Routing.
     """
-
-    def route(votes: Votes, params: Any) -> tuple[EMResult, Array]:
-        check_betas(beta_u, beta_a, votes.values.shape[-3])
-        result = route_em(votes, *params, stop_gradient=stop_gradient)
-        return result._replace(couplings=None), result.couplings  # type: ignore[arg-type]
-
+    check_betas(beta_u, beta_a, check_kernel(kernel)[-3])
     params = (beta_u, beta_a, lambda_schedule(inverse_temperature, iterations), variance_floor)
-    parents, couplings = route_windows(
-        route, params, poses, activations, kernel, strides=strides, padding=padding, mask=mask
+    parents = _result(
+        route_windows(
+            _rule(stop_gradient, variance_floor),
+            Weights(kernel, params),
+            Children(poses, activations, mask),
+            Request(variances=True, couplings=True),
+            strides=strides,
+            padding=padding,
+        )
     )
     shape = (*parents.logits.shape, poses.shape[-2], kernel.shape[-1])
     return parents._replace(
-        poses=parents.poses.reshape(shape),
-        variances=parents.variances.reshape(shape),
-        couplings=couplings,
+        poses=parents.poses.reshape(shape), variances=parents.variances.reshape(shape)
     )

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array
 
 from capsjax._checks import check_count
-from capsjax.routing._primitives import vary_alike
+from capsjax._kernels import vary_alike
 from capsjax.routing._votes import Votes
 
 Parents = TypeVar("Parents")

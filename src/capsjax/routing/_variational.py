@@ -10,10 +10,10 @@ from jax import lax
 from jax.scipy.special import digamma
 from jaxtyping import Array
 
+from capsjax._kernels import fence, total
 from capsjax.routing._em import EMResult, check_betas
 from capsjax.routing._iterate import iterate
 from capsjax.routing._plain import check_votes, route_votes
-from capsjax.routing._primitives import fence, total
 from capsjax.routing._votes import Votes
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from capsjax._checks import at_least_float32
-from capsjax.routing._primitives import expand, fence, total
+from capsjax._kernels import expand, fence, total
 
 
 @functools.partial(jax.jit, static_argnames="axis")

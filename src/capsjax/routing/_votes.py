@@ -7,21 +7,16 @@ keeps every loop over the votes contiguous.
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
-from capsjax.routing._primitives import contract, expand, fence
+from capsjax import _kernels as kernels
+from capsjax._kernels import contract, expand, fence, keep, largest, summed
 from capsjax.routing._windows import Windows
-
-# Marks the values per parent or per child that a backward pass keeps: they are small, and each
-# takes a whole pass over the votes or the couplings to recompute.
-STATISTIC = "capsjax_statistic"
 
 # Caps a weight before the child's activation multiplies it, so that 0 * inf cannot arise.
 # It alters a result only where a parent's children all have activations below 1e-13.
@@ -89,18 +84,18 @@ class Votes:
             `m_j = sum_i r_ij`, `[..., J]`. Both are zero for a parent with no active child.
         """
         log_weights = lax.stop_gradient(log_couplings + jnp.log(self.activations))
-        top = _max(log_weights, -1)
-        top = checkpoint_name(jnp.where(jnp.isneginf(top), 0, top), STATISTIC)
+        top = largest(log_weights, -1)
+        top = keep(jnp.where(jnp.isneginf(top), 0, top))
         weights = jnp.exp(jnp.minimum(log_couplings - top, _MAX_LOG_WEIGHT))
         weights = fence(weights * expand(self.activations, weights.shape))
-        total = _sum(weights, -1)
+        total = summed(weights, -1)
         shares = weights * expand(1 / jnp.where(total > _MIN_TOTAL_WEIGHT, total, 1), weights.shape)
         mass = (total * jnp.exp(top))[..., 0]
         return self._per_pair(shares), jnp.broadcast_to(mass, self.values.shape[:-2])
 
     def weighted_sum(self, weights: Array) -> Float[Array, "... J D"]:
         """`sum_i weights_ij V_ij`, for weights of shape `[..., J, I]` or `[..., 1, I]`."""
-        return _weighted_sum(self.values, self._per_pair(weights))
+        return kernels.weighted_sum(self.values, self._per_pair(weights))
 
     def sum_scale(self) -> Float[Array, "... 1 1"]:
         """The factor that brings a coupled sum of votes to the size it has in a dense layer.
@@ -118,7 +113,7 @@ class Votes:
 
     def moments(self, shares: Array) -> tuple[Float[Array, "... J D"], Float[Array, "... J D"]]:
         """The votes' mean and variance under weights that sum to 1 per parent, or are all 0."""
-        return _moments(self.values, self._per_pair(shares))
+        return kernels.moments(self.values, self._per_pair(shares))
 
     def agreement(self, poses: Float[Array, "... J D"]) -> Float[Array, "... J I"]:
         """The dot product `V_ij . poses_j`."""
@@ -142,52 +137,16 @@ class Votes:
     def _compete(self, logits: Array, leaky: bool) -> tuple[Array, Array, Array]:
         """Logits less each child's largest, their exponentials, and each child's total."""
         logits = jnp.where(self.mask, fence(self._per_pair(logits)), 0)
-        top = self._across(_max(lax.stop_gradient(logits), -2), jnp.max, -jnp.inf)
+        top = self._across(largest(lax.stop_gradient(logits), -2), largest=True)
         top = jnp.where(self.mask, jnp.maximum(top, 0) if leaky else top, 0)
-        top = checkpoint_name(fence(top), STATISTIC)
+        top = keep(fence(top))
         shifted = logits - top
         weights = jnp.exp(shifted)
-        total = self._across(fence(_sum(fence(weights), -2)), jnp.sum, 0) + (
-            jnp.exp(-top) if leaky else 0
-        )
-        return shifted, weights, checkpoint_name(jnp.where(self.mask, total, 1), STATISTIC)
+        total = self._across(fence(summed(fence(weights), -2)), largest=False)
+        total += jnp.exp(-top) if leaky else 0
+        return shifted, weights, keep(jnp.where(self.mask, total, 1))
 
-    def _across(self, x: Array, reduce: Callable[..., Array], identity: float) -> Array:
+    def _across(self, x: Array, *, largest: bool) -> Array:
         if self._windows is None:
             return x
-        x = self._windows.across(x[:, 0], lambda y, axis: fence(reduce(y, axis)), identity)
-        return fence(x[:, None])
-
-
-def _sum(x: Array, axis: int) -> Array:
-    return jnp.expand_dims(contract(x, axis=axis), axis)
-
-
-def _max(x: Array, axis: int) -> Array:
-    return fence(x).max(axis, keepdims=True)
-
-
-def _weighted_sum(values: Array, weights: Array) -> Array:
-    total = jnp.einsum("...ji,...jdi->...jd", weights, values, precision="highest")
-    return checkpoint_name(total, STATISTIC)
-
-
-def _spread(values: Array, shares: Array, mean: Array) -> Array:
-    return contract(shares[..., None, :], squared_gap=(values, mean[..., None]), axis=-1)
-
-
-@jax.custom_jvp
-def _moments(values: Array, shares: Array) -> tuple[Array, Array]:
-    mean = _weighted_sum(values, shares)
-    return mean, checkpoint_name(_spread(values, shares, mean), STATISTIC)
-
-
-@_moments.defjvp
-def _moments_jvp(
-    primals: tuple[Array, Array], tangents: tuple[Array, Array]
-) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-    # The deviations from the mean sum to zero, so the variance's derivative has no term in the
-    # mean's. Leaving it out saves a pass; stop_gradient would spoil second derivatives.
-    mean, d_mean = jax.jvp(_weighted_sum, primals, tangents)
-    variance, d_variance = jax.jvp(lambda v, s: _spread(v, s, mean), primals, tangents)
-    return (mean, checkpoint_name(variance, STATISTIC)), (d_mean, d_variance)
+        return self._windows.across(x[:, 0], largest=largest)[:, None]

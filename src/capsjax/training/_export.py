@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from capsjax._kernels import chunking
 from capsjax.data._augment import crops, network_input
-from capsjax.routing._chunks import chunking
 from capsjax.training._folder import json_bytes, write_atomically
 from capsjax.training._run import RunLike, as_run
 

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import psutil
 from flax import nnx
 
+from capsjax._kernels import memory_budget
 from capsjax.models._classifier import Classifier
 from capsjax.nn import Capsules
-from capsjax.routing._chunks import memory_budget
 from capsjax.training._network import arrays_of
 
 # A step holds the parameters, Adam's two moments, the gradients and about two working copies.

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from capsjax.routing._chunks import map_chunks
-from capsjax.routing._primitives import fence
-from capsjax.routing._windows import Windows
+from capsjax._kernels._chunks import map_chunks
+from capsjax._kernels._contract import fence
+from capsjax._kernels._rows import Sliding
 
 _TILE, _TAPS = 4, 3
 _SPAN = _TILE + _TAPS - 1
@@ -28,7 +28,7 @@ def convolve_3x3(x: Array, kernel: Array) -> Array:
     outputs = kernel.shape[-1]
     rows, columns = (-(-(side - _TAPS + 1) // _TILE) for side in (height, width))
     padded = [tiles * _TILE + _TAPS - 1 for tiles in (rows, columns)]
-    cells = Windows.over(padded, (_SPAN, _SPAN), _TILE, "VALID")._cells().T.ravel()
+    cells = Sliding(tuple(padded), (_SPAN, _SPAN), (_TILE, _TILE), "VALID").cells().T.ravel()
     from_tile, from_kernel, to_tile = (matrix.astype(x.dtype) for matrix in _transforms())
 
     def convolve(weights: Array, x: Array) -> Array:

@@ -1,0 +1,59 @@
+"""Loads the kernel's libraries, and trusts each only after a real call gives the right answer."""
+
+import ctypes
+import functools
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from capsjax._kernels._native import Library, Operands, Options, Spec, forward
+
+# The CPU's libraries, best first, with the floats in a vector of each.
+WIDTHS = {"avx512": 16, "avx2": 8, "baseline": 4}
+
+
+def _open(name: str) -> ctypes.CDLL:
+    folder = os.environ.get("CAPSJAX_KERNELS") or Path(__file__).parent / "native"
+    if not (path := Path(folder, f"{name}.so")).exists():
+        raise OSError("it was not compiled when capsjax was installed")
+    return ctypes.CDLL(str(path))
+
+
+def _probe(library: Library) -> None:
+    """One child votes with a matrix of ones, and so makes a parent of length 16 / 17."""
+    spec = Spec(library, Options(is_em=False), None)
+    shapes = [(1, 1, 4, 4), (1, 1, 16), (0, 16), (1, 1, 1, 4, 4), (1, 1, 1), (1, 1, 1), (1, 1)]
+    values = [1, 0, 0, 0.25, 1, 0, 1]
+    arrays = (np.full((1, *shape), x, np.float32) for shape, x in zip(shapes, values, strict=True))
+    operands = jax.device_put(Operands(*arrays), jax.local_devices(backend=library.platform)[0])
+    poses = jax.jit(lambda x: forward(spec, x, keep=False)[0])(operands)
+    if not np.allclose(poses, 4 / 17):
+        raise RuntimeError("it gave a wrong answer to a test")
+
+
+@functools.cache
+def load_named(name: str) -> Library | str:
+    """One library, or why it cannot be used."""
+    try:
+        if name in WIDTHS and WIDTHS[name] > _open("baseline").capsjax_widest():
+            return f"this processor has no {name}"
+        library = Library(name, _open(name))
+        handler = jax.ffi.pycapsule(library.handle.capsjax_route)
+        platform = "CUDA" if name == "cuda" else "cpu"
+        jax.ffi.register_ffi_target(library.target, handler, platform=platform)
+        with ThreadPoolExecutor(1) as thread:  # Outside whatever the caller is tracing.
+            thread.submit(_probe, library).result()
+    except (OSError, AttributeError, RuntimeError, ValueError) as error:
+        return str(error).partition("\n")[0].rstrip(".")
+    return library
+
+
+def load_library(platform: str) -> Library | str:
+    """The best library for `"cpu"` or `"gpu"`, or why there is none."""
+    for name in WIDTHS if platform == "cpu" else ["cuda"]:
+        if isinstance(found := load_named(name), Library):
+            break
+    return found

@@ -1,0 +1,249 @@
+// EM routing. `routing/_em.py` is the definition, and has the same names.
+#pragma once
+
+#include "step.h"
+
+namespace capsjax {
+
+struct Em {
+  static constexpr bool kUsesCouplings = false;  // Only their logarithms, which cannot underflow.
+  static constexpr bool kUsesActivations = true;
+
+  enum Param { kBetaU, kBetaA, kLambda, kFloor };
+  // A record is the mean, the variance and these.
+  enum Number { kTop, kTotal, kLogWidth, kPeak };
+  // The votes' gradient is the sum over the iterations of
+  // share (kDMean + kDVariance g) + d_score kPrecision g, where g = vote - kCentre.
+  enum Coefficient { kCentre, kDMean, kDVariance, kPrecision };
+
+  static DEVICE float *numbers(const Parent &parent, int t) {
+    return parent.record(t) + 2 * parent.layer.dim();
+  }
+  // What the cost is divided by.
+  static DEVICE float unit(const Parent &parent) {
+    return parent.layer.relative_cost ? parent.scale() : 1;
+  }
+  // What multiplies an E-step's log density.
+  static DEVICE float damping(const Layer &layer) {
+    return layer.accumulates ? 1 / static_cast<float>(layer.last()) : 1;
+  }
+  // A coupling over the parent's largest R a; capped, so that 0 * infinity cannot arise.
+  static DEVICE Lanes relative(Lanes log_coupling, Lanes top) {
+    return exp(min(log_coupling - top, splat(30)));
+  }
+  static DEVICE Lanes safe(Lanes total) { return total > 1e-12F ? total : splat(1); }
+  static DEVICE Lanes log_sigmoid(Lanes x) { return min(x, splat(0)) - log(1 + exp(min(x, -x))); }
+
+  template <class Tile>
+  static DEVICE Lanes variance_of(Tile &tile, const Parent &parent, int t, int b) {
+    return tile.is_entry(b) ? tile.read(parent.record(t) + parent.layer.dim(), b) : splat(1);
+  }
+
+  template <class Tile>
+  static DEVICE void save_densities(Tile &tile, const Parent &parent, int t, Lanes peak) {
+    const float factor = damping(parent.layer);
+    save_scores(tile, parent, t, [&](int k) { return (peak - tile.row(kWork)[k]) * factor; });
+  }
+
+  template <class Tile>
+  static DEVICE void forward(Tile &tile, const Parent &parent, int t) {
+    const Layer &layer = parent.layer;
+    const Arrays &arrays = parent.arrays;
+    const float *params = parent.params(t);
+    const bool is_last = t == layer.last();
+
+    Lanes *weights = tile.row(kLogCouplings);
+    Lanes top = splat(-kInfinity);
+    EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
+      top = max(top, weights[k] + tile.child(kLogActivation, k));
+    }
+    top = tile.max(top);
+    top = top == -kInfinity ? splat(0) : top;
+    Lanes total = splat(0);
+    EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
+      weights[k] = relative(weights[k], top) * tile.child(kActivation, k);
+      total += weights[k];
+    }
+    total = tile.sum(total);
+    const Lanes to_shares = 1 / safe(total);
+    const Lanes mass = total * exp(top);
+
+    Lanes log_variances = splat(0);
+    for (int b = 0; b < tile.blocks(); ++b) {
+      const Lanes mean = weighted_sum(tile, weights, b) * to_shares;
+      const Spread centre(mean);
+      const Lanes spread = sum_children(tile, [&](int k) {
+        return [&centre, w = weights[k], v = tile.votes(k, b)](int h, Lanes sum) {
+          const Lanes gap = v[h] - centre[h];
+          v[h] = gap * gap;  // The E-step needs only these.
+          return fma(w, v[h], sum);
+        };
+      });
+      const Lanes variance =
+          tile.is_entry(b) ? fma(spread, to_shares, splat(params[kFloor])) : splat(1);
+      log_variances += log(variance);
+      tile.write(parent.record(t), b, mean);
+      tile.write(parent.record(t) + layer.dim(), b, variance);
+      if (is_last) {
+        const Index at = parent.index() * layer.dim();
+        tile.write(arrays.out_poses + at, b, mean);
+        if (arrays.out_variances) tile.write(arrays.out_variances + at, b, variance);
+      } else {
+        dot_with(tile, b, 0.5F / variance);
+      }
+    }
+
+    const Lanes log_width = tile.sum_entries(log_variances) * 0.5F;
+    const Lanes logit = params[kLambda] * margin(parent, params, log_width, mass);
+    const Lanes peak = is_last ? splat(0) : log_sigmoid(logit) - log_width;
+    float *kept = numbers(parent, t);
+    tile.put_one(kept + kTop, top);
+    tile.put_one(kept + kTotal, total);
+    tile.put_one(kept + kLogWidth, log_width);
+    tile.put_one(kept + kPeak, peak);
+    if (is_last) {
+      tile.put_one(arrays.out_logits + parent.index(), logit);
+    } else {
+      save_densities(tile, parent, t, peak);
+    }
+  }
+
+  // beta_a - cost
+  static DEVICE Lanes margin(const Parent &parent, const float *params, Lanes log_width,
+                             Lanes mass) {
+    const float dim = static_cast<float>(parent.layer.dim());
+    return params[kBetaA] - (dim * params[kBetaU] + log_width) * (mass / unit(parent));
+  }
+
+  template <class Tile>
+  static DEVICE void replay(Tile &tile, const Parent &parent, int t) {
+    for (int b = 0; b < tile.blocks(); ++b) {
+      const Spread centre(tile.read(parent.record(t), b));
+      const Spread precision(0.5F / variance_of(tile, parent, t, b));
+      sum_over_entries(tile, b, [&](int h, Lanes v, Lanes sum) {
+        const Lanes gap = v - centre[h];
+        return fma(precision[h], gap * gap, sum);
+      });
+    }
+    save_densities(tile, parent, t, splat(numbers(parent, t)[kPeak]));
+  }
+
+  template <class Tile>
+  static DEVICE void backward(Tile &tile, const Parent &parent, int t) {
+    const Layer &layer = parent.layer;
+    const Arrays &arrays = parent.arrays;
+    const float *params = parent.params(t);
+    const float *kept = numbers(parent, t);
+    const bool is_last = t == layer.last();
+    const float factor = damping(layer);
+    const Lanes top = splat(kept[kTop]);
+    const Lanes total = splat(kept[kTotal]);
+    const Lanes log_width = splat(kept[kLogWidth]);
+    const Lanes exp_top = exp(top);
+    const Lanes mass = total * exp_top;
+    const Lanes gap_to_cost = margin(parent, params, log_width, mass);
+    const Lanes *d_scores = tile.row(kDScores);
+
+    // From the activation and the peak of the density back to the cost.
+    Lanes d_logit = splat(arrays.out_logits[parent.index()]);
+    Lanes d_peak = splat(0);
+    if (!is_last) {
+      EACH_VECTOR for (int k = 0; k < tile.count(); ++k) d_peak += d_scores[k];
+      d_peak = tile.sum(d_peak) * factor;
+      const Lanes logit = params[kLambda] * gap_to_cost;
+      d_logit = d_peak / (1 + exp(min(logit, splat(80))));
+    }
+    const float dim = static_cast<float>(layer.dim());
+    const Lanes d_cost = d_logit * (-params[kLambda] / unit(parent));
+    const Lanes d_mass = d_cost * (dim * params[kBetaU] + log_width);
+    const Lanes d_log_width = d_cost * mass - d_peak;
+
+    float *gradient = parent.gradient(t);
+    const int stride = layer.padded_dim();
+    Lanes d_floor = splat(0);
+    Lanes mean_d_share = splat(0);
+    for (int b = 0; b < tile.blocks(); ++b) {
+      const Lanes mean = tile.read(parent.record(t), b);
+      const Lanes variance = variance_of(tile, parent, t, b);
+      const Lanes precision = 1 / variance;
+      const Spread centre(mean);
+      Lanes d_mean;
+      Lanes d_variance = 0.5F * d_log_width * precision;
+      // Either branch leaves the votes less their mean in the tile.
+      if (is_last) {
+        const Index at = parent.index() * layer.dim();
+        d_mean = tile.read(arrays.out_poses + at, b);
+        if (arrays.out_variances) d_variance += tile.read(arrays.out_variances + at, b);
+        EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
+          Lanes *v = tile.votes(k, b);
+          UNROLL for (int h = 0; h < kBlock; ++h) v[h] -= centre[h];
+        }
+      } else {
+        const Lanes first = sum_children(tile, [&](int k) {
+          return [&centre, d = d_scores[k], v = tile.votes(k, b)](int h, Lanes sum) {
+            v[h] -= centre[h];
+            return fma(d, v[h], sum);
+          };
+        });
+        const Lanes second = sum_children(tile, [&](int k) {
+          return [d = d_scores[k], g = tile.votes(k, b)](int h, Lanes sum) {
+            return fma(d * g[h], g[h], sum);
+          };
+        });
+        d_mean = first * (factor * precision);
+        d_variance = fma(second * precision, 0.5F * factor * precision, d_variance);
+      }
+      d_variance = tile.is_entry(b) ? d_variance : splat(0);
+      d_floor += d_variance;
+      mean_d_share = fma(d_variance, variance - params[kFloor], mean_d_share);
+
+      const Spread linear(d_mean);
+      const Spread quadratic(d_variance);
+      sum_over_entries(tile, b, [&](int h, Lanes g, Lanes sum) {
+        return fma(g, fma(quadratic[h], g, linear[h]), sum);
+      });
+      // `vote_gradient` is given what the last of these steps leaves in the tile, if it is kept.
+      const Lanes origin = Tile::kIsKept ? tile.read(parent.record(layer.first()), b) : splat(0);
+      tile.put(gradient + kCentre * stride, b, mean - origin);
+      tile.put(gradient + kDMean * stride, b, d_mean);
+      tile.put(gradient + kDVariance * stride, b, 2 * d_variance);
+      tile.put(gradient + kPrecision * stride, b, -factor * precision);
+    }
+    float *d_params = gradient + layer.coefficients_size();
+    tile.put_one(d_params + kBetaU, d_cost * mass * dim);
+    tile.put_one(d_params + kBetaA, d_logit * params[kLambda]);
+    tile.put_one(d_params + kLambda, d_logit * gap_to_cost);
+    tile.put_one(d_params + kFloor, tile.sum_entries(d_floor));
+
+    // From the shares and the mass back to the couplings and the children's activations.
+    const Lanes common = d_mass * safe(total) * exp_top - tile.sum_entries(mean_d_share);
+    const Lanes to_shares = 1 / safe(total);
+    EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
+      const Lanes activation = tile.child(kActivation, k);
+      const Lanes per_activation = relative(tile.row(kLogCouplings)[k], top) * to_shares;
+      const Lanes d_activation = per_activation * (tile.row(kWork)[k] + common);
+      tile.add_d_activation(k, d_activation);
+      tile.store(parent.weights(t), k, per_activation * activation);
+      tile.row(kWork)[k] = d_activation * activation;
+    }
+  }
+
+  // Add what iteration t gives to the gradient of n entries of the votes.
+  template <int n>
+  static DEVICE void add_vote_gradient(const float *coefficients, int stride, bool is_last,
+                                       Lanes share, Lanes d_score, const Lanes *votes, Lanes *d) {
+    const auto at = [&](int which, int h) { return splat(coefficients[which * stride + h]); };
+    if (is_last) {
+      UNROLL for (int h = 0; h < n; ++h) {
+        d[h] = fma(share, fma(votes[h] - at(kCentre, h), at(kDVariance, h), at(kDMean, h)), d[h]);
+      }
+      return;
+    }
+    UNROLL for (int h = 0; h < n; ++h) {
+      const Lanes slope = fma(share, at(kDVariance, h), d_score * at(kPrecision, h));
+      d[h] = fma(votes[h] - at(kCentre, h), slope, fma(share, at(kDMean, h), d[h]));
+    }
+  }
+};
+
+}  // namespace capsjax

@@ -1,0 +1,143 @@
+// One iteration for one parent, forward and backward, for any rule on any processor.
+//
+// A `Tile` holds the parent's votes as vectors of type `Lanes`, and is all that differs between a
+// CPU and a GPU. The lanes of a vector are either children or the entries of a pose:
+//
+//   count(), blocks()   the vectors of children, and the blocks of `kBlock` entries
+//   votes(k, b)         the entries of block b, for the children of vector k
+//   child(field, k)     a value per child
+//   load, store         a padded array of pairs;  read_pairs, write_pairs: an unpadded one
+//   read, write         a block of an unpadded pose;  put: of a padded one;  put_one: a number
+//   row(n), entries()   working space per vector of children, and per block
+//   max, sum            over the children;  sum_entries: over a block
+//   sum_each            the sums of `kBlock` vectors of children, as one block
+//   Spread              a block's entries, each repeated in every lane
+//
+// A rule makes the parent from the couplings, and gives each pair a score for the next iteration.
+// Between iterations, the caller normalises each child's scores over all the windows that hold it.
+#pragma once
+
+#include "layer.h"
+
+namespace capsjax {
+
+enum Row { kLogCouplings, kCouplings, kWork, kDScores, kRows };
+
+template <class Tile>
+DEVICE void find_log_couplings(Tile &tile, const Parent &parent, int t) {
+  EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
+    Lanes shifted = tile.child(kShift, k);
+    if (t > 0) shifted = (tile.load(parent.scores(t), k) + shifted) - tile.child(kLogTotal, k);
+    tile.row(kLogCouplings)[k] = shifted;
+  }
+}
+
+template <class Tile>
+DEVICE void find_couplings(Tile &tile) {
+  EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
+    tile.row(kCouplings)[k] = exp(tile.row(kLogCouplings)[k]);
+  }
+}
+
+// Save the scores of iteration t + 1, given what iteration t adds for each vector of children.
+template <class Tile, class Score>
+DEVICE void save_scores(Tile &tile, const Parent &parent, int t, Score score) {
+  const bool adds = parent.layer.accumulates && t > 0;
+  EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
+    const Lanes old = adds ? tile.load(parent.scores(t), k) : splat(0);
+    tile.store(parent.scores(t + 1), k, old + score(k));
+  }
+}
+
+// The sum over the children of `term(k)(h, sum so far)`, for each entry h of a block.
+template <class Tile, class Term>
+DEVICE Lanes sum_children(Tile &tile, Term term) {
+  Lanes sums[kBlock] = {};
+  EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
+    const auto add = term(k);
+    UNROLL for (int h = 0; h < kBlock; ++h) sums[h] = add(h, sums[h]);
+  }
+  return tile.sum_each(sums);
+}
+
+// sum_i weights_i V_i, for block b.
+template <class Tile>
+DEVICE Lanes weighted_sum(Tile &tile, const Lanes *weights, int b) {
+  return sum_children(tile, [&](int k) {
+    return [w = weights[k], v = tile.votes(k, b)](int h, Lanes sum) { return fma(w, v[h], sum); };
+  });
+}
+
+// Add up `term(h, vote, sum so far)` over the entries of block b, into the row `kWork`.
+template <class Tile, class Term>
+DEVICE void sum_over_entries(Tile &tile, int b, Term term) {
+  Lanes *sums = tile.row(kWork);
+  EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
+    const Lanes *votes = tile.votes(k, b);
+    Lanes even = b == 0 ? splat(0) : sums[k];
+    Lanes odd = splat(0);
+    UNROLL for (int h = 0; h < kBlock; h += 2) {
+      even = term(h, votes[h], even);
+      odd = term(h + 1, votes[h + 1], odd);
+    }
+    sums[k] = even + odd;
+  }
+}
+
+// V_i . pose, for block b, added up in the row `kWork`.
+template <class Tile>
+DEVICE void dot_with(Tile &tile, int b, Lanes pose) {
+  const Spread x(pose);
+  sum_over_entries(tile, b, [&](int h, Lanes v, Lanes sum) { return fma(x[h], v, sum); });
+}
+
+template <class Rule, class Tile>
+DEVICE void forward_step(Tile &tile, const Parent &parent, int t) {
+  find_log_couplings(tile, parent, t);
+  const bool returns_couplings = t == parent.layer.last() && parent.arrays.out_couplings;
+  if (Rule::kUsesCouplings || returns_couplings) find_couplings(tile);
+  if (returns_couplings) {
+    float *out = parent.arrays.out_couplings + parent.index() * parent.layer.children();
+    EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
+      tile.write_pairs(out, k, tile.row(kCouplings)[k]);
+    }
+  }
+  Rule::forward(tile, parent, t);
+}
+
+// Iterations run from the last to the first. Between them, the caller sums `d_scores` over each
+// child's parents into the field `kPull`, which is what the softmax's derivative needs.
+template <class Rule, class Tile>
+DEVICE void backward_step(Tile &tile, const Parent &parent, int t) {
+  const Layer &layer = parent.layer;
+  if (t == layer.last()) {
+    // Scores are made again, bit for bit, because keeping them would take memory per pair.
+    for (int before = 0; before < t; ++before) Rule::replay(tile, parent, before);
+  } else {
+    const bool adds = layer.accumulates && t + 1 < layer.last();
+    EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
+      const Lanes coupling = tile.load(parent.scores(t + 1), k);
+      Lanes d = fma(-coupling, tile.child(kPull, k), tile.load(parent.d_scores(t + 1), k));
+      if (adds) d += tile.load(parent.d_scores(t + 2), k);
+      tile.store(parent.d_scores(t + 1), k, d);
+      tile.row(kDScores)[k] = d;
+    }
+  }
+  find_log_couplings(tile, parent, t);
+  if (Rule::kUsesCouplings || t > layer.first()) find_couplings(tile);
+  Rule::backward(tile, parent, t);  // It leaves the log couplings' cotangent in `kWork`.
+  if (t == layer.first()) return;
+
+  const float *returned = t == layer.last() ? parent.arrays.out_couplings : nullptr;
+  EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
+    const Lanes coupling = tile.row(kCouplings)[k];
+    Lanes d = tile.row(kWork)[k];
+    if (returned) {
+      d = fma(coupling, tile.read_pairs(returned + parent.index() * layer.children(), k), d);
+    }
+    tile.store(parent.scores(t), k, coupling);
+    tile.store(parent.d_scores(t), k, d);
+  }
+}
+
+}  // namespace capsjax
