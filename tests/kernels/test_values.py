@@ -70,7 +70,9 @@ def test_values_and_gradients_match_numpy(case, implementation):
     want, slopes = expected(case)
     assert_close(results, want, 1e-4)
     for grad, (direction, slope) in zip(grads, slopes, strict=True):
-        assert abs((np.asarray(grad) * direction).sum() - slope) < 5e-4 * np.linalg.norm(grad) + 1e-5
+        assert (
+            abs((np.asarray(grad) * direction).sum() - slope) < 5e-4 * np.linalg.norm(grad) + 1e-5
+        )
     assert not np.asarray(grads[-2])[~mask].any()
     assert not np.asarray(grads[-1])[~mask].any()
 

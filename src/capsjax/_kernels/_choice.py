@@ -77,12 +77,12 @@ def choose_library(dtype: DTypeLike, pose: tuple[int, int, int], children: int) 
         return None
     if dtype not in (jnp.float32, jnp.bfloat16):
         reason = f"it does not compute in {jnp.dtype(dtype).name}"
-    elif platform not in _TOOLS:
-        reason = f"there is none for a {platform.upper()}"
     elif platform == "gpu" and (obstacle := gpu_obstacle(pose, children)):
         reason = obstacle
     elif isinstance(found := load_library(platform), Library):
         return found
+    elif platform not in _TOOLS:
+        reason = found
     else:
         reason = f"{found}; install {_TOOLS[platform]} and then capsjax again"
         if not is_demanded() and platform == jax.default_backend():

@@ -107,7 +107,7 @@ def map_in_chunks(
     return lax.platform_dependent(**others, default=on("gpu")) if others else on("gpu")()
 
 
-def per_device(function: Callable[[Any, Any], Any], shared: Any, examples: Any) -> Any:
+def _per_device(function: Callable[[Any, Any], Any], shared: Any, examples: Any) -> Any:
     """Apply `function(shared, examples)`, to each device's share if the batch is sharded."""
     sharding = jax.typeof(jax.tree.leaves(examples)[0]).sharding
     if not sharding.spec or sharding.spec[0] is None:
@@ -122,7 +122,7 @@ def map_chunks(
 ) -> Any:
     """Apply `function(shared, chunk)` to at most `size` examples at a time; join the results."""
     # A loop over a sharded axis would gather it; let each device loop over its own share.
-    return per_device(functools.partial(_loop, function, size), shared, examples)
+    return _per_device(functools.partial(_loop, function, size), shared, examples)
 
 
 def _loop(function: Callable[[Any, Any], Any], size: Any, shared: Any, examples: Any) -> Any:

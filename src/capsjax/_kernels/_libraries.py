@@ -5,6 +5,7 @@ import functools
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -27,7 +28,9 @@ def _probe(library: Library) -> None:
     spec = Spec(library, Options(is_em=False), None)
     shapes = [(1, 1, 4, 4), (1, 1, 16), (0, 16), (1, 1, 1, 4, 4), (1, 1, 1), (1, 1, 1), (1, 1)]
     values = [1, 0, 0, 0.25, 1, 0, 1]
-    arrays = (np.full((1, *shape), x, np.float32) for shape, x in zip(shapes, values, strict=True))
+    arrays: Any = (
+        np.full((1, *shape), x, np.float32) for shape, x in zip(shapes, values, strict=True)
+    )
     operands = jax.device_put(Operands(*arrays), jax.local_devices(backend=library.platform)[0])
     poses = jax.jit(lambda x: forward(spec, x, keep=False)[0])(operands)
     if not np.allclose(poses, 4 / 17):
@@ -52,8 +55,9 @@ def load_named(name: str) -> Library | str:
 
 
 def load_library(platform: str) -> Library | str:
-    """The best library for `"cpu"` or `"gpu"`, or why there is none."""
-    for name in WIDTHS if platform == "cpu" else ["cuda"]:
+    """The best library for a platform, or why there is none."""
+    found: Library | str = f"there is none for a {platform.upper()}"
+    for name in {"cpu": list(WIDTHS), "gpu": ["cuda"]}.get(platform, []):
         if isinstance(found := load_named(name), Library):
             break
     return found

@@ -7,10 +7,13 @@ from typing import Annotated, Any, Literal
 import jax
 import tyro
 
+import capsjax
 from capsjax import training
 from capsjax._checks import check_count
-from capsjax._kernels import chunking
+from capsjax._kernels import Implementation
 from capsjax.cli import _report as report
+from capsjax.cli._cache import stop_caching
+from capsjax.training._devices import is_first_host
 from capsjax.training._settings import read_config_file
 
 RunFolder = Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="RUN")]
@@ -40,6 +43,7 @@ def train(
     coordinator: str | None = None,
     num_processes: int | None = None,
     process_id: int | None = None,
+    implementation: Implementation | None = None,
 ) -> None:
     """Train a network, or resume the run in --out.
 
@@ -55,6 +59,7 @@ def train(
         coordinator: HOST:PORT of the first host, to train over several without detection.
         num_processes: With --coordinator, the number of processes.
         process_id: With --coordinator, the number of this one, from 0.
+        implementation: auto, the default, takes the native kernel where it applies.
     """
     options: dict[str, Any] = {} if config is None else read_config_file(config)
     flags = dataclasses.asdict(settings) | {"data": data, "data_dir": data_dir, "out": out}
@@ -75,11 +80,16 @@ def train(
     cluster = (coordinator, num_processes, process_id)
     if any(value is not None for value in cluster) and None in cluster and not distributed:
         raise ValueError("--coordinator, --num-processes and --process-id go together.")
-    if distributed or coordinator is not None:
-        jax.distributed.initialize(*cluster)
-    with chunking(memory_budget and memory_budget << 20):
-        run = training.train(**options)
-    if jax.process_index() == 0:
+    stored = options.pop("implementation", "auto")
+    with capsjax.implementation(implementation or stored):
+        if distributed or coordinator is not None:
+            jax.distributed.initialize(
+                *cluster, cluster_detection_method=None if distributed else "deactivate"
+            )
+            stop_caching()
+        with capsjax.chunking(memory_budget and memory_budget << 20):
+            run = training.train(**options)
+    if is_first_host():
         report.result(run)
 
 
@@ -91,6 +101,7 @@ def evaluate(
     checkpoint: Checkpoint = "best",
     multi_crop: bool = False,
     format: Literal["table", "json"] = "table",
+    implementation: Implementation = "auto",
 ) -> None:
     """Measure a run's accuracy, per class and as a confusion matrix.
 
@@ -102,9 +113,13 @@ def evaluate(
         checkpoint: The best by validation, or the latest.
         multi_crop: Average 13 crops, for a run that was trained on crops.
         format: How to print the results.
+        implementation: auto takes the native kernel where it applies; native demands it.
     """
     opened = training.load_run(run, checkpoint=checkpoint)
-    found = training.evaluate(opened, data, split=split, data_dir=data_dir, multi_crop=multi_crop)
+    with capsjax.implementation(implementation):
+        found = training.evaluate(
+            opened, data, split=split, data_dir=data_dir, multi_crop=multi_crop
+        )
     report.evaluation(found, format)
     if opened._is_pretrained and data is None and data_dir is None and format == "table":
         report.line("These are the bundled digits. --data mnist measures on all of MNIST.")
@@ -115,6 +130,7 @@ def predict(
     files: Annotated[list[Path], tyro.conf.Positional, tyro.conf.arg(metavar="FILE...")],
     checkpoint: Checkpoint = "best",
     format: Literal["table", "json", "csv"] = "table",
+    implementation: Implementation = "auto",
 ) -> None:
     """Classify image files.
 
@@ -123,10 +139,11 @@ def predict(
         files: Image files, or folders to search for them.
         checkpoint: The best by validation, or the latest.
         format: How to print the results.
+        implementation: auto takes the native kernel where it applies; native demands it.
     """
-    report.predictions(
-        training.predict(training.load_run(run, checkpoint=checkpoint), files), format
-    )
+    with capsjax.implementation(implementation):
+        found = training.predict(training.load_run(run, checkpoint=checkpoint), files)
+    report.predictions(found, format)
 
 
 def inspect(
@@ -135,6 +152,7 @@ def inspect(
     out: Path | None = None,
     data_dir: Path | None = None,
     checkpoint: Checkpoint = "best",
+    implementation: Implementation = "auto",
 ) -> None:
     """List a network's layers, and draw its reconstructions and routing.
 
@@ -144,9 +162,12 @@ def inspect(
         out: The folder for the pictures; by default RUN/inspect.
         data_dir: A folder with a named set's files.
         checkpoint: The best by validation, or the latest.
+        implementation: auto takes the native kernel where it applies; native demands it.
     """
     opened = training.load_run(run, checkpoint=checkpoint)
-    report.inspection(training.inspect(opened, images or None, out=out, data_dir=data_dir))
+    with capsjax.implementation(implementation):
+        found = training.inspect(opened, images or None, out=out, data_dir=data_dir)
+    report.inspection(found)
 
 
 def export(run: RunFolder, out: Path | None = None, checkpoint: Checkpoint = "best") -> None:

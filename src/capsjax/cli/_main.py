@@ -45,12 +45,11 @@ def _dispatch(args: Sequence[str]) -> None:
     import tyro
 
     from capsjax.cli import _commands as commands
-    from capsjax.data._builtin import cache_folder
+    from capsjax.cli._cache import start_caching
 
     warnings.filterwarnings("ignore", module="PIL")  # An unusable image gets an error of its own.
     logging.getLogger("absl").setLevel(logging.ERROR)
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+    start_caching()
     tyro.extras.subcommand_cli_from_dict(
         {f.__name__: f for f in commands.ALL},
         prog="capsjax",

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from capsjax.data._labels import Label, encode, sort_names
-from capsjax.data._pixels import Reader, Survey, choose_preprocessing, survey
+from capsjax.data._pixels import Reader, Survey, choose_preprocessing, likely_size, survey
 from capsjax.data._preprocessing import Preprocessing
 
 _SPLIT_NAMES = {
@@ -98,7 +98,8 @@ def assemble(found: Found, size: Sequence[int] | None) -> Dataset:
     if len(names) < 2:
         raise ValueError(f"Training needs at least two classes, but the data has {list(names)}.")
 
-    labels, surveys = _encode_all(found, names), _survey_all(found)
+    labels = _encode_all(found, names)
+    surveys = _survey_all(found, size or likely_size(found.splits["train"].images))
     preprocessing = found.preprocessing or choose_preprocessing(surveys.values(), size)
     if found.preprocessing and size and tuple(size) != preprocessing.size:
         height, width = size
@@ -116,7 +117,7 @@ def whole_splits(
     found: Found, names: Sequence[str], like: Preprocessing
 ) -> tuple[dict[str, Split], str]:
     """A source's own splits in a trained model's terms, and their fingerprint."""
-    return _splits(found, names, _encode_all(found, names), _survey_all(found), like)
+    return _splits(found, names, _encode_all(found, names), _survey_all(found, like.size), like)
 
 
 def with_held_out(splits: Mapping[str, Split]) -> dict[str, Split]:
@@ -128,8 +129,8 @@ def with_held_out(splits: Mapping[str, Split]) -> dict[str, Split]:
     return splits
 
 
-def _survey_all(found: Found) -> dict[str, Survey]:
-    return {name: survey(x.images, f"The {name} images") for name, x in found.splits.items()}
+def _survey_all(found: Found, size: Sequence[int] | None) -> dict[str, Survey]:
+    return {name: survey(x.images, f"The {name} images", size) for name, x in found.splits.items()}
 
 
 def _encode_all(found: Found, names: Sequence[str]) -> dict[str, np.ndarray]:
@@ -155,9 +156,7 @@ def _splits(
     splits = {}
     for name, examples in sorted(found.splits.items()):
         digest.update(f"{name}{surveys[name].checksum}".encode() + labels[name].tobytes())
-        splits[name] = Split(
-            labels[name], Reader(examples.images, surveys[name].white, preprocessing)
-        )
+        splits[name] = Split(labels[name], Reader(examples.images, surveys[name], preprocessing))
     return splits, digest.hexdigest()
 
 

@@ -17,6 +17,7 @@ from capsjax.data._preprocessing import Preprocessing, conform, is_grey
 _CACHE_BYTES = 1 << 30
 _BLOCK_BYTES = 1 << 24
 _MAX_REPORTED = 10
+_SAMPLE = 32
 _KEPT_SIDE, _REDUCED_SIDE, _SHORTEST_SIDE = 64, 48, 20
 
 
@@ -54,6 +55,8 @@ class Survey:
     channels: set[int] = dataclasses.field(default_factory=set)
     highest: float = 0.0
     checksum: int = 0
+    # Files, by index, at the size that they were expected to be wanted in.
+    resized: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @property
     def white(self) -> float:
@@ -61,8 +64,11 @@ class Survey:
         return 1.0 if self.highest <= 1.001 else 255.0 if self.highest <= 255.5 else 65535.0
 
 
-def survey(images: Any, name: str) -> Survey:
-    """Read every image, and raise one error that names those that cannot be used."""
+def survey(images: Any, name: str, size: Sequence[int] | None = None) -> Survey:
+    """Read every image, and raise one error that names those that cannot be used.
+
+    Files are also kept at `size`, so that they need not be decoded again.
+    """
     found, problems = Survey(), []
     for start, block in _blocks(images, name):
         problem = str(block) if isinstance(block, ValueError) else _add(found, block, start, name)
@@ -72,11 +78,29 @@ def survey(images: Any, name: str) -> Survey:
                 break
         elif isinstance(images, ImageFiles):  # Not the pixels, which depend on the decoder.
             found.checksum = zlib.crc32(images.paths[start].read_bytes(), found.checksum)
+            if size is not None and len(found.resized) * 12 * size[0] * size[1] < _CACHE_BYTES:
+                found.resized[start] = _resized(block, size)
         else:
             found.checksum = zlib.crc32(np.ascontiguousarray(block).data, found.checksum)
     if problems:
         raise ValueError("\n".join(problems))
     return found
+
+
+def _resized(block: Any, size: Sequence[int]) -> np.ndarray:
+    channels = 1 if is_grey(block) else 3
+    return conform(block, Preprocessing(size=(size[0], size[1]), channels=channels)).copy()
+
+
+def likely_size(images: Any) -> Sequence[int] | None:
+    """The size that `choose_preprocessing` picks from a few of some files."""
+    if not isinstance(images, ImageFiles):
+        return None
+    try:
+        some = survey(ImageFiles(images.paths[:: len(images) // _SAMPLE + 1]), "")
+    except ValueError:
+        return None  # The survey of all of them will say so.
+    return choose_preprocessing([some], None).size
 
 
 def _blocks(images: Any, name: str) -> Iterator[tuple[int, np.ndarray | ValueError]]:
@@ -145,9 +169,14 @@ def choose_preprocessing(surveys: Iterable[Survey], size: Sequence[int] | None) 
 class Reader:
     """Maps indices to preprocessed float32 images between 0 and 1."""
 
-    def __init__(self, images: Any, white: float, preprocessing: Preprocessing) -> None:
-        self._images, self._white, self._preprocessing = images, np.float32(white), preprocessing
-        self._cache: dict[int, np.ndarray] = {}
+    def __init__(self, images: Any, found: Survey, preprocessing: Preprocessing) -> None:
+        self._images, self._preprocessing = images, preprocessing
+        self._white = np.float32(found.white)
+        self._cache = {
+            index: self._conform(image)[0]
+            for index, image in found.resized.items()
+            if image.shape[1:3] == preprocessing.size and image.shape[3] <= preprocessing.channels
+        }
 
     def __call__(self, indices: np.ndarray) -> np.ndarray:
         images = self._images

@@ -44,6 +44,12 @@ class _Images:
 
 def read_tfds(spec: str, folder: Path | None) -> Found:
     """Read `NAME`, `smallnorb:azimuth` or `smallnorb:elevation`, preparing it if need be."""
+    if importlib.util.find_spec("array_record") is None:
+        raise ValueError(
+            f"tfds:{spec} is read with the package array_record, which is not installed and has "
+            "no build for some systems, such as Windows. Try `pip install array_record`, or save "
+            "the images in a folder or an .npz file."
+        )
     import tensorflow_datasets as tfds
 
     name, _, views = spec.rpartition(":")

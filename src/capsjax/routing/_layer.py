@@ -73,7 +73,8 @@ def _unflatten(parents: Parents, lead: Sequence[int], pairs: Sequence[int]) -> P
     couplings = parents.couplings
     if couplings is not None:
         couplings = couplings.swapaxes(-1, -2).reshape(*lead, *pairs)
-    return Parents(*jax.tree.map(lambda x: x.reshape(*lead, *x.shape[2:]), parents[:3]), couplings)
+    each = jax.tree.map(lambda x: x.reshape(*lead, *x.shape[2:]), parents._replace(couplings=None))
+    return each._replace(couplings=couplings)
 
 
 def check_kernel(kernel: Array) -> tuple[int, ...]:

@@ -91,26 +91,25 @@ def route(
     rule: Rule, geometry: Geometry, request: Request, weights: Weights, children: Children
 ) -> Parents:
     """The parents, `[E, N, J, ...]`. Those that were not requested are None."""
-    dtype = request.dtype
-    dtype = jnp.result_type(children.poses, weights.kernel, float) if dtype is None else dtype
-    request = request._replace(dtype=jax.dtypes.canonicalize_dtype(dtype))
-    wide = jnp.promote_types(request.dtype, jnp.float32)
+    natural = jnp.result_type(children.poses, weights.kernel, float)
+    dtype = natural if request.dtype is None else jax.dtypes.canonicalize_dtype(request.dtype)
+    request, wide = request._replace(dtype=dtype), jnp.promote_types(dtype, jnp.float32)
     poses, activations, mask = children
     if mask is not None:
         poses = jnp.where(mask[..., None, None], poses, 0)
         activations = jnp.where(mask, activations, 0)
-    poses, kernel = (x.astype(request.dtype).astype(wide) for x in (poses, weights.kernel))
+    poses, kernel = (x.astype(dtype).astype(wide) for x in (poses, weights.kernel))
     offsets = None if weights.offsets is None else weights.offsets.astype(wide)
     weights = Weights(kernel, weights.params, offsets)
     children = Children(poses, activations.astype(wide), mask)
 
     problem = _Problem(rule, geometry, request, Chunking.current())
-    pose = (poses.shape[-2], *kernel.shape[-2:])
+    pose = (poses.shape[-2], kernel.shape[-2], kernel.shape[-1])
     library = choose_library(rule, dtype, pose, geometry.sizes(poses.shape[2])[1], poses.shape)
     if library is None:
         return problem.by_equations(weights, children)
     assert isinstance(rule, Fusable)
-    options = rule.options._replace(bfloat16=request.dtype == jnp.bfloat16)
+    options = rule.options._replace(bfloat16=dtype == jnp.bfloat16)
     spec = kernels.Spec(library, options, geometry.windows, request.variances, request.couplings)
     parents = kernels.route_fused(spec, problem, _operands(rule, geometry, weights, children))
     return problem.requested(parents._replace(logits=parents.logits if options.is_em else None))
@@ -118,13 +117,14 @@ def route(
 
 def choose_library(
     rule: Rule, dtype: DTypeLike, pose: tuple[int, int, int], children: int, sizes: tuple[Any, ...]
-) -> Any:
+) -> kernels.Library | None:
     """The kernel's library for a layer whose input has these `sizes`, if it applies."""
-    if isinstance(rule, Unfused):
-        return kernels.decline(rule.reason)
     if any(map(jax.export.is_symbolic_dim, sizes)):
         return None  # This is an export.
-    return kernels.choose_library(jax.dtypes.canonicalize_dtype(dtype), pose, children)
+    if isinstance(rule, Unfused):
+        kernels.decline(rule.reason)
+        return None
+    return kernels.choose_library(dtype, pose, children)
 
 
 def _operands(rule: Fusable, geometry: Geometry, weights: Weights, children: Children) -> Operands:

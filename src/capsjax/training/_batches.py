@@ -1,4 +1,4 @@
-"""The batch of each step: a function of the seed and the step alone, read ahead of time."""
+"""The batch of each step: a function of the seed and the step alone, sent ahead of time."""
 
 import collections
 import functools
@@ -36,11 +36,11 @@ def batches(
     def read(step: int) -> Batch:
         indices = own_share(mesh, batch_indices(len(split), batch_size, seed, step))
         parts = split._read_parts and split._read_parts(indices)
-        return Batch(split.images(indices), split.labels[indices], parts)
+        return shard(mesh, Batch(split.images(indices), split.labels[indices], parts))
 
     with ThreadPoolExecutor(1) as pool:
         pending = collections.deque(pool.submit(read, step) for step in steps[:_READ_AHEAD])
         for step in steps:
             if step + _READ_AHEAD in steps:
                 pending.append(pool.submit(read, step + _READ_AHEAD))
-            yield shard(mesh, pending.popleft().result())
+            yield pending.popleft().result()

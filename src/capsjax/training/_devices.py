@@ -58,7 +58,11 @@ def same_programs_on_all_hosts() -> Iterator[None]:
 
 def is_first_host() -> bool:
     """Whether this process is the one that reads and writes the run folder."""
-    return jax.process_index() == 0
+    # The process that was started as number 0. On a TPU pod `jax.process_index` follows the
+    # chips' places instead, and JAX has no public name for this.
+    from jax._src.distributed import global_state
+
+    return global_state.process_id == 0 if global_state.client else jax.process_index() == 0
 
 
 def on_any_host(flag: int) -> int:
@@ -68,7 +72,9 @@ def on_any_host(flag: int) -> int:
 
 def from_first_host(tree: T) -> T:
     """The first host's arrays, on all; the others pass arrays of the same shapes."""
-    return tree if jax.process_count() == 1 else multihost_utils.broadcast_one_to_all(tree)
+    if jax.process_count() == 1:
+        return tree
+    return multihost_utils.broadcast_one_to_all(tree, is_source=is_first_host())
 
 
 def on_first_host(action: Callable[[], T]) -> T | None:

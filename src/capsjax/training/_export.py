@@ -1,7 +1,6 @@
 """A trained network as StableHLO, which runs without capsjax."""
 
 import dataclasses
-import functools
 import os
 from pathlib import Path
 
@@ -9,15 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from capsjax._kernels import chunking
 from capsjax.data._augment import crops, network_input
 from capsjax.training._folder import json_bytes, write_atomically
 from capsjax.training._run import RunLike, as_run
 
 FORMAT_VERSION = 1
 
-# What `jax.export` calls each platform, and what `chunking` does.
-_PLATFORMS = {"cpu": "cpu", "cuda": "gpu", "tpu": "tpu"}
+_PLATFORMS = ("cpu", "cuda", "tpu")
 
 
 def export(run: RunLike, out: str | os.PathLike[str] | None = None) -> Path:
@@ -43,18 +40,13 @@ def export(run: RunLike, out: str | os.PathLike[str] | None = None) -> Path:
     if path.is_dir() or ((path.exists() or sidecar.exists()) and not is_export):
         raise ValueError(f"{path} or its .json exists and is no export. Choose another file name.")
 
-    def on_platform(platform: str, images: Array) -> dict[str, Array]:
-        with chunking(platform=platform):
-            return run.model(images)._asdict()
-
     def classify(images: Array) -> dict[str, Array]:
         images = network_input(crops(images, run.preprocessing)[0], run.preprocessing)
-        branches = {k: functools.partial(on_platform, v) for k, v in _PLATFORMS.items()}
-        return jax.lax.platform_dependent(images, **branches)
+        return run.model(images)._asdict()
 
     shape = (*run.preprocessing.size, run.preprocessing.channels)
     images = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), *shape), jnp.float32)
-    exported = jax.export.export(jax.jit(classify), platforms=list(_PLATFORMS))(images)
+    exported = jax.export.export(jax.jit(classify), platforms=_PLATFORMS)(images)
     description = {
         "format": "capsjax_export",
         "format_version": FORMAT_VERSION,

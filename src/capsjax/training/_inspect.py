@@ -127,7 +127,7 @@ def _per_child(layer: Any, children: nn.Capsules, values: np.ndarray) -> np.ndar
     if not isinstance(layer, nn.ConvCapsules):
         return values
     count, *grid, types = children.activations.shape
-    cells = Windows.over(grid, layer.kernel_size, layer.strides, layer.padding)._cells().ravel()
+    cells = Windows.over(grid, layer.kernel_size, layer.strides, layer.padding).cells().ravel()
     sums = np.zeros((math.prod(grid) + 1, count, types, values.shape[-1]))
     np.add.at(sums, cells, values.reshape(count, len(cells), types, -1).swapaxes(0, 1))
     return sums[:-1].swapaxes(0, 1).reshape(count, *grid, types, -1)

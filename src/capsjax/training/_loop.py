@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import os
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from capsjax.training._batches import batches
 from capsjax.training._config import check_same_run, describe_run
 from capsjax.training._folder import RunFolder
 from capsjax.training._forward import class_activations
+from capsjax.training._hardware import describe_hardware
 from capsjax.training._memory import check_fits
 from capsjax.training._monitor import Monitor, check_tensorboard
 from capsjax.training._network import describe, with_arrays
@@ -28,10 +30,13 @@ from capsjax.training._run import Run, build_from, make_run, outline
 from capsjax.training._settings import Settings
 from capsjax.training._signals import Stopped, deferred_signals
 from capsjax.training._step import State, initial_state, is_correct, learning_rate, make_step
+from capsjax.training._writer import Writer
 
 # Steps that may be queued on the devices. The loop waits only for one this far back, which keeps
 # them busy and still lets it answer a signal promptly.
 _STEPS_IN_FLIGHT = 4
+# Drawing holds Python's interpreter, which the loop needs too, so it is done no more often.
+_SECONDS_BETWEEN_PLOTS = 30
 
 
 def train(
@@ -127,6 +132,8 @@ class _Trainer:
         self.settings: Any = Settings._from_mapping(self.config["settings"])
         self.template: Classifier
         self.template, self.like = outline(self.config)
+        self.rate_at = jax.jit(learning_rate(self.settings))
+        self.writer, self.plotted = Writer(), time.monotonic()
 
     def run(self, progress: bool, tensorboard: bool) -> None:
         """Take the steps that are left."""
@@ -142,24 +149,34 @@ class _Trainer:
         monitor = Monitor(
             start, settings.steps, settings.batch_size, show=progress and first, tensorboard=board
         )
-        in_flight: collections.deque[jax.Array] = collections.deque()
+        in_flight: collections.deque[tuple[int, jax.Array]] = collections.deque()
+        for line in describe_hardware(self.template, self.mesh):
+            monitor.say(line)
 
-        with monitor, deferred_signals() as signals, contextlib.closing(source):
+        def wait_for_steps(leaving: int) -> None:
+            while len(in_flight) > leaving:
+                step, loss = in_flight.popleft()
+                loss.block_until_ready()
+                monitor.finished(step)
+
+        with monitor, deferred_signals() as signals, contextlib.closing(source), self.writer:
             for step, batch in enumerate(source, start + 1):
                 state, loss = take_step(state, batch, seed)
-                in_flight.append(loss)
-                if len(in_flight) > _STEPS_IN_FLIGHT:
-                    in_flight.popleft().block_until_ready()
+                in_flight.append((step, loss))
+                wait_for_steps(0 if step == start + 1 else _STEPS_IN_FLIGHT)
                 monitor.advance(step)
                 validates = step % settings.checkpoint_every == 0 or step == settings.steps
                 if logs := validates or step % settings.log_every == 0:
+                    wait_for_steps(0)
                     state = self._log(state, step, validates, monitor)
                 # Hosts must stop at the same step, so they ask each other when they log.
                 asks = logs or jax.process_count() == 1
                 if asks and (number := devices.on_any_host(max(signals, default=0))):
                     if not validates:
                         self._save(state, step, None)
+                    devices.on_first_host(self.writer.wait)
                     raise Stopped(number, step)
+            devices.on_first_host(self.writer.wait)
 
     def finish(self) -> Run:
         """Test the best checkpoint, once, and return it."""
@@ -209,22 +226,27 @@ class _Trainer:
             "step": step,
             "loss": loss / steps,
             "accuracy": accuracy / steps,
-            "learning_rate": float(learning_rate(self.settings)(step - 1)),
+            "learning_rate": float(self.rate_at(step - 1)),
         }
         state = state._replace(totals=devices.replicate(self.mesh, np.zeros(3, np.float32)))
         if validates:
             row["validation_accuracy"] = self._accuracy(state, self.dataset.validation)
-        devices.on_first_host(lambda: self.folder.append_metrics(row))
+        devices.on_first_host(lambda: self.writer.submit(self.folder.append_metrics, row))
         monitor.report(row)
         if validates:
             self._save(state, step, row["validation_accuracy"])
-            devices.on_first_host(self._plot)
+            devices.on_first_host(self._plot_if_due)
         return state
 
     def _save(self, state: State, step: int, validation_accuracy: float | None) -> None:
         on_host = jax.tree.map(np.array, state)
         self._check_finite(jax.tree.leaves(on_host), step)
-        devices.on_first_host(lambda: self.folder.checkpoints.save(on_host, validation_accuracy))
+
+        def save() -> None:
+            self.writer.wait()  # So that a slow disk cannot fill the memory with states.
+            self.writer.submit(self.folder.checkpoints.save, on_host, validation_accuracy)
+
+        devices.on_first_host(save)
 
     def _check_finite(self, values: list[Any], step: int) -> None:
         if not all(np.isfinite(x).all() for x in values):
@@ -244,6 +266,11 @@ class _Trainer:
             mesh=self.mesh,
         )
         return float(is_correct(activations, split.labels).mean())
+
+    def _plot_if_due(self) -> None:
+        if time.monotonic() > self.plotted + _SECONDS_BETWEEN_PLOTS:
+            self.plotted = time.monotonic()
+            self.writer.submit(self._plot)
 
     def _plot(self) -> None:
         plot_curves(self.folder.read_metrics(), self.folder.path / "curves.png")

@@ -11,6 +11,8 @@ from typing import Any, Self
 from rich import progress
 from rich.console import Console
 
+from capsjax._text import printable
+
 
 def check_tensorboard() -> None:
     """Require the optional logging library."""
@@ -52,15 +54,22 @@ class Monitor(contextlib.ExitStack):
             self.enter_context(self._bar)
         return self
 
+    def say(self, line: str) -> None:
+        """Show a line of text."""
+        self._console.print(printable(line), soft_wrap=True)
+
     def advance(self, step: int) -> None:
-        """Note that a step is under way. The first, which compiles, does not count for speed."""
+        """Note that a step is under way."""
+        self._bar.update(self._task, completed=step, description=f"{self._loss}  {self._pace}")
+
+    def finished(self, step: int) -> None:
+        """Note that a step has just ended. The rate counts from the end of the first."""
         now = time.perf_counter()
         self._first = self._first or (step, now)
         if step > self._first[0]:
             rate = (step - self._first[0]) / (now - self._first[1])
             left = datetime.timedelta(seconds=round((self._steps - step) / rate))
             self._pace = f"{rate * self._batch_size:,.0f} images/s  {left} left"
-        self._bar.update(self._task, completed=step, description=f"{self._loss}  {self._pace}")
 
     def report(self, row: Mapping[str, Any]) -> None:
         """Show a row of metrics."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from capsjax.data._images import ImageFiles, find_images
-from capsjax.data._pixels import Reader, as_image_stack, survey
+from capsjax.data._pixels import Reader, Survey, as_image_stack, survey
 from capsjax.training._evaluate import activations_for
 from capsjax.training._run import Run, RunLike, as_run
 
@@ -73,9 +73,8 @@ def read_inputs(run: Run, images: Any) -> tuple[Reader, Sequence[Path | None]]:
         raise ValueError("There are no images to classify.")
     elif all(isinstance(item, str | os.PathLike) for item in images):
         paths = [path for item in images for path in _files(Path(item).expanduser())]
-        return Reader(ImageFiles(paths), 1, run.preprocessing), paths
-    white = survey(images, "The images").white
-    return Reader(images, white, run.preprocessing), [None] * len(images)
+        return Reader(ImageFiles(paths), Survey(), run.preprocessing), paths
+    return Reader(images, survey(images, "The images"), run.preprocessing), [None] * len(images)
 
 
 def _files(path: Path) -> list[Path]:

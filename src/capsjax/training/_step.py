@@ -84,7 +84,7 @@ def _class_loss(capsules: Capsules, labels: Array, step: Array, settings: Any) -
         logits = jax.scipy.special.logit(activations.clip(1e-6, 1 - 1e-6))
     if labels.ndim == logits.ndim:
         return optax.sigmoid_binary_cross_entropy(logits, labels).sum(-1)
-    return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+    return optax.softmax_cross_entropy(logits, jax.nn.one_hot(labels, logits.shape[-1]))
 
 
 def _reconstruction_loss(decoder: Any, capsules: Capsules, batch: Batch) -> Array:

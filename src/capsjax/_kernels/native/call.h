@@ -47,22 +47,10 @@ class Call {
     const auto params = shape_of(3, 4, "params");
     const auto poses = shape_of(5, 6, "poses");
     groups = poses[0];
-    layer = {poses[1],
-             positive(cells[0]),
-             positive(cells[1]),
-             positive(poses[2]),
-             positive(poses[3]),
-             positive(kernel[2]),
-             positive(kernel[1]),
-             small(poses[4]),
-             small(poses[5]),
-             small(kernel[4]),
-             small(params[1]),
-             has(kIsEm),
-             has(kLeaky),
-             has(kRelativeCost),
-             has(kStopGradient),
-             has(kBfloat16),
+    layer = {poses[1],           positive(cells[0]),  positive(cells[1]),  positive(poses[2]),
+             positive(poses[3]), positive(kernel[2]), positive(kernel[1]), small(poses[4]),
+             small(poses[5]),    small(kernel[4]),    small(params[1]),    has(kIsEm),
+             has(kLeaky),        has(kRelativeCost),  has(kStopGradient),  has(kBfloat16),
              has(kAccumulates)};
     require(layer.children() % layer.own_weights == 0, "kernel");
     read_arrays();
@@ -164,8 +152,8 @@ class Call {
   std::vector<ffi::AnyBuffer> buffers_;
   size_t next_ = 0;
   Arrays arrays_{};
-  std::vector<std::pair<const float *Arrays::*, Index>> inputs_;
-  std::vector<std::pair<float *Arrays::*, Index>> outputs_;
+  std::vector<std::pair<const float * Arrays::*, Index>> inputs_;
+  std::vector<std::pair<float * Arrays::*, Index>> outputs_;
 };
 
 // Turn an exception into the error that XLA raises in Python.

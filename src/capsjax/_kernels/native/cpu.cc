@@ -106,12 +106,10 @@ ffi::Error route(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::Remain
 }  // namespace
 }  // namespace capsjax
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(capsjax_route, capsjax::route,
-                              xla::ffi::Ffi::Bind()
-                                  .Ctx<xla::ffi::ThreadPool>()
-                                  .RemainingArgs()
-                                  .RemainingRets()
-                                  .Attr<int64_t>("options"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    capsjax_route, capsjax::route,
+    xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>().RemainingArgs().RemainingRets().Attr<int64_t>(
+        "options"));
 
 // The floats in the widest vector that this processor can use. Ask the baseline's library.
 EXPORT int capsjax_widest() {

@@ -25,6 +25,7 @@ constexpr int kWidth = 8;
 constexpr int kWidth = 4;
 #endif
 constexpr int kBlock = kWidth;
+constexpr int kPart = kWidth == 16 ? 8 : 4;  // A quarter of the registers.
 
 using Lanes = float __attribute__((vector_size(4 * kWidth)));
 using Mask = int32_t __attribute__((vector_size(4 * kWidth)));
@@ -79,6 +80,15 @@ INLINE Lanes fma(Lanes x, Lanes y, Lanes z) {
 // The square root of a number that is in every lane.
 INLINE Lanes root(Lanes x) { return splat(__builtin_sqrtf(x[0])); }
 
+template <class... Floats>
+INLINE Lanes polynomial(Lanes x, float lowest, Floats... higher) {
+  if constexpr (sizeof...(higher) == 0) {
+    return splat(lowest);
+  } else {
+    return fma(polynomial(x, higher...), x, splat(lowest));
+  }
+}
+
 // For x below 88. It is 0 below -87.7, and good to about one unit in the last place.
 INLINE Lanes exp(Lanes x) {
   constexpr float kRounder = 0x1.8p23F + 127;  // Leaves n plus the exponent's bias in the low bits.
@@ -86,10 +96,9 @@ INLINE Lanes exp(Lanes x) {
   const Lanes biased = fma(x, splat(1.44269504F), splat(kRounder));
   const Lanes n = biased - kRounder;
   const Lanes r = fma(n, splat(2.12194440e-4F), fma(n, splat(-0.693359375F), x));
-  Lanes series = splat(1.38368e-3F);  // A Chebyshev fit of exp on [-ln 2 / 2, ln 2 / 2].
-  for (const float term : {8.37482e-3F, 4.166823e-2F, 0.16666420F, 0.49999992F, 1.0F, 1.0F}) {
-    series = fma(series, r, splat(term));
-  }
+  // A Chebyshev fit of exp between -ln 2 / 2 and ln 2 / 2.
+  const Lanes series =
+      polynomial(r, 1.0F, 1.0F, 0.49999992F, 0.16666420F, 4.166823e-2F, 8.37482e-3F, 1.38368e-3F);
   return series * (Lanes)((Bits)biased << 23);
 }
 
@@ -98,10 +107,7 @@ INLINE Lanes log(Lanes x) {
   const Mask n = (Mask)((Bits)x - 0x3f3504f3) >> 23;
   const auto m = (Lanes)((Bits)x - ((Bits)n << 23));
   const Lanes s = (m - 1) / (m + 1);
-  Lanes series = splat(2.0F / 9);
-  for (const float term : {2.0F / 7, 2.0F / 5, 2.0F / 3, 2.0F}) {
-    series = fma(series, s * s, splat(term));
-  }
+  const Lanes series = polynomial(s * s, 2.0F, 2.0F / 3, 2.0F / 5, 2.0F / 7, 2.0F / 9);
   const Lanes y = fma(__builtin_convertvector(n, Lanes), splat(0.693147181F), series * s);
   const Lanes special = x == 0 ? splat(-kInfinity) : x < 0 ? splat(__builtin_nanf("")) : x;
   return (x > 0) & (x < kInfinity) ? y : special;

@@ -19,11 +19,18 @@ struct Shape {
         padded_dim(static_cast<int>(divide_up(rows * columns, kBlock) * kBlock)) {}
 };
 
+// It runs backwards, so that it starts where the last pass over the tile ended, in the cache.
 template <int kP, int kQ, int kR>
 void make_votes(const Layer &layer, Index count, const Lanes *__restrict poses,
                 const Lanes *__restrict weights, Lanes *__restrict votes) {
   const Shape<kP, kQ, kR> s(layer);
+  poses += count * s.rows * s.inner;
+  weights += count * s.inner * s.columns;
+  votes += count * s.padded_dim;
   for (Index k = 0; k < count; ++k) {
+    poses -= s.rows * s.inner;
+    weights -= s.inner * s.columns;
+    votes -= s.padded_dim;
     if constexpr (kR != 0) {
       UNROLL for (int p = 0; p < kP; ++p) {
         Lanes row[kR];
@@ -47,9 +54,6 @@ void make_votes(const Layer &layer, Index count, const Lanes *__restrict poses,
       }
     }
     for (int h = s.rows * s.columns; h < s.padded_dim; ++h) votes[h] = Lanes{};
-    poses += s.rows * s.inner;
-    weights += s.inner * s.columns;
-    votes += s.padded_dim;
   }
 }
 

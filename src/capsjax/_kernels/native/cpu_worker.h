@@ -22,7 +22,7 @@ struct Plan {
   Index task_examples =
       std::max<Index>(1, std::min<Index>(layer.examples / 16, 8 / layer.positions));
   Index tasks = divide_up(layer.examples, task_examples);
-  Index block_rows = std::min<Index>(8, task_examples * layer.positions);
+  Index block_rows = task_examples;
   Windows windows{layer, arrays.cells};
   Products products{layer};
   Vectors weights{layer.parents * parent_weights};  // [parent][vector][entry]
@@ -42,8 +42,10 @@ class Worker {
         d_children_(is_backward ? layer_.pose_size() + 1 : 0,
                     plan.task_examples * layer_.capsules()),
         pairs_((is_backward ? layer_.backward_arrays() : 1) * most_parents_ * plan.vectors),
-        gradients_(is_backward ? divide_up(most_parents_ * layer_.iterations *
-                                               layer_.gradient_size(), kWidth) : 0),
+        gradients_(
+            is_backward
+                ? divide_up(most_parents_ * layer_.iterations * layer_.gradient_size(), kWidth)
+                : 0),
         spare_records_(Index{layer_.iterations} * layer_.record_size()),
         patches_(plan.block_rows * patch_size()),
         d_patches_(is_backward ? patches_.size() : 0),
@@ -113,11 +115,11 @@ class Worker {
     const Index own = row * layer_.parents + type;
     const Index in_batch = first_example_ * layer_.positions + row;
     const Index record = (in_batch * layer_.parents + type) * layer_.iterations;
-    float *records = arrays_.records ? arrays_.records + record * layer_.record_size()
-                                     : spare_records_.data();
+    float *records =
+        arrays_.records ? arrays_.records + record * layer_.record_size() : spare_records_.data();
     const Index gradient = pair_stride_ ? own * layer_.iterations * layer_.gradient_size() : 0;
     float *pairs = pairs_.floats() + own * plan_.vectors * kWidth;
-    return {layer_, arrays_, in_batch, type, records, gradients_.floats() + gradient,
+    return {layer_, arrays_,     in_batch, type, records, gradients_.floats() + gradient,
             pairs,  pair_stride_};
   }
 
@@ -169,6 +171,7 @@ class Worker {
     for (Index type = 0; type < layer_.parents; ++type) {
       const Lanes *weights = plan_.weights.get(type * plan_.parent_weights);
       for (Index slot = 0; slot < end - first; ++slot) {
+        const Parent parent = parent_at(first + slot, type);
         const Lanes *patch = patches_.get(slot * patch_size());
         plan_.products.make_votes(layer_, plan_.vectors, patch, weights, votes);
         for (Index n = 0; n < plan_.offsets.size(); ++n) votes[n] += *plan_.offsets.get(n);
@@ -183,7 +186,7 @@ class Worker {
                   entries_.get(),
                   row_fields_.get(slot * plan_.vectors * kFields),
                   d_activations_.get(slot * plan_.vectors)};
-        visit(tile, parent_at(first + slot, type), slot);
+        visit(tile, parent, slot);
       }
     }
   }
@@ -214,7 +217,6 @@ class Worker {
 
   // Replace the tile's votes by their gradient.
   INLINE void to_vote_gradient(Tile &tile, const Parent &parent) const {
-    constexpr int kPart = kWidth == 16 ? 8 : 4;  // Entries that fit the registers twice over.
     const int stride = kDim ? kDim : layer_.padded_dim();
     const int last = layer_.last();
     for (int k = 0; k < tile.count(); ++k) {
@@ -251,8 +253,9 @@ class Worker {
   void sum_pull(int t) {
     std::fill_n(fields_[kPull], children_, 0.0F);
     for (Index row = 0; row < row_count_; ++row) {
-      reduce_parents(row, parent_at(row, 0).d_scores(t), kPull, 0,
-                     [](Lanes d, Index /*k*/) { return d; }, kAdd);
+      reduce_parents(
+          row, parent_at(row, 0).d_scores(t), kPull, 0, [](Lanes d, Index /*k*/) { return d; },
+          kAdd);
     }
   }
 
@@ -263,8 +266,9 @@ class Worker {
     std::fill_n(shift, children_, layer_.leaky ? 0 : -kInfinity);
     std::fill_n(total, children_, 0.0F);
     for (Index row = 0; row < row_count_; ++row) {
-      reduce_parents(row, parent_at(row, 0).scores(t), kShift, -kInfinity,
-                     [](Lanes score, Index /*k*/) { return score; }, kMax);
+      reduce_parents(
+          row, parent_at(row, 0).scores(t), kShift, -kInfinity,
+          [](Lanes score, Index /*k*/) { return score; }, kMax);
     }
     Lanes *fields = row_fields_.get();
     for (Index row = 0; row < row_count_; ++row) {
@@ -283,9 +287,8 @@ class Worker {
       store(total + child, is_real ? log(load(total + child) + leak) : splat(0));
     }
     if (arrays_.normalisers) {
-      each_normaliser(t, [&](float *kept, float *field) {
-        std::copy_n(field, layer_.capsules(), kept);
-      });
+      each_normaliser(
+          t, [&](float *kept, float *field) { std::copy_n(field, layer_.capsules(), kept); });
     }
   }
 
@@ -294,9 +297,8 @@ class Worker {
       std::copy_n(arrays_.log_first + first_child(), children_, fields_[kShift]);
       return;
     }
-    each_normaliser(t, [&](float *kept, float *field) {
-      std::copy_n(kept, layer_.capsules(), field);
-    });
+    each_normaliser(
+        t, [&](float *kept, float *field) { std::copy_n(kept, layer_.capsules(), field); });
   }
 
   template <class Visit>

@@ -62,7 +62,9 @@ std::pair<Work, Index> lay_out(const Layer &layer, const Arrays &arrays, bool is
 template <class Rule, bool kIsBackward>
 void launch_step(const Layer &layer, const Arrays &arrays, const Work &work, int t,
                  cudaStream_t stream) {
-  const auto threads = [&](int count) { return divide_up(layer.children(), count * kWarp) * kWarp; };
+  const auto threads = [&](int count) {
+    return divide_up(layer.children(), count * kWarp) * kWarp;
+  };
   auto kernel = route_step<Rule, kMostPerThread, kIsBackward>;
   int count = kMostPerThread;
   if (threads(3) == threads(5)) {
@@ -89,7 +91,8 @@ void launch(const Layer &layer, const Arrays &arrays, const Work &work, bool is_
     return;
   }
   for (int t = layer.last(); t >= layer.first() && layer.examples > 0; --t) {
-    if (t < layer.last()) sum_pull<<<child_blocks, sharers, 0, stream>>>(layer, arrays, work, t + 1);
+    if (t < layer.last())
+      sum_pull<<<child_blocks, sharers, 0, stream>>>(layer, arrays, work, t + 1);
     launch_step<Rule, true>(layer, arrays, work, t, stream);
   }
   const dim3 squares(divide_up(layer.children(), kSide), divide_up(layer.parents, kSide),
@@ -108,8 +111,9 @@ ffi::Error route(cudaStream_t stream, ffi::RemainingArgs arguments, ffi::Remaini
     Call::require(layer.pose_rows == 4 && layer.in_columns == 4 && layer.out_columns == 4,
                   "poses other than 4x4 on a GPU");
     Call::require(layer.children() <= kMostPerThread * kMostThreads, "so many children on a GPU");
-    Call::require(std::max(layer.rows() * layer.parents, layer.examples * layer.capsules()) <
-                      Index{1} << 28, "so large a batch on a GPU");
+    Call::require(
+        std::max(layer.rows() * layer.parents, layer.examples * layer.capsules()) < Index{1} << 28,
+        "so large a batch on a GPU");
     for (Index group = 0; group < call.groups; ++group) {
       const Arrays arrays = call.arrays(group);
       const auto [work, size] = lay_out(layer, arrays, call.is_backward, call.scratch);
@@ -136,7 +140,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(capsjax_route, capsjax::route,
 // The floats of scratch that a call needs, for the sizes that open `Layer`.
 EXPORT int64_t capsjax_scratch_size(const int64_t *sizes, int iterations, bool is_em,
                                     bool is_backward) {
-  const capsjax::Layer layer{sizes[0], sizes[1], sizes[2], sizes[3],   sizes[4], sizes[5], 1,
-                             4,        4,        4,        iterations, is_em};
+  const capsjax::Layer layer{sizes[0], sizes[1], sizes[2], sizes[3], sizes[4],   sizes[5],
+                             1,        4,        4,        4,        iterations, is_em};
   return capsjax::lay_out(layer, {}, is_backward, nullptr).second;
 }

@@ -9,6 +9,7 @@ namespace capsjax {
 
 using Lanes = float;
 constexpr int kBlock = 16;  // Each half of a warp holds a copy of the same block of entries.
+constexpr int kPart = 8;
 constexpr int kWarp = 32;
 constexpr unsigned kWholeWarp = 0xffffffff;
 

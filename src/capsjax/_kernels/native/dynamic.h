@@ -24,7 +24,7 @@ struct Dynamic {
     Lanes *totals = tile.entries();
     Lanes squares = splat(0);
     for (int b = 0; b < tile.blocks(); ++b) {
-      const Lanes sum = weighted_sum(tile, tile.row(kCouplings), b);
+      const Lanes sum = weighted_sum(tile, b, tile.row(kCouplings));
       totals[b] = fma(sum, splat(parent.scale()), tile.read(parent.params(t), b));
       squares = fma(totals[b], totals[b], squares);
       tile.write(parent.record(t), b, totals[b]);
@@ -61,7 +61,7 @@ struct Dynamic {
     for (int b = 0; b < tile.blocks(); ++b) {
       d_poses[b] = t == layer.last()
                        ? tile.read(parent.arrays.out_poses + parent.index() * layer.dim(), b)
-                       : weighted_sum(tile, tile.row(kDScores), b);
+                       : weighted_sum(tile, b, tile.row(kDScores));
       const Lanes total = tile.read(record, b);
       squares = fma(total, total, squares);
       along = fma(total, d_poses[b], along);

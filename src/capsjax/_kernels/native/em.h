@@ -70,15 +70,12 @@ struct Em {
 
     Lanes log_variances = splat(0);
     for (int b = 0; b < tile.blocks(); ++b) {
-      const Lanes mean = weighted_sum(tile, weights, b) * to_shares;
-      const Spread centre(mean);
-      const Lanes spread = sum_children(tile, [&](int k) {
-        return [&centre, w = weights[k], v = tile.votes(k, b)](int h, Lanes sum) {
-          const Lanes gap = v[h] - centre[h];
-          v[h] = gap * gap;  // The E-step needs only these.
-          return fma(w, v[h], sum);
-        };
-      });
+      const Lanes mean = weighted_sum(tile, b, weights) * to_shares;
+      const Lanes spread =
+          sum_over_children(tile, b, weights, mean, [](Lanes w, Lanes &v, Lanes mu, Lanes sum) {
+            v = (v - mu) * (v - mu);  // The E-step needs only these.
+            return fma(w, v, sum);
+          });
       const Lanes variance =
           tile.is_entry(b) ? fma(spread, to_shares, splat(params[kFloor])) : splat(1);
       log_variances += log(variance);
@@ -118,12 +115,11 @@ struct Em {
   template <class Tile>
   static DEVICE void replay(Tile &tile, const Parent &parent, int t) {
     for (int b = 0; b < tile.blocks(); ++b) {
-      const Spread centre(tile.read(parent.record(t), b));
-      const Spread precision(0.5F / variance_of(tile, parent, t, b));
-      sum_over_entries(tile, b, [&](int h, Lanes v, Lanes sum) {
-        const Lanes gap = v - centre[h];
-        return fma(precision[h], gap * gap, sum);
-      });
+      const Lanes mean = tile.read(parent.record(t), b);
+      sum_over_entries(tile, b, mean, 0.5F / variance_of(tile, parent, t, b),
+                       [](Lanes v, Lanes mu, Lanes scale, Lanes sum) {
+                         return fma(scale, (v - mu) * (v - mu), sum);
+                       });
     }
     save_densities(tile, parent, t, splat(numbers(parent, t)[kPeak]));
   }
@@ -166,7 +162,6 @@ struct Em {
       const Lanes mean = tile.read(parent.record(t), b);
       const Lanes variance = variance_of(tile, parent, t, b);
       const Lanes precision = 1 / variance;
-      const Spread centre(mean);
       Lanes d_mean;
       Lanes d_variance = 0.5F * d_log_width * precision;
       // Either branch leaves the votes less their mean in the tile.
@@ -174,22 +169,19 @@ struct Em {
         const Index at = parent.index() * layer.dim();
         d_mean = tile.read(arrays.out_poses + at, b);
         if (arrays.out_variances) d_variance += tile.read(arrays.out_variances + at, b);
-        EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
-          Lanes *v = tile.votes(k, b);
-          UNROLL for (int h = 0; h < kBlock; ++h) v[h] -= centre[h];
-        }
+        sum_over_entries(tile, b, mean, mean, [](Lanes &v, Lanes mu, Lanes /*y*/, Lanes sum) {
+          v -= mu;
+          return sum;
+        });
       } else {
-        const Lanes first = sum_children(tile, [&](int k) {
-          return [&centre, d = d_scores[k], v = tile.votes(k, b)](int h, Lanes sum) {
-            v[h] -= centre[h];
-            return fma(d, v[h], sum);
-          };
-        });
-        const Lanes second = sum_children(tile, [&](int k) {
-          return [d = d_scores[k], g = tile.votes(k, b)](int h, Lanes sum) {
-            return fma(d * g[h], g[h], sum);
-          };
-        });
+        const Lanes first =
+            sum_over_children(tile, b, d_scores, mean, [](Lanes d, Lanes &v, Lanes mu, Lanes sum) {
+              v -= mu;
+              return fma(d, v, sum);
+            });
+        const Lanes second = sum_over_children(
+            tile, b, d_scores, mean,
+            [](Lanes d, Lanes gap, Lanes /*mu*/, Lanes sum) { return fma(d * gap, gap, sum); });
         d_mean = first * (factor * precision);
         d_variance = fma(second * precision, 0.5F * factor * precision, d_variance);
       }
@@ -197,12 +189,10 @@ struct Em {
       d_floor += d_variance;
       mean_d_share = fma(d_variance, variance - params[kFloor], mean_d_share);
 
-      const Spread linear(d_mean);
-      const Spread quadratic(d_variance);
-      sum_over_entries(tile, b, [&](int h, Lanes g, Lanes sum) {
-        return fma(g, fma(quadratic[h], g, linear[h]), sum);
+      sum_over_entries(tile, b, d_mean, d_variance, [](Lanes gap, Lanes x, Lanes y, Lanes sum) {
+        return fma(gap, fma(y, gap, x), sum);
       });
-      // `vote_gradient` is given what the last of these steps leaves in the tile, if it is kept.
+      // `add_vote_gradient` is given what the last of these steps leaves, if the tile is kept.
       const Lanes origin = Tile::kIsKept ? tile.read(parent.record(layer.first()), b) : splat(0);
       tile.put(gradient + kCentre * stride, b, mean - origin);
       tile.put(gradient + kDMean * stride, b, d_mean);

@@ -49,46 +49,64 @@ DEVICE void save_scores(Tile &tile, const Parent &parent, int t, Score score) {
   }
 }
 
-// The sum over the children of `term(k)(h, sum so far)`, for each entry h of a block.
+// The loops below take `kPart` entries at a time, so that their constants stay in registers.
+
+// For each entry of block b, add up `term(weight, vote, constant, sum so far)` over the children.
+// It may change the vote.
 template <class Tile, class Term>
-DEVICE Lanes sum_children(Tile &tile, Term term) {
+DEVICE Lanes sum_over_children(Tile &tile, int b, const Lanes *weights, Lanes constants,
+                               Term term) {
+  const Spread spread(constants);
   Lanes sums[kBlock] = {};
-  EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
-    const auto add = term(k);
-    UNROLL for (int h = 0; h < kBlock; ++h) sums[h] = add(h, sums[h]);
+  UNROLL for (int start = 0; start < kBlock; start += kPart) {
+    Lanes x[kPart];
+    UNROLL for (int h = 0; h < kPart; ++h) x[h] = spread[start + h];
+    EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
+      const Lanes weight = weights[k];
+      Lanes *votes = tile.votes(k, b) + start;
+      UNROLL for (int h = 0; h < kPart; ++h) {
+        sums[start + h] = term(weight, votes[h], x[h], sums[start + h]);
+      }
+    }
   }
   return tile.sum_each(sums);
 }
 
 // sum_i weights_i V_i, for block b.
 template <class Tile>
-DEVICE Lanes weighted_sum(Tile &tile, const Lanes *weights, int b) {
-  return sum_children(tile, [&](int k) {
-    return [w = weights[k], v = tile.votes(k, b)](int h, Lanes sum) { return fma(w, v[h], sum); };
-  });
+DEVICE Lanes weighted_sum(Tile &tile, int b, const Lanes *weights) {
+  Lanes sums[kBlock] = {};
+  EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
+    UNROLL for (int h = 0; h < kBlock; ++h) sums[h] = fma(weights[k], tile.votes(k, b)[h], sums[h]);
+  }
+  return tile.sum_each(sums);
 }
 
-// Add up `term(h, vote, sum so far)` over the entries of block b, into the row `kWork`.
+// For each child, add `term(vote, first, second, sum so far)` over the entries of block b to the
+// row `kWork`. It may change the vote.
 template <class Tile, class Term>
-DEVICE void sum_over_entries(Tile &tile, int b, Term term) {
+DEVICE void sum_over_entries(Tile &tile, int b, Lanes firsts, Lanes seconds, Term term) {
+  const Spread first(firsts);
+  const Spread second(seconds);
   Lanes *sums = tile.row(kWork);
-  EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
-    const Lanes *votes = tile.votes(k, b);
-    Lanes even = b == 0 ? splat(0) : sums[k];
-    Lanes odd = splat(0);
-    UNROLL for (int h = 0; h < kBlock; h += 2) {
-      even = term(h, votes[h], even);
-      odd = term(h + 1, votes[h + 1], odd);
+  UNROLL for (int start = 0; start < kBlock; start += kPart) {
+    Lanes x[kPart];
+    Lanes y[kPart];
+    UNROLL for (int h = 0; h < kPart; ++h) x[h] = first[start + h], y[h] = second[start + h];
+    EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
+      Lanes *votes = tile.votes(k, b) + start;
+      Lanes sum = b == 0 && start == 0 ? splat(0) : sums[k];
+      UNROLL for (int h = 0; h < kPart; ++h) sum = term(votes[h], x[h], y[h], sum);
+      sums[k] = sum;
     }
-    sums[k] = even + odd;
   }
 }
 
 // V_i . pose, for block b, added up in the row `kWork`.
 template <class Tile>
 DEVICE void dot_with(Tile &tile, int b, Lanes pose) {
-  const Spread x(pose);
-  sum_over_entries(tile, b, [&](int h, Lanes v, Lanes sum) { return fma(x[h], v, sum); });
+  sum_over_entries(tile, b, pose, pose,
+                   [](Lanes vote, Lanes x, Lanes /*y*/, Lanes sum) { return fma(x, vote, sum); });
 }
 
 template <class Rule, class Tile>

@@ -1,0 +1,44 @@
+"""Says what a run computes on."""
+
+import socket
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from capsjax import _kernels as kernels
+from capsjax.models._classifier import Classifier
+from capsjax.training._network import vote_kernel_names
+
+_NVIDIA_CARDS = Path("/proc/driver/nvidia/gpus")
+
+
+def describe_hardware(template: Classifier, mesh: Mesh) -> list[str]:
+    """Lines that name the devices and the implementation, and warn of cards that lie idle."""
+    device = mesh.devices.flat[0]
+    kind = "the CPU" if device.platform == "cpu" else device.device_kind
+    line = f"Training on {kind}" + (f" ({mesh.size} devices)" if mesh.size > 1 else "")
+    if vote_kernel_names(template):
+        line += f", implementation {_implementation(template, device.platform)}"
+    lines = [f"{line}."]
+    if jax.process_count() > 1:
+        lines.append(f"Of the {jax.process_count()} hosts, {socket.gethostname()} keeps the run.")
+    cards = len(list(_NVIDIA_CARDS.glob("*")))
+    if cards and device.platform == "cpu" and jax.config.values["jax_platforms"] != "cpu":
+        lines.append(
+            "This machine has an NVIDIA card that JAX is not using. Install capsjax with its "
+            "extra [cuda], or [cuda12] for a V100, a P100 or a driver older than 580."
+        )
+    return lines
+
+
+def _implementation(template: Classifier, platform: str) -> str:
+    if kernels.is_declined() or isinstance(library := kernels.load_library(platform), str):
+        return "jax"
+    try:
+        with kernels.implementation("native"):
+            jax.eval_shape(lambda model: model(jnp.zeros((1, *model.input_shape))), template)
+    except kernels.NoKernelError as error:
+        return f"jax where the kernel does not apply ({error.reason})"
+    return f"native ({library.name})"
