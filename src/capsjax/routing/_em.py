@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from capsjax._checks import check_count, check_shape
-from capsjax._kernels import Options, Parents
+from capsjax._kernels import Options, Parents, total
 from capsjax.routing._iterate import iterate
 from capsjax.routing._layer import check_kernel, route_windows
 from capsjax.routing._plain import check_votes, route_given
@@ -50,7 +50,7 @@ def _m_step(
     shares, mass = votes.shares(log_couplings)  # r_ij = R_ij a_i,  m_j = sum_i r_ij
     means, variances = votes.moments(shares)
     variances += floor
-    log_width = jnp.log(variances).sum(-1) / 2
+    log_width = total(jnp.log(variances)) / 2
     cost = (means.shape[-1] * beta_u + log_width) * mass  # summed over the pose's entries
     return _Gaussians(means, variances, log_width, logits=lam * (beta_a - cost))
 

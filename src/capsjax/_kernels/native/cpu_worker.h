@@ -51,7 +51,7 @@ class Worker {
         d_patches_(is_backward ? patches_.size() : 0),
         row_fields_(plan.block_rows * plan.vectors * kFields),
         d_activations_(plan.block_rows * plan.vectors),
-        votes_(plan.tile_size),
+        votes_(plan.block_rows * plan.tile_size),
         rows_(kRows * plan.vectors),
         entries_(divide_up(layer_.dim(), kBlock)),
         d_weights_(is_backward ? plan.weights.size() : 0),
@@ -62,9 +62,10 @@ class Worker {
     for (int t = 0; t < layer_.iterations; ++t) {
       if (t > 0) normalise(t);
       each_block([&](Index first, Index end) {
-        each_parent(first, end, [&](Tile &tile, const Parent &parent, Index /*slot*/) {
-          forward_step<Rule>(tile, parent, t);
-        });
+        for (Index type = 0; type < layer_.parents; ++type) {
+          each_tile(first, end, type,
+                    [&](Tile &tile, const Parent &parent) { forward_step<Rule>(tile, parent, t); });
+        }
       });
     }
   }
@@ -164,30 +165,43 @@ class Worker {
     plan_.windows.gather(row, fields_, kFields, fields);
   }
 
-  // Make the votes of each parent of a block's rows. `slot` is the row's place in the block.
+  // Call `visit(count, patch, weights, votes)` with the places of stretches of a parent's children.
+  // Several rows go vector by vector, so that each weight is fetched once for all of them.
   template <class Visit>
-  INLINE void each_parent(Index first, Index end, Visit visit) {
-    Lanes *votes = votes_.get();
-    for (Index type = 0; type < layer_.parents; ++type) {
-      const Lanes *weights = plan_.weights.get(type * plan_.parent_weights);
-      for (Index slot = 0; slot < end - first; ++slot) {
-        const Parent parent = parent_at(first + slot, type);
-        const Lanes *patch = patches_.get(slot * patch_size());
-        plan_.products.make_votes(layer_, plan_.vectors, patch, weights, votes);
-        for (Index n = 0; n < plan_.offsets.size(); ++n) votes[n] += *plan_.offsets.get(n);
-        for (Index n = 0; layer_.bfloat16 && n < votes_.size(); ++n) {
-          votes[n] = to_bfloat16(votes[n]);
-        }
-        Tile tile{static_cast<int>(plan_.vectors),
-                  layer_.dim(),
-                  layer_.children(),
-                  votes,
-                  rows_.get(),
-                  entries_.get(),
-                  row_fields_.get(slot * plan_.vectors * kFields),
-                  d_activations_.get(slot * plan_.vectors)};
-        visit(tile, parent, slot);
+  INLINE void each_stretch(Index rows, Index type, Visit visit) const {
+    const Index count = rows > 1 ? 1 : plan_.vectors;
+    const Index dim = plan_.tile_size / plan_.vectors;
+    for (Index k = 0; k < plan_.vectors; k += count) {
+      const Index weights = type * plan_.parent_weights + k * layer_.weight_size();
+      for (Index slot = 0; slot < rows; ++slot) {
+        const Index vector = slot * plan_.vectors + k;
+        visit(count, vector * layer_.pose_size(), weights, votes_.get(vector * dim));
       }
+    }
+  }
+
+  // Make the votes for one parent type in each of a block's rows, and call `visit(tile, parent)`.
+  template <class Visit>
+  INLINE void each_tile(Index first, Index end, Index type, Visit visit) {
+    each_stretch(end - first, type, [&](Index count, Index patch, Index weights, Lanes *votes) {
+      plan_.products.make_votes(layer_, count, patches_.get(patch), plan_.weights.get(weights),
+                                votes);
+    });
+    for (Index slot = 0; slot < end - first; ++slot) {
+      Lanes *votes = votes_.get(slot * plan_.tile_size);
+      for (Index n = 0; n < plan_.offsets.size(); ++n) votes[n] += *plan_.offsets.get(n);
+      for (Index n = 0; layer_.bfloat16 && n < plan_.tile_size; ++n) {
+        votes[n] = to_bfloat16(votes[n]);
+      }
+      Tile tile{static_cast<int>(plan_.vectors),
+                layer_.dim(),
+                layer_.children(),
+                votes,
+                rows_.get(),
+                entries_.get(),
+                row_fields_.get(slot * plan_.vectors * kFields),
+                d_activations_.get(slot * plan_.vectors)};
+      visit(tile, parent_at(first + slot, type));
     }
   }
 
@@ -195,15 +209,17 @@ class Worker {
     const bool finishes = t == layer_.first();
     d_activations_.fill(0);
     if (finishes) d_patches_.fill(0);
-    each_parent(first, end, [&](Tile &tile, const Parent &parent, Index slot) {
-      backward_step<Rule>(tile, parent, t);
-      if (!finishes) return;
-      to_vote_gradient(tile, parent);
-      const Index weights = parent.type * plan_.parent_weights;
-      plan_.products.add_gradients(layer_, plan_.vectors, patches_.get(slot * patch_size()),
-                                   plan_.weights.get(weights), votes_.get(),
-                                   d_patches_.get(slot * patch_size()), d_weights_.get(weights));
-    });
+    for (Index type = 0; type < layer_.parents; ++type) {
+      each_tile(first, end, type, [&](Tile &tile, const Parent &parent) {
+        backward_step<Rule>(tile, parent, t);
+        if (finishes) to_vote_gradient(tile, parent);
+      });
+      if (!finishes) continue;
+      each_stretch(end - first, type, [&](Index count, Index patch, Index weights, Lanes *votes) {
+        plan_.products.add_gradients(layer_, count, patches_.get(patch), plan_.weights.get(weights),
+                                     votes, d_patches_.get(patch), d_weights_.get(weights));
+      });
+    }
     const int size = layer_.pose_size();
     for (Index slot = 0; slot < end - first; ++slot) {
       const Index row = first + slot;
@@ -321,9 +337,9 @@ class Worker {
   const Vectors pairs_, gradients_;
   mutable std::vector<float> spare_records_;  // For a forward pass that keeps none.
   // Per row of a block.
-  const Vectors patches_, d_patches_, row_fields_, d_activations_;
+  const Vectors patches_, d_patches_, row_fields_, d_activations_, votes_;
   // For one parent.
-  const Vectors votes_, rows_, entries_;
+  const Vectors rows_, entries_;
   const Vectors d_weights_;
   const Index pair_stride_;
   Index first_example_ = 0, examples_ = 0, row_count_ = 0, children_ = 0;
