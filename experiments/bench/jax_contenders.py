@@ -12,7 +12,9 @@ from flax import nnx
 import capsjax
 from capsjax import models, nn
 from experiments.bench import plain_jax
-from experiments.bench.workloads import MATRIX_SIZES, Work
+from experiments.bench.workloads import MATRIX_SIZES, OURS, Work
+
+_ADAM = optax.adam(1e-6)
 
 
 def _module(work: Work) -> Any:
@@ -24,7 +26,8 @@ def _module(work: Work) -> Any:
     if work.network == "capsnet":
         return models.CapsNet((28, 28, 1), 10, rngs=rngs)
     channels, types = MATRIX_SIZES[work.network]
-    return models.MatrixCapsNet((28, 28, 1), 10, channels=channels, types=types, rngs=rngs)
+    shape = (work.side, work.side, 1)
+    return models.MatrixCapsNet(shape, 10, channels=channels, types=types, rngs=rngs)
 
 
 def make_inputs(work: Work) -> tuple[dict[str, np.ndarray], tuple[np.ndarray, ...]]:
@@ -37,7 +40,7 @@ def make_inputs(work: Work) -> tuple[dict[str, np.ndarray], tuple[np.ndarray, ..
         params["poses"] = random.standard_normal((*shape, 4, 4), np.float32)
         params["activations"] = random.random(shape, np.float32)
         return params, ()
-    images = random.random((work.batch, 28, 28, 1), np.float32)
+    images = random.random((work.batch, work.side, work.side, 1), np.float32)
     return params, (images, np.eye(10, dtype=np.float32)[random.integers(10, size=work.batch)])
 
 
@@ -72,31 +75,41 @@ def _plain_function(work: Work) -> Callable[..., Any]:
     return lambda params, images, _: network(params, images)[1]
 
 
+def make_step(name: str, work: Work) -> Any:
+    """A contender's jitted `(state, batch) -> (results, new state)`."""
+    function = (_capsjax_function if name in OURS else _plain_function)(work)
+
+    @capsjax.implementation("jax" if name == OURS[1] else "auto")
+    @capsjax.chunking(work.budget)
+    def step(state: Any, batch: Any) -> tuple[Any, Any]:
+        params, moments = state
+        if work.mode == "inference":
+            return {"activations": function(params, *batch)}, ()
+        if work.network == "layer":
+            loss, grads = jax.value_and_grad(lambda p: sum((x**2).sum() for x in function(p)))(
+                params
+            )
+            return {"loss": loss, **grads}, ()
+        loss, grads = jax.value_and_grad(function)(params, *batch)
+        updates, moments = _ADAM.update(grads, moments)
+        return {"loss": loss}, (optax.apply_updates(params, updates), moments)
+
+    return jax.jit(step, donate_argnums=(0,) if work.trains else ())
+
+
+def first_state(work: Work, params: Any) -> Any:
+    """The parameters, and Adam's moments if the work has an update."""
+    return params, _ADAM.init(params) if work.trains else ()
+
+
 class JaxContender:
     """Compiles when it is made; `step` does the work once and waits for it."""
 
     def __init__(self, name: str, work: Work, params: Any, batch: Any) -> None:
-        function = (_capsjax_function if name == "capsjax" else _plain_function)(work)
-        optimizer = optax.adam(1e-6)
-
-        def step(state: Any, batch: Any) -> tuple[Any, Any]:
-            params, moments = state
-            if work.mode == "inference":
-                return {"activations": function(params, *batch)}, ()
-            if work.network == "layer":
-                loss, grads = jax.value_and_grad(lambda p: sum((x**2).sum() for x in function(p)))(
-                    params
-                )
-                return {"loss": loss, **grads}, ()
-            loss, grads = jax.value_and_grad(function)(params, *batch)
-            updates, moments = optimizer.update(grads, moments)
-            return {"loss": loss}, (optax.apply_updates(params, updates), moments)
-
-        self._trains = work.mode == "train" and work.network != "layer"
+        self._trains = work.trains
         params, self._batch = jax.tree.map(jnp.array, (params, batch))
-        self._state = (params, optimizer.init(params) if self._trains else ())
-        jitted = jax.jit(step, donate_argnums=(0,) if self._trains else ())
-        self._compiled = jitted.lower(self._state, self._batch).compile()
+        self._state = first_state(work, params)
+        self._compiled = make_step(name, work).lower(self._state, self._batch).compile()
 
     def step(self) -> None:
         """Do the work once."""

@@ -73,9 +73,10 @@ def _time() -> float:
 
 
 def _turn() -> float:
-    """One timing. After a quick step, a second one, since the rival has emptied the caches."""
-    seconds = _time()
-    return _time() if seconds < 1 else seconds
+    """One timing. A quick step is repeated, since the rival has emptied the caches."""
+    if (seconds := _time()) >= 1:
+        return seconds
+    return statistics.median(_time() for _ in range(20 if seconds < 0.02 else 1))
 
 
 def _memory() -> dict[str, int | None]:
@@ -91,16 +92,28 @@ def difference(values: Mapping[str, np.ndarray], reference: Mapping[str, np.ndar
 
 
 def take_turns(
-    entries: Mapping[str, tuple[str, Work]], platform: str, rounds: int, *, same: bool
+    entries: Mapping[str, tuple[str, Work]],
+    platform: str,
+    rounds: int,
+    *,
+    same: bool,
+    together: bool = False,
 ) -> dict[str, dict[str, Any]]:
-    """Time `{label: (contender, work)}` in turn; with `same`, first check that they agree."""
+    """Time `{label: (contender, work)}` in turn; with `same`, first check that they agree.
+
+    With `together` they all compile at once, which is quicker but inflates the times to compile.
+    """
     results: dict[str, dict[str, Any]] = {}
     with contextlib.ExitStack() as stack:
         processes = {label: stack.enter_context(new_process()) for label in entries}
-        inputs = reference = None
+        inputs, reference, starts = None, None, {}
         for label, (name, work) in entries.items():
             inputs = inputs if same and inputs else in_new_process(make_inputs, work)
-            first, values = processes[label].submit(_start, name, work, inputs, platform).result()
+            starts[label] = processes[label].submit(_start, name, work, inputs, platform)
+            if not together:
+                starts[label].result()
+        for label, start in starts.items():
+            first, values = start.result()
             results[label] = {"first_call_seconds": first, "seconds": []}
             if same:
                 reference = reference or values

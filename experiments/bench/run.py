@@ -2,21 +2,23 @@
 
 import dataclasses
 import datetime
+import functools
 import importlib.metadata
+import importlib.util
 import json
 import os
 import sys
 import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from experiments.bench.processes import in_new_process, take_turns
 from experiments.bench.tables import render
-from experiments.bench.workloads import COMPARED, Work, operations
+from experiments.bench.workloads import COMPARED, TORCH, Work, operations
 
-Part = Literal["compare", "rules", "scaling", "presets"]
+Part = Literal["compare", "rules", "scaling", "presets", "loop", "demo"]
 
-CONTENDERS = ("capsjax", "plain JAX", "PyTorch eager", "torch.compile")
 RULES = (
     "Uniform",
     "Dynamic",
@@ -37,17 +39,33 @@ def _probe(name: str, *args: Any) -> Any:
 
 
 def _torch_runs_on(platform: str) -> bool:
+    if importlib.util.find_spec("torch") is None:
+        return False
     import torch
 
     return platform == "cpu" or (platform == "gpu" and torch.cuda.is_available())
 
 
-def _compare(platform: str, rounds: int) -> dict[str, Any]:
-    names = CONTENDERS if in_new_process(_torch_runs_on, platform) else CONTENDERS[:2]
-    rows = {}
-    for work in COMPARED:
+def describe_machine() -> dict[str, Any]:
+    """Set the environment for measuring, and describe the hardware and the versions."""
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The contenders share the device.
+    os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
+    machine = in_new_process(_probe, "machine")
+    if importlib.util.find_spec("torch"):
+        machine["versions"]["torch"] = importlib.metadata.version("torch")
+    return machine
+
+
+def compare(
+    works: Mapping[Work, Sequence[str]], platform: str, rounds: int, together: bool = False
+) -> dict[str, Any]:
+    """Time each work's contenders, leaving PyTorch out where it cannot run."""
+    has_torch, rows = in_new_process(_torch_runs_on, platform), {}
+    for work, contenders in works.items():
         print(work.name, file=sys.stderr)
-        results = take_turns({name: (name, work) for name in names}, platform, rounds, same=True)
+        names = [name for name in contenders if has_torch or name not in TORCH]
+        entries = {name: (name, work) for name in names}
+        results = take_turns(entries, platform, rounds, same=True, together=together)
         print({k: round(x["median_seconds"], 3) for k, x in results.items()}, file=sys.stderr)
         rows[work.name] = {"operations": operations(work), "contenders": results}
     return rows
@@ -74,15 +92,27 @@ def _presets(platform: str, rounds: int) -> dict[str, Any]:
         batch = 64 if preset == "matrix" else None
         with tempfile.TemporaryDirectory() as cache:
             cold, warm = (
-                in_new_process(_probe, "short_run", preset, batch, cache) for _ in range(2)
+                in_new_process(_probe, "short_run", preset, batch, cache, "auto") for _ in range(2)
             )
         rows[preset] = cold | {"cached_compile_seconds": warm["compile_seconds"]}
+        if preset.startswith("matrix"):
+            slow = in_new_process(_probe, "short_run", preset, batch, None, "jax")
+            rows[preset]["jax_compile_seconds"] = slow["compile_seconds"]
     return rows
 
 
+def _loop(images: Path | None, platform: str, rounds: int) -> dict[str, Any]:
+    return in_new_process(_probe, "whole_loop", images)
+
+
+def _demo(platform: str, rounds: int) -> dict[str, Any]:
+    return {name: in_new_process(_probe, "demo", name) for name in ("auto", "jax")}
+
+
 def main(
-    parts: tuple[Part, ...] = ("compare", "rules", "scaling", "presets"),
+    parts: tuple[Part, ...] = get_args(Part),
     rounds: int = 9,
+    images: Path | None = None,
     out: Path = Path(__file__).parents[1] / "results",
 ) -> None:
     """Run the benchmark. Leave the machine otherwise idle.
@@ -90,12 +120,10 @@ def main(
     Args:
         parts: The tables to measure. The others keep an earlier run's figures from this hardware.
         rounds: The turns that each contender gets.
+        images: A folder of images to time the whole loop on; by default the digits, enlarged.
         out: The folder for bench-PLATFORM.json and bench-PLATFORM.md.
     """
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The contenders share the device.
-    os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
-    machine = in_new_process(_probe, "machine")
-    machine["versions"]["torch"] = importlib.metadata.version("torch")
+    machine = describe_machine()
     path = out / f"bench-{machine['platform']}.json"
     results = json.loads(path.read_text()) if path.exists() else {}
     if any(results.get(key) != machine[key] for key in ("hardware", "versions")):
@@ -103,7 +131,14 @@ def main(
     results = (results | machine if "compare" in parts else machine | results) | {
         "date": datetime.date.today().isoformat()
     }
-    measure = {"compare": _compare, "rules": _rules, "scaling": _scaling, "presets": _presets}
+    measure = {
+        "compare": functools.partial(compare, COMPARED),
+        "rules": _rules,
+        "scaling": _scaling,
+        "presets": _presets,
+        "loop": functools.partial(_loop, images),
+        "demo": _demo,
+    }
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache  # Compile times are from cold.

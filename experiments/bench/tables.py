@@ -19,7 +19,7 @@ _FIGURES = ("Median, ms", "Spread", "Compile, s", "Temporary, MB", "Peak, MB")
 
 def _figures(result: Mapping[str, Any]) -> list[str]:
     return [
-        f"{result['median_seconds'] * 1e3:,.1f}",
+        f"{result['median_seconds'] * 1e3:,.{1 if result['median_seconds'] > 0.01 else 2}f}",
         f"{result['spread']:.0%}",
         f"{result['compile_seconds']:.1f}",
         _megabytes(result["temporary_bytes"]),
@@ -61,17 +61,43 @@ def _rules(results: Mapping[str, Any]) -> str:
     return table(["Rule, in the EM layer's place", *_FIGURES], rows)
 
 
+def _sweep(results: Mapping[str, Any]) -> str:
+    rows = ([name, *_figures(x)] for name, x in results["sweep"].items())
+    return table(["Chunk budget of the JAX equations", *_FIGURES], rows)
+
+
 def _presets(results: Mapping[str, Any]) -> str:
     rows = (
         [
             f"`{name}`" + (", batch 64" if name == "matrix" else ""),
             f"{x['compile_seconds']:.1f}",
             f"{x['cached_compile_seconds']:.1f}",
+            f"{x['jax_compile_seconds']:.1f}" if "jax_compile_seconds" in x else "-",
             _megabytes(x["process_peak_bytes"]),
         ]
         for name, x in results["presets"].items()
     )
-    return table(["Preset", "Compile the step, s", "With the cache, s", "Whole process, MB"], rows)
+    header = ["Compile the step, s", "With the cache, s", "JAX equations, s", "Whole process, MB"]
+    return table(["Preset", *header], rows)
+
+
+def _loop(results: Mapping[str, Any]) -> str:
+    x = results["loop"]
+    rates = (x["loop_rate"], x["gradient_rate"])
+    row = [
+        f"48x48, from {x['images']}",
+        *(f"{y:,.1f}" for y in rates),
+        f"{rates[0] / rates[1]:.2f}",
+    ]
+    return table(["`matrix-small`", "Whole loop, images/s", "Bare gradient", "Share"], [row])
+
+
+def _demo(results: Mapping[str, Any]) -> str:
+    rows = (
+        [f"`--implementation {name}`", f"{x['seconds']:.0f}", f"{x['test_accuracy']:.2%}"]
+        for name, x in results["demo"].items()
+    )
+    return table(["`capsjax train`, the demo", "Command to result, s", "Test accuracy"], rows)
 
 
 def render(results: Mapping[str, Any]) -> str:
@@ -79,7 +105,9 @@ def render(results: Mapping[str, Any]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     heading = (
         f"Measured on {results['date']} on {results['hardware']}, which multiplies float32 "
-        f"matrices at {results['flops'] / 1e9:,.0f} GFLOP/s; {versions}.\n"
+        f"matrices at {results['flops'] / 1e9:,.0f} GFLOP/s; {versions}; "
+        f"native kernel: {results['kernel'] or 'none'}.\n"
     )
     parts = {"compare": _compare, "rules": _rules, "scaling": _scaling, "presets": _presets}
+    parts |= {"loop": _loop, "demo": _demo, "sweep": _sweep}
     return "\n".join([heading, *(make(results) for part, make in parts.items() if part in results)])

@@ -16,27 +16,43 @@ class Work:
     rule: str = "EMRouting"
     grid: tuple[int, int] = (7, 7)
     padding: str = "VALID"
+    budget: int | None = None  # For `capsjax.chunking`.
+    side: int = 28  # Of a network's images.
+
+    @property
+    def trains(self) -> bool:
+        """Whether the work ends with an update of the weights."""
+        return self.mode == "train" and self.network != "layer"
 
     @property
     def name(self) -> str:
         """The row's title."""
         if self.network == "layer":
-            return f"EM layer, forward and backward, batch {self.batch}"
+            rule = self.rule.removesuffix("Routing").replace("Dynamic", "Dynamic routing")
+            return f"{rule} layer, batch {self.batch}"
         mode = "training step" if self.mode == "train" else "inference"
-        return f"`{self.network}` {mode}, batch {self.batch}"
+        size = "" if self.side == 28 else f", {self.side}x{self.side}"
+        return f"`{self.network}` {mode}, batch {self.batch}{size}"
 
 
 # The channels and the capsule types.
 MATRIX_SIZES = {"matrix-small": (64, (8, 16, 16)), "matrix": (32, (32, 32, 32))}
 
-COMPARED = (
-    Work("layer", 32),
-    *(
-        Work(network, batch, mode)
-        for mode in ("train", "inference")
-        for network, batch in (("matrix-small", 32), ("matrix", 8), ("capsnet", 128))
-    ),
-)
+OURS = ("capsjax", "capsjax, JAX equations")
+TORCH = ("PyTorch eager", "torch.compile")
+EVERYONE = (*OURS, "plain JAX", *TORCH)
+
+# Each piece of work, and who does it.
+COMPARED = {
+    Work("layer", 32): EVERYONE,
+    Work("layer", 32, rule="DynamicRouting"): OURS,
+    Work("matrix-small", 32): EVERYONE,
+    Work("matrix-small", 32, side=48): OURS,
+    Work("matrix", 8): EVERYONE,
+    # Plain JAX would measure XLA's slow gradient of the 9x9 convolution, and not routing.
+    Work("capsnet", 128): (*OURS, *TORCH),
+    Work("matrix-small", 32, "inference"): EVERYONE,
+}
 
 
 def operations(work: Work) -> int:
@@ -46,15 +62,21 @@ def operations(work: Work) -> int:
     two per M-step and one per E-step, or one per sum and per agreement in dynamic routing.
     """
 
-    def em(positions: int, children: int, parents: int) -> int:
-        return positions * children * parents * 16 * (4 + 2 * ITERATIONS + ITERATIONS - 1)
+    sums = 3 * ITERATIONS - 1 if work.rule == "EMRouting" else 2 * ITERATIONS - 1
+
+    def routed(positions: int, children: int, parents: int) -> int:
+        return positions * children * parents * 16 * (4 + sums)
 
     if work.network == "layer":
-        count = em(math.prod(side - 2 for side in work.grid), 144, 16)
+        count = routed(math.prod(side - 2 for side in work.grid), 144, 16)
     elif work.network == "capsnet":
         count = 400 * 81 * 256 + 36 * 81 * 256 * 256 + 1152 * 160 * (8 + 2 * ITERATIONS - 1)
         count += (work.mode == "train") * (160 * 512 + 512 * 1024 + 1024 * 784)
     else:
         a, (b, c, d) = MATRIX_SIZES[work.network]
-        count = 144 * a * (25 + 17 * b) + em(25, 9 * b, c) + em(9, 9 * c, d) + em(1, 9 * d, 10)
+        primary = (work.side - 5) // 2 + 1
+        first = (primary - 3) // 2 + 1
+        last = (first - 2) ** 2
+        count = primary**2 * a * (25 + 17 * b) + routed(first**2, 9 * b, c)
+        count += routed(last, 9 * c, d) + routed(1, last * d, 10)
     return 2 * count * work.batch * (3 if work.mode == "train" else 1)

@@ -1,10 +1,13 @@
 import csv
 import json
+import re
 
+import jax
 import pytest
 
 from capsjax import training
 from capsjax.cli import main
+from capsjax.data._builtin import cache_folder
 from tests.helpers import TINY
 
 
@@ -26,6 +29,7 @@ def test_flags_override_a_config_file(capsjax, stripes_file, tmp_path):
         "train", "--config", tmp_path / "run.toml", "--out", tmp_path / "run", "--seed", 0
     )
     assert "images/s" in output.err and "left" in output.err
+    assert re.match(r"Training on .*, implementation (native|jax)", output.err)
     assert output.out.startswith("Test accuracy")
     settings = training.load_run(tmp_path / "run").settings
     assert (settings.preset, settings.steps, settings.seed) == ("capsnet", 6, 0)
@@ -61,6 +65,7 @@ def test_inspect_and_export(capsjax, trained, tmp_path):
         (["train", "--config", "missing.toml"], "missing.toml"),
         (["train", "--memory-budget", "0"], "memory_budget must be"),
         (["train", "--process-id", "0"], "go together"),
+        (["train", "--routing", "self", "--implementation", "native"], "equations of SelfRouting"),
         (["evaluate", "nowhere"], "nowhere is not a run folder"),
         (["predict", "RUN", "nothing.png"], "no file or folder nothing.png"),
         (["predict", "RUN"], "no images"),
@@ -80,3 +85,25 @@ def test_help_lists_the_flags(capsys):
         main(["train", "--help"])
     output = capsys.readouterr().out
     assert all(flag in output for flag in ("--preset", "--checkpoint-every", "--routing"))
+
+
+@pytest.mark.parametrize(
+    ("args", "detection"),
+    [
+        (["--coordinator", "127.0.0.1:1", "--num-processes", 2, "--process-id", 0], "deactivate"),
+        (["--distributed"], None),
+    ],
+)
+def test_hosts_detect_a_cluster_only_if_asked_and_keep_no_cache(
+    args, detection, capsjax, monkeypatch
+):
+    seen, option = [], "jax_compilation_cache_dir"
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **options: seen.append(options))
+    before = jax.config.values[option]
+    try:
+        jax.config.update(option, str(cache_folder() / "compiled"))
+        capsjax("train", *args, "--steps", -1, status=1)
+        assert jax.config.values[option] is None
+    finally:
+        jax.config.update(option, before)
+    assert seen == [{"cluster_detection_method": detection}]

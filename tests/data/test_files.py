@@ -198,3 +198,19 @@ def test_idx_files(ending, tmp_path):
     path.unlink()
     with pytest.raises(ValueError, match="one is missing"):
         data.load(tmp_path)
+
+
+def test_a_file_is_decoded_once_and_gives_what_a_second_decoding_would(tmp_path, monkeypatch):
+    images, labels = stripes(9, shape=(70, 90))
+    colours = np.stack([images, images[:, ::-1], images], -1)
+    write_folder(tmp_path, [colours[0], *images[1:]], labels)
+    with monkeypatch.context() as patch:
+        patch.setattr("capsjax.data._pixels._CACHE_BYTES", 0)
+        uncached = data.load(tmp_path)
+        expected = [
+            x.images(range(3)) for x in (uncached.train, uncached.validation, uncached.test)
+        ]
+    dataset = data.load(tmp_path)
+    monkeypatch.setattr("capsjax.data._images.read_image", None)
+    found = [x.images(range(3)) for x in (dataset.train, dataset.validation, dataset.test)]
+    np.testing.assert_array_equal(found, expected)

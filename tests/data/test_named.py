@@ -2,6 +2,7 @@ import functools
 import gzip
 import hashlib
 import http.server
+import sys
 import threading
 
 import jax
@@ -131,3 +132,9 @@ def test_crops_and_standardisation():
     assert np.array_equal(crops(images, preprocessing)[0], images[:, 8:40, 8:40])
     assert len({x.tobytes() for x in crops(images, preprocessing, several=True)}) == 13
     assert_close(np.std(network_input(images, preprocessing), (1, 2, 3)), np.ones(3), 1e-3)
+
+
+def test_tfds_names_the_package_that_some_systems_lack(monkeypatch):
+    monkeypatch.setitem(sys.modules, "array_record", None)
+    with pytest.raises(ValueError, match="array_record, which is not installed"):
+        data.load("tfds:mnist")

@@ -7,7 +7,7 @@ import pytest
 from experiments.bench.jax_contenders import JaxContender, make_inputs
 from experiments.bench.processes import difference
 from experiments.bench.tables import render
-from experiments.bench.workloads import Work, operations
+from experiments.bench.workloads import COMPARED, EVERYONE, Work, operations
 
 RESULTS = Path(__file__).parents[2] / "experiments" / "results"
 
@@ -29,9 +29,14 @@ def test_the_plain_baseline_computes_what_capsjax_does(work):
 def test_the_count_of_operations():
     votes = 800 * 144 * 16 * 16
     assert operations(Work("layer", 32)) == 3 * 2 * votes * (4 + 3 * 2 + 2)
+    assert operations(Work("layer", 32, rule="DynamicRouting")) == 3 * 2 * votes * (4 + 3 + 2)
+    pairs = 25 * 72 * 16 + 9 * 144 * 16 + 144 * 10
+    convolutions = 144 * 64 * (25 + 17 * 8)
+    assert operations(Work("matrix-small", 1, "inference")) == 2 * (convolutions + pairs * 16 * 12)
 
 
 def test_the_table_has_a_row_for_every_contender_and_rule():
     table = render(json.loads((RESULTS / "bench-cpu.json").read_text()))
-    assert table.count("| capsjax |") == table.count("| plain JAX |") == 7
+    for name in EVERYONE:
+        assert table.count(f"| {name} |") == sum(name in names for names in COMPARED.values())
     assert table.count("Routing` |") == 7

@@ -10,6 +10,7 @@ import pytest
 
 import capsjax
 from capsjax import nn
+from capsjax._kernels import _libraries
 from tests.helpers import assert_close, weigh
 from tests.kernels.cases import Case
 
@@ -183,3 +184,10 @@ def test_couplings_that_nobody_reads_are_not_made():
         text = "".join(line for line in lines if "custom_call @capsjax" in line)
         assert "tensor<1x4x3x3x0xf32>" in text  # [groups, examples, positions, parents, children]
         assert "tensor<1x4x3x3x4xf32>" not in text
+
+
+def test_a_kernel_that_gives_a_wrong_answer_is_not_used(monkeypatch):
+    name = _libraries.load_library(jax.default_backend()).name
+    monkeypatch.setattr(jax.ffi, "register_ffi_target", lambda *_, **__: None)
+    monkeypatch.setattr(_libraries, "forward", lambda *_, **__: [jnp.zeros(16)])
+    assert _libraries.load_named.__wrapped__(name) == "it gave a wrong answer to a test"

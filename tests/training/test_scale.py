@@ -5,17 +5,27 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
-from capsjax import chunking, data, training
+from capsjax import chunking, implementation, nn, training
 from capsjax.training._batches import batch_indices
-from capsjax.training._config import describe_run
-from capsjax.training._devices import make_mesh, own_share
+from capsjax.training._devices import is_first_host, make_mesh, own_share
 from capsjax.training._folder import RunFolder
 from capsjax.training._network import RULES, arrays_of
 from capsjax.training._presets import PRESETS
 from capsjax.training._run import build_from, outline
-from capsjax.training._step import Batch, make_step
-from tests.helpers import TINY, assert_close, finish, flags, run_python, start_python, stripes
+from tests.helpers import (
+    TINY,
+    assert_close,
+    finish,
+    flags,
+    random_capsules,
+    rule_name,
+    run_python,
+    start_python,
+    stripes,
+)
+from tests.training.steps import configure, step_and_arguments
 
 
 def losses(folder):
@@ -75,6 +85,7 @@ def test_two_hosts_stop_together_and_resume_to_the_one_device_losses(
     assert RunFolder(tmp_path / "host0").checkpoints.steps()[-1] == 3
 
     outputs = on_two_hosts([["capsjax"]] * 2, stripes_file, tmp_path)
+    assert "keeps the run" in outputs[0]
     assert ["Test accuracy" in output for output in outputs] == [True, False]
     assert_close(losses(tmp_path / "host0"), losses(one_device.path))
     assert RunFolder(tmp_path / "host0").read_result() == one_device.result
@@ -107,30 +118,17 @@ def test_each_epoch_holds_every_example_once():
     assert seen[0].tolist() != seen[1].tolist()
 
 
-def configure(**settings):
-    digits = data.load()
-    return digits, describe_run(training.Settings(**settings), digits, "sample", None)
-
-
 def trace_step(**settings):
-    digits, config = configure(**settings)
-    settings, (template, state) = training.Settings(**config["settings"]), outline(config)
-    step = make_step(template, settings, digits.preprocessing, make_mesh(jax.devices()[:1]))
-    rows = range(settings.batch_size)
-    return step.trace(
-        state, Batch(digits.train.images(rows), digits.train.labels[rows]), np.uint32(0)
-    )
+    step, arguments = step_and_arguments(make_mesh(jax.devices()[:1]), **settings)
+    return step.trace(*arguments)
 
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_preset_lowers_for_accelerators_without_cpu_workarounds(preset):
-    for platform, lowering, dtype in (("gpu", "cuda", "float32"), ("tpu", "tpu", "bfloat16")):
-        with chunking(platform=platform):
-            text = (
-                trace_step(preset=preset, dtype=dtype)
-                .lower(lowering_platforms=(lowering,))
-                .as_text()
-            )
+    for platform, dtype in (("cuda", "float32"), ("tpu", "bfloat16")):
+        traced = trace_step(preset=preset, dtype=dtype)
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        assert "stablehlo.scatter" not in text  # A GPU adds repeated indices in no fixed order.
         assert "tf.aliasing_output" in text or "jax.buffer_donor" in text
         assert "stablehlo.optimization_barrier" not in text
         assert preset == "cnn" or "stride = [2, 2]" in text
@@ -184,3 +182,25 @@ def test_a_non_square_image_trains_the_cnn(tmp_path):
         source, tmp_path, progress=False, preset="cnn", steps=20, batch_size=8, shift=0
     )
     assert run.result["test_accuracy"] == 1
+
+
+@pytest.mark.parametrize("routing", [nn.EMRouting(), nn.SelfRouting()], ids=rule_name)
+def test_chunks_follow_the_platform_that_is_lowered_for(routing):
+    layer = nnx.eval_shape(
+        lambda: nn.ConvCapsules(16, 16, (3, 3), routing=routing, rngs=nnx.Rngs(0))
+    )
+    children = random_capsules(8, 7, 7, 16, pose_shape=(4, 4))
+    with implementation("jax" if jax.default_backend() == "gpu" else "auto"):
+        traced = jax.jit(lambda layer, x: layer(x)).trace(layer, children)
+    all_votes = "tensor<8x25x16x16x144xf32>"
+    assert all_votes in traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert all_votes not in traced.lower(lowering_platforms=("cpu",)).as_text()
+
+
+def test_the_first_host_is_the_one_that_was_started_as_number_0(monkeypatch):
+    """On a TPU pod, it need not be JAX's process 0."""
+    monkeypatch.setattr("jax._src.distributed.global_state.client", object())
+    for started_as, index in ((0, 1), (1, 0)):
+        monkeypatch.setattr("jax._src.distributed.global_state.process_id", started_as)
+        monkeypatch.setattr(jax, "process_index", lambda index=index: index)
+        assert is_first_host() == (started_as == 0)

@@ -6,8 +6,6 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-import pooch
-
 from capsjax.data._arrays import read_npz, read_objects
 from capsjax.data._dataset import Found, split_name
 from capsjax.data._idx import find_idx_files, parse_idx, unpack
@@ -71,6 +69,8 @@ PUBLISHED = {
 
 def cache_folder() -> Path:
     """Where downloads and compiled programs are kept."""
+    import pooch  # Only here and for downloads, so that training needs no such package.
+
     return Path(os.environ.get("CAPSJAX_CACHE") or pooch.os_cache("capsjax"))
 
 
@@ -107,6 +107,8 @@ def read_published(name: str, folder: Path | None) -> Found:
 
 
 def _download(url: str, file: str, sha256: str, folder: Path) -> Path:
+    import pooch
+
     downloader = pooch.HTTPDownloader(timeout=NETWORK_TIMEOUT)
     try:
         return Path(pooch.retrieve(url + file, sha256, file, folder, downloader=downloader))

@@ -90,7 +90,8 @@ class Call {
   }
 
   // The next buffer's data. An optional one may be empty, which gives null.
-  void *next(const std::string &name, ffi::DataType type, std::vector<Index> shape, Need need) {
+  void *next(const std::string &name, ffi::DataType type, const std::vector<Index> &shape,
+             Need need) {
     const ffi::AnyBuffer &buffer = buffers_[next_++];
     require(buffer.element_type() == type, "the type of " + name);
     if (need == kOptional && buffer.element_count() == 0) return nullptr;

@@ -110,7 +110,7 @@ INLINE Lanes log(Lanes x) {
   const Lanes series = polynomial(s * s, 2.0F, 2.0F / 3, 2.0F / 5, 2.0F / 7, 2.0F / 9);
   const Lanes y = fma(__builtin_convertvector(n, Lanes), splat(0.693147181F), series * s);
   const Lanes special = x == 0 ? splat(-kInfinity) : x < 0 ? splat(__builtin_nanf("")) : x;
-  return (x > 0) & (x < kInfinity) ? y : special;
+  return ((x > 0) & (x < kInfinity)) ? y : special;
 }
 
 // Round to the nearest bfloat16, ties to even.

@@ -45,12 +45,10 @@ struct CpuTile {
   }
 
   static INLINE Lanes max(Lanes x) {
-    return across_lanes(
-        x, [](Lanes a, Lanes b) { return capsjax::max(a, b); }, EachLane{});
+    return across_lanes(x, [](Lanes a, Lanes b) { return capsjax::max(a, b); }, EachLane{});
   }
   static INLINE Lanes sum(Lanes x) {
-    return across_lanes(
-        x, [](Lanes a, Lanes b) { return a + b; }, EachLane{});
+    return across_lanes(x, [](Lanes a, Lanes b) { return a + b; }, EachLane{});
   }
   static INLINE Lanes sum_entries(Lanes x) { return sum(x); }
   static INLINE Lanes sum_each(Lanes *x) { return capsjax::sum_each(x, EachLane{}); }

@@ -196,8 +196,8 @@ __global__ void normalise(const Layer layer, const Arrays arrays, const Work wor
   const float *scores = parent_at(layer, arrays, work, 0, 0).scores(t);
   const float top = reduce_parents(
       layer, arrays, scores, layer.leaky ? 0 : -kInfinity, [](float x) { return x; }, Max{});
-  const float total = reduce_parents(
-      layer, arrays, scores, 0, [&](float x) { return exp(x - top); }, Add{});
+  const float total =
+      reduce_parents(layer, arrays, scores, 0, [&](float x) { return exp(x - top); }, Add{});
   const Index capsule = Index{blockIdx.x} * kWarp + threadIdx.x;
   const Index size = layer.capsules();
   if (threadIdx.y > 0 || capsule >= layer.examples * size) return;
@@ -209,8 +209,7 @@ __global__ void normalise(const Layer layer, const Arrays arrays, const Work wor
 
 __global__ void sum_pull(const Layer layer, const Arrays arrays, const Work work, int t) {
   const float *d_scores = parent_at(layer, arrays, work, 0, 0).d_scores(t);
-  const float pull = reduce_parents(
-      layer, arrays, d_scores, 0, [](float x) { return x; }, Add{});
+  const float pull = reduce_parents(layer, arrays, d_scores, 0, [](float x) { return x; }, Add{});
   const Index capsule = Index{blockIdx.x} * kWarp + threadIdx.x;
   if (threadIdx.y == 0 && capsule < layer.examples * layer.capsules()) work.pull[capsule] = pull;
 }

@@ -1,0 +1,21 @@
+import json
+
+from tests.helpers import run_python
+
+# As on a machine that has JAX and Flax, but not the packages for flags and downloads.
+BARE = """
+import sys
+sys.modules.update(dict.fromkeys(["tyro", "pooch", "tensorflow_datasets", "torch"]))
+"""
+
+
+def test_it_checks_and_times_everything_in_miniature(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(BARE)
+    arguments = ("-m", "experiments.device_check", "--tiny", "--out", tmp_path)
+    output = run_python(*arguments, PYTHONPATH=str(tmp_path))
+    results = json.loads((tmp_path / "device-check.json").read_text())
+    assert [passed for _, passed in results["checks"].values()] == [True] * 10
+    (layer,) = results["compare"].values()
+    assert list(layer["contenders"]) == ["capsjax", "capsjax, JAX equations", "plain JAX"]
+    assert list(results["sweep"]) == ["1 MiB", "4 MiB"]
+    assert (tmp_path / "device-check.md").read_text() in output
