@@ -132,7 +132,7 @@ def render(results: dict[str, Any]) -> str:
 
 def main() -> None:
     """Model the EM layer, forward and backward; write the counts and print them."""
-    work = Work("layer", 64)
+    work = Work("layer", 64, unroll=True)
     contenders = {name: model(name, work) for name in (OURS[1], "plain JAX")}
     results = {"work": work.name, "jax": jax.__version__, "contenders": contenders}
     RESULT.write_text(json.dumps(results, indent=1) + "\n")

@@ -67,7 +67,9 @@ def _capsjax_function(work: Work) -> Callable[..., Any]:
 
 def _plain_function(work: Work) -> Callable[..., Any]:
     if work.network == "layer":
-        return lambda p: plain_jax.em_layer(p, "layer", p["poses"], p["activations"], 1)
+        return lambda p: plain_jax.em_layer(
+            p, "layer", p["poses"], p["activations"], 1, unroll=work.unroll
+        )
     is_capsnet = work.network == "capsnet"
     if work.mode == "train":
         return plain_jax.capsnet_loss if is_capsnet else plain_jax.matrix_loss

@@ -19,6 +19,7 @@ def em_layer(
     activations: Array,
     stride: int | None,
     offsets: Array | None = None,
+    unroll: bool = False,
 ) -> tuple[Array, Array]:
     """A 3x3 layer on `[batch, side, side, types, 4, 4]`; with no stride, the class layer."""
     batch, side, _, types = activations.shape
@@ -57,7 +58,8 @@ def em_layer(
     uniform = compete(jnp.zeros((1, *votes.shape[1:-1])))
     expected_mass = uniform.sum((2, 3), keepdims=True)
     first = m_step(uniform, LAMBDAS[0]), jnp.zeros(votes.shape[:-1])
-    (mean, _, logits), _ = lax.fori_loop(1, ITERATIONS, iteration, first)
+    unroll = unroll or jax.default_backend() != "cpu"  # It moves a third of the bytes on a GPU.
+    (mean, _, logits), _ = lax.fori_loop(1, ITERATIONS, iteration, first, unroll=unroll)
     out = round(len(cells) ** 0.5)
     return mean.reshape(batch, out, out, -1, 4, 4), jax.nn.sigmoid(logits).reshape(
         batch, out, out, -1

@@ -17,6 +17,7 @@ class Work:
     grid: tuple[int, int] = (7, 7)
     padding: str = "VALID"
     budget: int | None = None  # For `capsjax.chunking`.
+    unroll: bool = False  # Have plain JAX's layer unrolled, as it is where JAX finds a GPU.
     side: int = 28  # Of a network's images.
 
     @property

@@ -4,7 +4,8 @@ On a CPU, XLA vectorises plain elementwise loops well and little else: a reducti
 input out first, and a gather or transpose that is fused into a loop makes the loop scalar.
 Automatic differentiation creates just such reductions. So `contract` is a sum of products whose
 derivatives and transposes are again `contract`, and `fence` stops fusion. Their CPU forms are
-chosen when a program is lowered; on every other platform they are a plain sum and the identity.
+chosen when a program is lowered; on every other platform they are little more than a sum, and
+the identity.
 """
 
 import functools
@@ -27,6 +28,7 @@ T = TypeVar("T")
 _MAX_TERMS = 32
 _MAX_LANE_TERMS = 18
 _LANES = 8
+_SHORT = 4
 
 
 def vary_alike(tree: T, *others: Any) -> T:
@@ -106,6 +108,18 @@ def _product(operands: Sequence[Array], power: int) -> Array:
 def _plain(*operands: Array, axes: tuple[int, ...], power: int) -> Array:
     product = _product(operands, power)
     return product.sum(axes, keepdims=True) if axes else product
+
+
+def _on_accelerator(*operands: Array, axes: tuple[int, ...], power: int) -> Array:
+    """Make a weight's gradient a sum of a matrix's rows, lest XLA transpose the votes for it."""
+    product, (*leading, last) = _product(operands, power), axes or (0,)
+    size = product.shape[last] if leading else None
+    if leading != list(range(len(leading))) or not isinstance(size, int) or not 0 < size <= _SHORT:
+        return _plain(*operands, axes=axes, power=power)
+    product = functools.reduce(operator.add, jnp.split(product, size, last))
+    kept = product.shape[len(leading) :]
+    rows = product.reshape(math.prod(product.shape[: len(leading)]), math.prod(kept))
+    return rows.sum(0).reshape(*(1 for _ in leading), *kept)
 
 
 def _on_cpu(*operands: Array, axes: tuple[int, ...], power: int) -> Array:
@@ -206,5 +220,5 @@ _contract_p.def_abstract_eval(_abstract)
 ad.primitive_jvps[_contract_p] = _jvp
 ad.primitive_transposes[_contract_p] = _transpose
 batching.primitive_batchers[_contract_p] = _batch
-mlir.register_lowering(_contract_p, mlir.lower_fun(_plain, False))
+mlir.register_lowering(_contract_p, mlir.lower_fun(_on_accelerator, False))
 mlir.register_lowering(_contract_p, mlir.lower_fun(_on_cpu, False), platform="cpu")
