@@ -63,7 +63,10 @@ class _Pass:
 
         def parents(*moving: Array) -> list[Array]:
             operands = x._replace(**dict(zip(_MOVING, moving, strict=True)))
-            found = jax.vmap(self.equations)(operands)
+            if x.poses.shape[0] == 1:  # One more axis would change the layouts that XLA picks.
+                found = jax.tree.map(lambda y: y[None], self.equations(_first_group(operands)))
+            else:
+                found = jax.vmap(self.equations)(operands)
             shapes = native.result_shapes(self.spec, x, keep=False)
             empty = found.poses[..., :0]
             empties = (empty, found.poses[..., :0, 0], empty, empty)
@@ -87,6 +90,10 @@ class _Pass:
 
 def _split(args: Sequence[Array]) -> tuple[Operands, Sequence[Array], Sequence[Array]]:
     return Operands(*args[:_OPERANDS]), args[_OPERANDS : _OPERANDS + 2], args[_OPERANDS + 2 :]
+
+
+def _first_group(x: Operands) -> Operands:
+    return Operands(*(y[0] for y in x))
 
 
 def _is_sharded(args: Sequence[Array]) -> bool:

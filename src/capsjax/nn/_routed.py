@@ -337,6 +337,7 @@ class ClassCapsules(_Routed):
             if coordinates is None:
                 coordinates = jnp.asarray((np.moveaxis(np.indices(grid), 0, -1) + 0.5) / grid)
             check_shape("coordinates", coordinates, (*grid, self.grid_rank), "*grid, grid_rank")
-            shape = (*grid, self.pose_shape[0], self.kernel.shape[-1])
-            offsets = jnp.zeros(shape).at[..., : self.grid_rank, -1].set(coordinates)
+            rows, columns = self.pose_shape[0] - self.grid_rank, self.kernel.shape[-1] - 1
+            margins = [(0, 0)] * self.grid_rank + [(0, rows), (columns, 0)]
+            offsets = jnp.pad(coordinates[..., None], margins)
         return self._route(capsules, mask, return_couplings, offsets=offsets)
