@@ -17,7 +17,7 @@ from experiments.bench.processes import in_new_process, take_turns
 from experiments.bench.tables import render
 from experiments.bench.workloads import COMPARED, TORCH, Work, operations
 
-Part = Literal["compare", "rules", "scaling", "presets", "loop", "demo"]
+Part = Literal["compare", "rules", "scaling", "presets", "loop", "demo", "demo-jax"]
 
 RULES = (
     "Uniform",
@@ -105,8 +105,8 @@ def _loop(images: Path | None, platform: str, rounds: int) -> dict[str, Any]:
     return in_new_process(_probe, "whole_loop", images)
 
 
-def _demo(platform: str, rounds: int) -> dict[str, Any]:
-    return {name: in_new_process(_probe, "demo", name) for name in ("auto", "jax")}
+def _demo(implementation: str, platform: str, rounds: int) -> dict[str, Any]:
+    return {implementation: in_new_process(_probe, "demo", implementation)}
 
 
 def main(
@@ -137,7 +137,8 @@ def main(
         "scaling": _scaling,
         "presets": _presets,
         "loop": functools.partial(_loop, images),
-        "demo": _demo,
+        "demo": functools.partial(_demo, "auto"),
+        "demo-jax": functools.partial(_demo, "jax"),
     }
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as cache:

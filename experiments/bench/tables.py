@@ -95,7 +95,7 @@ def _loop(results: Mapping[str, Any]) -> str:
 def _demo(results: Mapping[str, Any]) -> str:
     rows = (
         [f"`--implementation {name}`", f"{x['seconds']:.0f}", f"{x['test_accuracy']:.2%}"]
-        for name, x in results["demo"].items()
+        for name, x in (results["demo"] | results.get("demo-jax", {})).items()
     )
     return table(["`capsjax train`, the demo", "Command to result, s", "Test accuracy"], rows)
 

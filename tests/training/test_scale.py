@@ -128,7 +128,8 @@ def test_every_preset_lowers_for_accelerators_without_cpu_workarounds(preset):
     for platform, dtype in (("cuda", "float32"), ("tpu", "bfloat16")):
         traced = trace_step(preset=preset, dtype=dtype)
         text = traced.lower(lowering_platforms=(platform,)).as_text()
-        assert "stablehlo.scatter" not in text  # A GPU adds repeated indices in no fixed order.
+        # A GPU adds repeated indices in no fixed order.
+        assert text.count('"stablehlo.scatter"') == text.count("unique_indices = true")
         assert "tf.aliasing_output" in text or "jax.buffer_donor" in text
         assert "stablehlo.optimization_barrier" not in text
         assert preset == "cnn" or "stride = [2, 2]" in text

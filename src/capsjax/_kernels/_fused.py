@@ -120,13 +120,11 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, use: _Pass) -> tu
     if use.kind == "forward" and isinstance(moving.offsets, ad.Zero):
         results = dataclasses.replace(use, kind="keep")(*primals)
         inputs = (ad.instantiate_zeros(getattr(moving, name)) for name in _MOVING)
-        return results[:4], dataclasses.replace(use, kind="tangent")(
-            *primals, *results[4:], *inputs
-        )
+        tangent = dataclasses.replace(use, kind="tangent")
+        return results[:4], tangent(*primals, *results[4:], *inputs)
     # What is kept follows from the operands, so the equations' derivative is the whole of it.
-    results, slopes = jax.jvp(
-        use.in_jax, tuple(primals), tuple(map(ad.instantiate_zeros, tangents))
-    )
+    dense = tuple(map(ad.instantiate_zeros, tangents))
+    results, slopes = jax.jvp(use.in_jax, tuple(primals), dense)
     return use(*primals) if use.kind == "keep" else results, slopes
 
 
@@ -167,8 +165,9 @@ def _mapped_at(x: Array, axis: int | None, at: int, size: Any) -> Array:
     return jnp.moveaxis(x, axis, at)
 
 
-def _drop_unused(used: Sequence[bool], equation: Any) -> tuple[list[bool], Any]:
+def _drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
     """Couplings are a sixteenth of all the votes, so do not make them for nobody."""
+    equation = rest[-1]  # JAX 0.12 passes one more argument before it.
     use = equation.params["use"]
     if not any(used):
         return [False] * len(equation.invars), None

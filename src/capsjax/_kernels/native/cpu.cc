@@ -52,19 +52,14 @@ template <class Worker>
 void backward(const Plan &plan, ffi::ThreadPool *pool) {
   const Layer &layer = plan.layer;
   const Arrays &arrays = plan.arrays;
-  const Vectors total(plan.weights.size());
-  total.fill(0);
-  std::fill_n(arrays.d_params, layer.iterations * layer.parents * layer.param_size(), 0.0F);
-  Turns turns;
+  OrderedSum sum(plan.gradient_size, plan.tasks);
   share_out(pool, plan.tasks, [&] {
     return [&, worker = std::make_unique<Worker>(plan, true)](Index task) {
-      worker->backward(task);
-      turns.take(task, [&] {
-        for (Index n = 0; n < total.size(); ++n) *total.get(n) += *worker->d_weights().get(n);
-        worker->add_d_params(arrays.d_params);
-      });
+      sum.add(task, worker->backward(task));
     };
   });
+  const Vectors &total = sum.total();
+  std::copy_n(total.floats() + plan.weights.size() * kWidth, plan.params_size, arrays.d_params);
   const Index size = layer.weight_size();
   std::fill_n(arrays.d_kernel, layer.own_weights * layer.parents * size, 0.0F);
   share_out(pool, layer.parents, [&] {

@@ -6,8 +6,10 @@
 #include <memory>
 #include <mutex>
 #include <new>
+#include <utility>
+#include <vector>
 
-#include "cpu_lanes.h"
+#include "cpu_windows.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace capsjax {
@@ -54,22 +56,55 @@ void share_out(xla::ffi::ThreadPool *pool, Index tasks, MakeWorker make_worker) 
   if (is_out_of_memory) throw std::bad_alloc();
 }
 
-// Lets tasks finish in the order of their numbers, so that sums do not depend on the threads.
-class Turns {
+// Adds up the tasks' parts in the order of their numbers, so that the threads make no difference.
+// A part that is early is set aside, so that a slow thread does not hold up the others.
+class OrderedSum {
  public:
-  template <class Action>
-  void take(Index task, Action action) {
+  OrderedSum(Index size, Index tasks) : total_(size), early_(tasks) { total_.fill(0); }
+  const Vectors &total() const { return total_; }
+
+  // Take over `part`, and leave other memory of its size in its place.
+  void add(Index task, Vectors &part) {
     std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return next_ == task; });
-    action();
-    ++next_;
-    changed_.notify_all();
+    moved_on_.wait(lock, [&] { return task == next_ || !spare_.empty() || grow(); });
+    if (task != next_) {
+      early_[task] = std::exchange(part, std::move(spare_.back()));
+      spare_.pop_back();
+      return;
+    }
+    add_next(part);
+    while (next_ < static_cast<Index>(early_.size()) && early_[next_].size() > 0) {
+      spare_.push_back(std::move(early_[next_]));
+      add_next(spare_.back());
+    }
+    moved_on_.notify_all();
   }
 
  private:
+  static constexpr Index kMostSpareBytes = Index{16} << 20;
+
+  void add_next(const Vectors &part) {
+    for (Index n = 0; n < total_.size(); ++n) *total_.get(n) += *part.get(n);
+    ++next_;
+  }
+
+  // It must not throw, or the tasks after this one would wait for ever.
+  bool grow() noexcept try {
+    const auto bytes = static_cast<Index>(total_.size() * sizeof(Lanes));
+    if ((made_ + 1) * bytes > kMostSpareBytes) return false;
+    spare_.reserve(made_ + 1);
+    spare_.emplace_back(total_.size());
+    ++made_;
+    return true;
+  } catch (const std::bad_alloc &) {
+    return false;
+  }
+
+  Vectors total_;
+  std::vector<Vectors> early_, spare_;
+  Index next_ = 0, made_ = 0;
   std::mutex mutex_;
-  std::condition_variable changed_;
-  Index next_ = 0;
+  std::condition_variable moved_on_;
 };
 
 }  // namespace capsjax

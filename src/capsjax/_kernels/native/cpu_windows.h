@@ -12,6 +12,7 @@ namespace capsjax {
 // Vectors whose first values are unset.
 class Vectors {
  public:
+  Vectors() = default;
   explicit Vectors(Index count) : count_(count), data_(new Lanes[count]) {}
   Lanes *get(Index at = 0) const { return data_.get() + at; }
   float *floats() const { return reinterpret_cast<float *>(get()); }
@@ -19,7 +20,7 @@ class Vectors {
   void fill(float x) const { std::fill_n(get(), count_, splat(x)); }
 
  private:
-  Index count_;
+  Index count_ = 0;
   std::unique_ptr<Lanes[]> data_;
 };
 

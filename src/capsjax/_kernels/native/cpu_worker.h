@@ -23,6 +23,8 @@ struct Plan {
       std::max<Index>(1, std::min<Index>(layer.examples / 16, 8 / layer.positions));
   Index tasks = divide_up(layer.examples, task_examples);
   Index block_rows = task_examples;
+  Index params_size = layer.iterations * layer.parents * layer.param_size();
+  Index gradient_size = layer.parents * parent_weights + divide_up(params_size, kWidth);
   Windows windows{layer, arrays.cells};
   Products products{layer};
   Vectors weights{layer.parents * parent_weights};  // [parent][vector][entry]
@@ -54,7 +56,7 @@ class Worker {
         votes_(plan.block_rows * plan.tile_size),
         rows_(kRows * plan.vectors),
         entries_(divide_up(layer_.dim(), kBlock)),
-        d_weights_(is_backward ? plan.weights.size() : 0),
+        d_weights_(is_backward ? plan.gradient_size : 0),
         pair_stride_(is_backward ? most_parents_ * plan.vectors * kWidth : 0) {}
 
   void forward(Index task) {
@@ -70,8 +72,8 @@ class Worker {
     }
   }
 
-  // Leaves the weights' gradient in `d_weights`, and the parameters' for `add_d_params`.
-  void backward(Index task) {
+  // Returns the task's part of the weights' gradient, followed by the parameters'.
+  Vectors &backward(Index task) {
     start(task);
     d_children_.fill(0);
     d_weights_.fill(0);
@@ -86,10 +88,11 @@ class Worker {
       for (int n = 0; n < size; ++n) d_poses[child * size + n] = d_children_[n][child];
     }
     std::copy_n(d_children_[size], children_, arrays_.d_activations + first_child());
+    add_d_params(d_weights_.floats() + plan_.weights.size() * kWidth);
+    return d_weights_;
   }
 
-  const Vectors &d_weights() const { return d_weights_; }
-
+ private:
   void add_d_params(float *d_params) const {
     const int size = layer_.param_size();
     for (Index row = 0; row < row_count_; ++row) {
@@ -103,7 +106,6 @@ class Worker {
     }
   }
 
- private:
   using Tile = CpuTile<kDim>;
   static constexpr auto kAdd = [](Lanes x, Lanes y) { return x + y; };
   static constexpr auto kMax = [](Lanes x, Lanes y) { return max(x, y); };
@@ -340,7 +342,7 @@ class Worker {
   const Vectors patches_, d_patches_, row_fields_, d_activations_, votes_;
   // For one parent.
   const Vectors rows_, entries_;
-  const Vectors d_weights_;
+  Vectors d_weights_;
   const Index pair_stride_;
   Index first_example_ = 0, examples_ = 0, row_count_ = 0, children_ = 0;
 };
