@@ -109,9 +109,9 @@ def start_python(*args, devices=1, **env):
     return subprocess.Popen([sys.executable, *map(str, args)], env=env, **pipes)
 
 
-def finish(process, status=0):
+def finish(process, status=0, timeout=500):
     try:
-        output = process.communicate(timeout=500)[0]
+        output = process.communicate(timeout=timeout)[0]
     finally:
         process.kill()
     assert process.returncode == status, output

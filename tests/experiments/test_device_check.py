@@ -1,6 +1,6 @@
 import json
 
-from tests.helpers import run_python
+from tests.helpers import finish, start_python
 
 # As on a machine that has JAX and Flax, but not the packages for flags and downloads.
 BARE = """
@@ -12,7 +12,7 @@ sys.modules.update(dict.fromkeys(["tyro", "pooch", "tensorflow_datasets", "torch
 def test_it_checks_and_times_everything_in_miniature(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(BARE)
     arguments = ("-m", "experiments.device_check", "--tiny", "--out", tmp_path)
-    output = run_python(*arguments, PYTHONPATH=str(tmp_path))
+    output = finish(start_python(*arguments, PYTHONPATH=str(tmp_path)), timeout=1500)
     results = json.loads((tmp_path / "device-check.json").read_text())
     assert [passed for _, passed in results["checks"].values()] == [True] * 10
     (layer,) = results["compare"].values()
