@@ -6,7 +6,7 @@ ARGS ?=
 
 BIN := $(VENV)/bin
 KERNEL := src/capsjax/_kernels/native
-KERNEL_SOURCES := $(wildcard $(KERNEL)/*.h $(KERNEL)/*.cc)
+KERNEL_SOURCES := $(wildcard $(KERNEL)/*.h $(KERNEL)/*.cc $(KERNEL)/*.cu)
 comma := ,
 # One stamp file per installed extra, so that each target installs only what it needs, once.
 installed = $(foreach extra,base $(subst $(comma), ,$(EXTRAS)) $(1),$(VENV)/.installed-$(extra))

@@ -113,6 +113,9 @@ def take_turns(
             if not together:
                 starts[label].result()
         for label, start in starts.items():
+            if results and (failure := start.exception()):  # The others are still worth timing.
+                print(f"{label} is left out, because it failed: {failure}", file=sys.stderr)
+                continue
             first, values = start.result()
             results[label] = {"first_call_seconds": first, "seconds": []}
             if same:

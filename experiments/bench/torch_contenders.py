@@ -1,5 +1,6 @@
 """PyTorch, eager and compiled, set up to do the same work on the same numbers."""
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -38,6 +39,8 @@ class TorchContender:
         self._batch = [torch.tensor(x, device=device) for x in batch]
         self._function = _function(work)
         if name == "torch.compile":
+            if device == "cuda":  # With padded strides, PyTorch 2.11 fails in `scatter_reduce`.
+                importlib.import_module("torch._inductor.config").comprehensive_padding = False
             self._function = torch.compile(self._function, fullgraph=True, dynamic=False)
         self._optimizer = torch.optim.Adam(self._params.values(), 1e-6, fused=True)
 

@@ -26,7 +26,7 @@ _TOLERANCE = 2e-3
 _LEAST_ACCURACY = 0.97
 _TINY_DEMO = {"channels": 4, "types": (2, 2, 2), "image_size": 17, "batch_size": 50, "steps": 4}
 _CONTENDERS = (*OURS, "plain JAX", "torch.compile")
-_PRESETS = (Work("matrix-small", 32), Work("capsnet", 128), Work("matrix", 32))
+_PRESETS = (Work("matrix-small", 32), Work("capsnet", 128), Work("matrix", 8))
 
 
 def _call(name: str, *args: Any) -> Any:
@@ -84,8 +84,9 @@ def _parts(platform: str, tiny: bool) -> list[tuple[str, Callable[[], dict[str, 
         }
         return take_turns(works, platform, rounds, same=True, together=True)
 
-    parts = [("checks", lambda: _checks(tiny)), ("compare", timing(layer)), ("sweep", sweep)]
-    return parts + [("compare", timing(work)) for work in _PRESETS if not tiny]
+    parts = [("compare", timing(layer)), ("checks", lambda: _checks(tiny))]
+    presets = [("compare", timing(work)) for work in _PRESETS if not tiny]
+    return [*parts, *presets[:1], ("sweep", sweep), *presets[1:]]
 
 
 def _render(results: dict[str, Any]) -> str:
@@ -103,7 +104,7 @@ def main() -> int:
     options.out.mkdir(parents=True, exist_ok=True)
     path = options.out / "device-check.json"
     for number, (name, run) in enumerate(_parts(results["platform"], options.tiny), 1):
-        print(f"Part {number}: {name}", file=sys.stderr)
+        print(f"Part {number}, after {time.monotonic() - start:.0f} s: {name}", file=sys.stderr)
         try:
             if time.monotonic() > start + _LAST_START_SECONDS and not options.tiny:
                 raise TimeoutError("no time was left")

@@ -4,6 +4,8 @@ import pytest
 import capsjax
 from capsjax._kernels import _choice, _libraries
 
+IS_GPU = jax.default_backend() == "gpu"
+
 
 @pytest.fixture(scope="module")
 def native():
@@ -12,12 +14,11 @@ def native():
         pytest.skip(f"no native kernel: {reason}")
 
 
-@pytest.fixture(scope="module", params=[*_libraries.WIDTHS, "jax"])
+@pytest.fixture(scope="module", params=["cuda", "jax"] if IS_GPU else [*_libraries.WIDTHS, "jax"])
 def library(request):
     """Each build of the kernel that this machine can run, and the JAX equations."""
     with pytest.MonkeyPatch.context() as patch:
         if request.param != "jax":
-            request.getfixturevalue("native")
             if isinstance(found := _libraries.load_named(request.param), str):
                 pytest.skip(found)
             patch.setattr(_choice, "load_library", lambda _: found)

@@ -28,7 +28,7 @@ def call(**changes):
         ("params", (1, 2, 3, 3), np.float32, "shape of params"),
         ("params", (1, 2, 12), np.float32, "rank of params"),
         ("offsets", (1, 2, 16), np.float32, "shape of offsets"),
-        ("poses", (1, 2, 4, 2, 4, 4), np.float32, "shape of activations"),
+        ("poses", (1, 2, 2, 2, 4, 4), np.float32, "shape of windows"),
         ("activations", (1, 1, 3, 2), np.float32, "shape of activations"),
         ("log_first", (1, 2, 3, 2), np.int32, "type of log_first"),
         ("scales", (1, 2, 0), np.float32, "shape of scales"),
@@ -41,7 +41,8 @@ def test_a_wrong_buffer_is_named(name, shape, dtype, message):
 
 def test_a_cell_outside_the_grid_is_padding(monkeypatch):
     np.testing.assert_allclose(call()[0], 1, rtol=1e-6)
-    monkeypatch.setattr(_native, "_cells", lambda _: np.int32([[0, 1 << 30], [-5, 3]]))
+    cells, positions = np.int32([[0, 1 << 30], [-5, 3]]), np.int32([[0, -1], [2, 2], [9, 9]])
+    monkeypatch.setattr(_native, "_tables", lambda _: (cells, positions))
     poses = np.asarray(call()[0])
     np.testing.assert_allclose(poses[:, :, 0], 1, rtol=1e-6)
     assert not poses[:, :, 1].any()

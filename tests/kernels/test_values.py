@@ -20,7 +20,8 @@ CASES = [
         for seed in range(14)
     ),
     Case("em", "conv", (4, 3), (3, 3), (1, 1), types=16, parents=2, batch=1),  # Whole vectors.
-    Case("em", "class", (5, 5), types=13, parents=2, batch=1, masked=True),  # Many vectors.
+    Case("em", "class", (5, 5), types=13, parents=2, batch=1, masked=True),  # Several warps.
+    Case("uniform", "dense", types=1300, parents=1, batch=1),  # Nine children a thread on a GPU.
     Case("em", "conv", (3,), (2,), (1,), types=2, parents=18, batch=1),
     Case("em", "dense", types=1, parents=2),
     Case("em-paper", "dense", types=5, parents=1),
@@ -28,6 +29,13 @@ CASES = [
     Case("dynamic", "dense", types=3, parents=2, pose=(1, 8, 16), batch=35),  # Several per task.
     Case("dynamic", "conv", (3,), (2,), (1,), "SAME", pose=(1, 8, 8), masked=True),
 ]
+
+
+@pytest.fixture(autouse=True)
+def _skip_what_a_gpu_leaves_to_jax(request, library):
+    case = request.node.callspec.params.get("case")
+    if library == "cuda" and case is not None and case.pose != (4, 4, 4):
+        pytest.skip("the GPU's kernel takes only 4x4 poses")
 
 
 @functools.cache

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from capsjax import chunking, nn, training
+from capsjax import chunking, implementation, nn, training
 from capsjax.training._batches import batch_indices
 from capsjax.training._devices import is_first_host, make_mesh, own_share
 from capsjax.training._folder import RunFolder
@@ -191,7 +191,8 @@ def test_chunks_follow_the_platform_that_is_lowered_for(routing):
         lambda: nn.ConvCapsules(16, 16, (3, 3), routing=routing, rngs=nnx.Rngs(0))
     )
     children = random_capsules(8, 7, 7, 16, pose_shape=(4, 4))
-    traced = jax.jit(lambda layer, x: layer(x)).trace(layer, children)
+    with implementation("jax" if jax.default_backend() == "gpu" else "auto"):
+        traced = jax.jit(lambda layer, x: layer(x)).trace(layer, children)
     all_votes = "tensor<8x25x16x16x144xf32>"
     assert all_votes in traced.lower(lowering_platforms=("cuda",)).as_text()
     assert all_votes not in traced.lower(lowering_platforms=("cpu",)).as_text()

@@ -12,11 +12,12 @@ from jax.typing import DTypeLike
 
 from capsjax._kernels._chunks import Chunking
 from capsjax._kernels._libraries import load_library
-from capsjax._kernels._native import Library
+from capsjax._kernels._native import Library, gpu_obstacle
 
 Implementation = Literal["auto", "native", "jax"]
 
 _choice = jax.make_user_context("auto")
+_TOOLS = {"cpu": "a C++17 compiler", "gpu": "the CUDA toolkit's nvcc"}
 
 
 class NoKernelError(ValueError):
@@ -69,19 +70,21 @@ def decline(reason: str) -> None:
         raise NoKernelError(reason)
 
 
-def choose_library(dtype: DTypeLike) -> Library | None:
-    """The library for votes of `dtype`, if the kernel applies."""
+def choose_library(dtype: DTypeLike, pose: tuple[int, int, int], children: int) -> Library | None:
+    """The library for votes of `dtype` from a `(rows, columns, out_columns)` product, if any."""
     platform = Chunking.current().expected_platform
     if is_declined():
         return None
     if dtype not in (jnp.float32, jnp.bfloat16):
         reason = f"it does not compute in {jnp.dtype(dtype).name}"
+    elif platform == "gpu" and (obstacle := gpu_obstacle(pose, children)):
+        reason = obstacle
     elif isinstance(found := load_library(platform), Library):
         return found
-    elif platform != "cpu":
+    elif platform not in _TOOLS:
         reason = found
     else:
-        reason = f"{found}; install a C++17 compiler and then capsjax again"
+        reason = f"{found}; install {_TOOLS[platform]} and then capsjax again"
         if not is_demanded() and platform == jax.default_backend():
             _say_once(f"capsjax routes several times slower without its native kernel: {reason}.")
     decline(reason)

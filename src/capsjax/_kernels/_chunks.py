@@ -16,7 +16,7 @@ from capsjax._kernels._sums import STATISTIC
 
 # Bytes of votes held at once. A CPU is fastest when they stay in its cache; an accelerator
 # needs large chunks to keep busy.
-_BUDGETS = {"cpu": 4 << 20, "gpu": 1 << 30, "tpu": 512 << 20}
+_BUDGETS = {"cpu": 4 << 20, "gpu": 256 << 20, "tpu": 512 << 20}
 
 _budget = jax.make_user_context(None)
 _platform = jax.make_user_context(None)
@@ -32,8 +32,8 @@ def chunking(memory_budget: int | None = None, *, platform: str | None = None) -
     Args:
         memory_budget: Bytes of votes per chunk and device. A backward pass needs about three
             times as much. A chunk is never less than one example. The defaults are 4 MiB on a
-            CPU, 1 GiB on a GPU and 512 MiB on a TPU. The native kernel holds the votes of one
-            parent at a time, and has no use for a budget.
+            CPU, 256 MiB on a GPU and 512 MiB on a TPU. The native kernel holds no votes: on a GPU
+            it keeps its working memory within the same bound, and on a CPU it ignores the budget.
         platform: `"cpu"`, `"gpu"` or `"tpu"`: use that platform's budget and convolutions. By
             default a program gets those of the platform that it is lowered for.
 
@@ -107,7 +107,7 @@ def map_in_chunks(
     return lax.platform_dependent(**others, default=on("gpu")) if others else on("gpu")()
 
 
-def per_device(function: Callable[[Any, Any], Any], shared: Any, examples: Any) -> Any:
+def _per_device(function: Callable[[Any, Any], Any], shared: Any, examples: Any) -> Any:
     """Apply `function(shared, examples)`, to each device's share if the batch is sharded."""
     sharding = jax.typeof(jax.tree.leaves(examples)[0]).sharding
     if not sharding.spec or sharding.spec[0] is None:
@@ -117,15 +117,17 @@ def per_device(function: Callable[[Any, Any], Any], shared: Any, examples: Any) 
     return mapped(shared, jax.reshard(examples, sharding.update(spec=split)))
 
 
-def map_chunks(function: Callable[[Any, Any], Any], shared: Any, examples: Any, size: int) -> Any:
+def map_chunks(
+    function: Callable[[Any, Any], Any], shared: Any, examples: Any, size: int | None
+) -> Any:
     """Apply `function(shared, chunk)` to at most `size` examples at a time; join the results."""
     # A loop over a sharded axis would gather it; let each device loop over its own share.
-    return per_device(functools.partial(_loop, function, size), shared, examples)
+    return _per_device(functools.partial(_loop, function, size), shared, examples)
 
 
 def _loop(function: Callable[[Any, Any], Any], size: Any, shared: Any, examples: Any) -> Any:
     batch = jax.tree.leaves(examples)[0].shape[0]
-    if isinstance(batch, int) and 0 < batch <= size:
+    if size is None or (isinstance(batch, int) and 0 < batch <= size):
         return function(shared, examples)
     if isinstance(batch, int):
         count = -(-batch // size)

@@ -18,7 +18,7 @@ from jaxtyping import Array
 
 from capsjax._kernels import _native as native
 from capsjax._kernels._choice import NoKernelError, is_demanded
-from capsjax._kernels._chunks import per_device
+from capsjax._kernels._chunks import map_chunks, memory_budget
 from capsjax._kernels._contract import vary_alike
 from capsjax._kernels._native import Operands, Parents, Spec
 
@@ -107,7 +107,11 @@ def route_fused(spec: Spec, equations: Equations, x: Operands) -> Parents:
     def route(shared: Sequence[Array], examples: Sequence[Array]) -> Parents:
         return Parents(*(y[0] for y in use(*(y[None] for y in (*shared, *examples)))))
 
-    return per_device(route, x[:_SHARED], x[_SHARED:])
+    # A GPU works on all of a call's examples at once, in memory that the budget bounds.
+    grouped = jax.eval_shape(lambda: jax.tree.map(lambda y: y[None], x))
+    none, one = (native.scratch_floats(spec, grouped, n, is_backward=True) for n in (0, 1))
+    size = max(1, 3 * memory_budget() // (4 * (one - none))) if one else None
+    return map_chunks(route, x[:_SHARED], x[_SHARED:], size)
 
 
 def _abstract(*avals: Any, use: _Pass) -> list[Any]:
@@ -182,7 +186,7 @@ def _drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
 def _lower(context: Any, *args: Any, use: _Pass) -> Any:
     module = context.module_context
     is_native = use.kind != "tangent" and not module.lowering_parameters.for_export
-    if is_native and (platforms := tuple(module.platforms)) != ("cpu",):
+    if is_native and (platforms := tuple(module.platforms)) != (use.spec.library.platform,):
         is_native = False
         if use.is_demanded:
             raise NoKernelError(f"this program is being lowered for {' and '.join(platforms)}")

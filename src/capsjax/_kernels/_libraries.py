@@ -12,7 +12,7 @@ import numpy as np
 
 from capsjax._kernels._native import Library, Operands, Options, Spec, forward
 
-# The libraries, best first, with the floats in a vector of each.
+# The CPU's libraries, best first, with the floats in a vector of each.
 WIDTHS = {"avx512": 16, "avx2": 8, "baseline": 4}
 
 
@@ -31,7 +31,7 @@ def _probe(library: Library) -> None:
     arrays: Any = (
         np.full((1, *shape), x, np.float32) for shape, x in zip(shapes, values, strict=True)
     )
-    operands = jax.device_put(Operands(*arrays), jax.local_devices(backend="cpu")[0])
+    operands = jax.device_put(Operands(*arrays), jax.local_devices(backend=library.platform)[0])
     poses = jax.jit(lambda x: forward(spec, x, keep=False)[0])(operands)
     if not np.allclose(poses, 4 / 17):
         raise RuntimeError("it gave a wrong answer to a test")
@@ -41,11 +41,12 @@ def _probe(library: Library) -> None:
 def load_named(name: str) -> Library | str:
     """One library, or why it cannot be used."""
     try:
-        if WIDTHS[name] > _open("baseline").capsjax_widest():
+        if name in WIDTHS and WIDTHS[name] > _open("baseline").capsjax_widest():
             return f"this processor has no {name}"
         library = Library(name, _open(name))
         handler = jax.ffi.pycapsule(library.handle.capsjax_route)
-        jax.ffi.register_ffi_target(library.target, handler, platform="cpu")
+        platform = "CUDA" if name == "cuda" else "cpu"
+        jax.ffi.register_ffi_target(library.target, handler, platform=platform)
         with ThreadPoolExecutor(1) as thread:  # Outside whatever the caller is tracing.
             thread.submit(_probe, library).result()
     except (OSError, AttributeError, RuntimeError, ValueError) as error:
@@ -55,9 +56,8 @@ def load_named(name: str) -> Library | str:
 
 def load_library(platform: str) -> Library | str:
     """The best library for a platform, or why there is none."""
-    if platform != "cpu":
-        return f"there is none for a {platform.upper()}"
-    for name in WIDTHS:
+    found: Library | str = f"there is none for a {platform.upper()}"
+    for name in {"cpu": list(WIDTHS), "gpu": ["cuda"]}.get(platform, []):
         if isinstance(found := load_named(name), Library):
             break
     return found

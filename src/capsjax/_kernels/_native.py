@@ -20,6 +20,8 @@ from capsjax._kernels._rows import Sliding
 
 Shape = tuple[Any, ...]
 
+_MOST_GPU_CHILDREN = 2304
+
 
 @dataclasses.dataclass(frozen=True)
 class Library:
@@ -29,9 +31,23 @@ class Library:
     handle: ctypes.CDLL = dataclasses.field(repr=False)
 
     @property
+    def platform(self) -> str:
+        """What JAX calls the platform that it runs on."""
+        return "cuda" if self.name == "cuda" else "cpu"
+
+    @property
     def target(self) -> str:
         """The name of its custom call."""
         return f"capsjax_route_{self.name}"
+
+
+def gpu_obstacle(pose: tuple[int, int, int], children: int) -> str | None:
+    """Why a parent's votes would not fit the registers of a block of threads."""
+    if pose != (4, 4, 4):
+        return "on a GPU it takes only layers with 4x4 poses"
+    if children > _MOST_GPU_CHILDREN:
+        return f"on a GPU a parent can have {_MOST_GPU_CHILDREN} children, and one has {children}"
+    return None
 
 
 class Options(NamedTuple):
@@ -77,15 +93,17 @@ class Parents(NamedTuple):
     couplings: Any  # [N, J, I]
 
 
-def _cells(spec: Spec) -> np.ndarray:
-    return np.zeros((1, 1), np.int32) if spec.sliding is None else spec.sliding.cells()
+def _tables(spec: Spec) -> tuple[np.ndarray, np.ndarray]:
+    if spec.sliding is None:
+        return np.zeros((1, 1), np.int32), np.zeros((1, 1), np.int32)
+    return spec.sliding.cells(), spec.sliding.positions()
 
 
 def result_shapes(spec: Spec, x: Operands, *, keep: bool) -> list[Shape]:
     """The shapes of `Parents`; with `keep`, also of the two arrays that `backward` needs."""
     groups, examples, cells, types, rows, _ = x.poses.shape
     iterations, dim, is_em = x.params.shape[1], rows * x.kernel.shape[-1], spec.options.is_em
-    positions, slots = _cells(spec).shape
+    positions, slots = _tables(spec)[0].shape
     each = (groups, examples, positions, x.kernel.shape[2])
     shapes = [
         (*each, dim),
@@ -98,12 +116,23 @@ def result_shapes(spec: Spec, x: Operands, *, keep: bool) -> list[Shape]:
     return [*shapes, records, normalisers] if keep else shapes
 
 
+def scratch_floats(spec: Spec, x: Operands, examples: int, *, is_backward: bool) -> int:
+    """The working memory that XLA must provide. A CPU's threads allocate their own."""
+    if spec.library.platform == "cpu":
+        return 0
+    sizes = (examples, *_tables(spec)[0].shape, *x.poses.shape[2:4], x.kernel.shape[2])
+    count = spec.library.handle.capsjax_scratch_size
+    count.restype = ctypes.c_int64
+    return count((ctypes.c_int64 * 6)(*sizes), x.params.shape[1], spec.options.is_em, is_backward)
+
+
 def _call(spec: Spec, x: Operands, more: Sequence[Array], shapes: Sequence[Shape]) -> list[Array]:
-    results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+    scratch = (scratch_floats(spec, x, x.poses.shape[1], is_backward=bool(more)),)
+    results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (*shapes, scratch)]
     options = sum(int(flag) << bit for bit, flag in enumerate((*spec.options, bool(more))))
-    arguments = vary_alike((jnp.asarray(_cells(spec)), *x, *more))
+    arguments = vary_alike((*map(jnp.asarray, _tables(spec)), *x, *more))
     call = jax.ffi.ffi_call(spec.library.target, results)
-    return list(call(*arguments, options=np.int64(options)))
+    return list(call(*arguments, options=np.int64(options)))[:-1]
 
 
 def forward(spec: Spec, x: Operands, *, keep: bool) -> list[Array]:

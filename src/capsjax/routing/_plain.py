@@ -27,9 +27,9 @@ def route_given(
     rule: Rule, params: Any, votes: Array, activations: Array | None, mask: Array | None
 ) -> Parents:
     """`route_votes` for a rule that the native kernel may know."""
-    children = check_votes(votes)[0]
+    children, _, dim = check_votes(votes)
     votes = at_least_float32(votes)
-    if choose_library(rule, votes.dtype, votes.shape) is None:
+    if choose_library(rule, votes.dtype, (1, 1, dim), children, votes.shape) is None:
         return _by_equations(lambda x: rule(x, params), votes, activations, mask, None)
 
     def as_layer(votes: Array, activations: Array, mask: Array, _: None) -> Parents:

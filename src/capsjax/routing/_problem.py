@@ -104,7 +104,8 @@ def route(
     children = Children(poses, activations.astype(wide), mask)
 
     problem = _Problem(rule, geometry, request, Chunking.current())
-    library = choose_library(rule, dtype, poses.shape)
+    pose = (poses.shape[-2], kernel.shape[-2], kernel.shape[-1])
+    library = choose_library(rule, dtype, pose, geometry.sizes(poses.shape[2])[1], poses.shape)
     if library is None:
         return problem.by_equations(weights, children)
     assert isinstance(rule, Fusable)
@@ -114,14 +115,16 @@ def route(
     return problem.requested(parents._replace(logits=parents.logits if options.is_em else None))
 
 
-def choose_library(rule: Rule, dtype: DTypeLike, sizes: tuple[Any, ...]) -> kernels.Library | None:
+def choose_library(
+    rule: Rule, dtype: DTypeLike, pose: tuple[int, int, int], children: int, sizes: tuple[Any, ...]
+) -> kernels.Library | None:
     """The kernel's library for a layer whose input has these `sizes`, if it applies."""
     if any(map(jax.export.is_symbolic_dim, sizes)):
         return None  # This is an export.
     if isinstance(rule, Unfused):
         kernels.decline(rule.reason)
         return None
-    return kernels.choose_library(dtype)
+    return kernels.choose_library(dtype, pose, children)
 
 
 def _operands(rule: Fusable, geometry: Geometry, weights: Weights, children: Children) -> Operands:

@@ -40,5 +40,5 @@ def _implementation(template: Classifier, platform: str) -> str:
         with kernels.implementation("native"):
             jax.eval_shape(lambda model: model(jnp.zeros((1, *model.input_shape))), template)
     except kernels.NoKernelError as error:
-        return f"jax (not the native kernel: {error.reason})"
+        return f"jax where the kernel does not apply ({error.reason})"
     return f"native ({library.name})"

@@ -17,17 +17,19 @@ namespace ffi = xla::ffi;
 // The bits of the attribute `options`.
 enum Option { kIsEm, kAccumulates, kLeaky, kRelativeCost, kStopGradient, kBfloat16, kIsBackward };
 
-// The first axis of every array but `cells` is the group. Groups have weights of their own.
+// The first axis of every array but the two tables is the group. Groups have weights of their own.
 class Call {
  public:
   Layer layer{};
   Index groups;
   bool is_backward;
+  void *scratch;
+  Index scratch_size;  // In floats.
 
   Call(ffi::RemainingArgs arguments, ffi::RemainingRets results, int64_t options) {
     const auto has = [&](Option option) { return (options >> option & 1) != 0; };
     is_backward = has(kIsBackward);
-    require(arguments.size() == (is_backward ? 14 : 8) && results.size() == (is_backward ? 4 : 6),
+    require(arguments.size() == (is_backward ? 15 : 9) && results.size() == (is_backward ? 5 : 7),
             "the number of buffers");
     for (size_t n = 0; n < arguments.size(); ++n) {
       const auto buffer = arguments.get<ffi::AnyBuffer>(n);
@@ -41,9 +43,9 @@ class Call {
     }
 
     const auto cells = shape_of(0, 2, "cells");
-    const auto kernel = shape_of(1, 5, "kernel");
-    const auto params = shape_of(2, 4, "params");
-    const auto poses = shape_of(4, 6, "poses");
+    const auto kernel = shape_of(2, 5, "kernel");
+    const auto params = shape_of(3, 4, "params");
+    const auto poses = shape_of(5, 6, "poses");
     groups = poses[0];
     layer = {poses[1],           positive(cells[0]),  positive(cells[1]),  positive(poses[2]),
              positive(poses[3]), positive(kernel[2]), positive(kernel[1]), small(poses[4]),
@@ -52,6 +54,9 @@ class Call {
              has(kAccumulates)};
     require(layer.children() % layer.own_weights == 0, "kernel");
     read_arrays();
+    require(buffers_.back().element_type() == ffi::F32, "scratch");
+    scratch = buffers_.back().untyped_data();
+    scratch_size = static_cast<Index>(buffers_.back().element_count());
   }
 
   // One group's part of every array.
@@ -120,6 +125,8 @@ class Call {
     const Need kept = is_backward ? kRequired : kOptional;
     arrays_.cells =
         static_cast<int32_t *>(next("cells", ffi::S32, {l.positions, l.slots}, kRequired));
+    arrays_.windows =
+        static_cast<int32_t *>(next("windows", ffi::S32, {l.cells, l.slots}, kRequired));
     read(&Arrays::kernel, "kernel", kernel);
     read(&Arrays::params, "params", params);
     read(&Arrays::offsets, "offsets", {l.children(), l.dim()}, kOptional);

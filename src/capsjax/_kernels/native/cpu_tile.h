@@ -9,6 +9,8 @@ namespace capsjax {
 // With `kDim` 0, poses have any size. Otherwise their loops over blocks are unrolled.
 template <int kDim>
 struct CpuTile {
+  static constexpr bool kIsKept = true;
+
   int vectors, any_dim;
   Index children;
   Lanes *all_votes, *rows, *pose;

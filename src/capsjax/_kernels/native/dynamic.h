@@ -14,12 +14,12 @@ struct Dynamic {
   enum Coefficient { kDTotal, kPose };
 
   template <class Tile>
-  static INLINE void save_agreements(Tile &tile, const Parent &parent, int t) {
+  static DEVICE void save_agreements(Tile &tile, const Parent &parent, int t) {
     save_scores(tile, parent, t, [&](int k) { return tile.row(kWork)[k]; });
   }
 
   template <class Tile>
-  static INLINE void forward(Tile &tile, const Parent &parent, int t) {
+  static DEVICE void forward(Tile &tile, const Parent &parent, int t) {
     const Layer &layer = parent.layer;
     Lanes *totals = tile.entries();
     Lanes squares = splat(0);
@@ -43,7 +43,7 @@ struct Dynamic {
   }
 
   template <class Tile>
-  static INLINE void replay(Tile &tile, const Parent &parent, int t) {
+  static DEVICE void replay(Tile &tile, const Parent &parent, int t) {
     const float *record = parent.record(t);
     for (int b = 0; b < tile.blocks(); ++b) {
       dot_with(tile, b, tile.read(record, b) * record[parent.layer.dim()]);
@@ -52,7 +52,7 @@ struct Dynamic {
   }
 
   template <class Tile>
-  static INLINE void backward(Tile &tile, const Parent &parent, int t) {
+  static DEVICE void backward(Tile &tile, const Parent &parent, int t) {
     const Layer &layer = parent.layer;
     const float *record = parent.record(t);
     Lanes *d_poses = tile.entries();
@@ -82,7 +82,7 @@ struct Dynamic {
       tile.write(gradient + layer.coefficients_size(), b, d_total);
       if (t > layer.first()) dot_with(tile, b, d_total * parent.scale());
     }
-    for (int k = 0; k < tile.count(); ++k) {
+    EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
       tile.store(parent.weights(t), k, tile.row(kCouplings)[k]);
       if (t > layer.first()) tile.row(kWork)[k] *= tile.row(kCouplings)[k];
     }
@@ -90,7 +90,7 @@ struct Dynamic {
 
   // Add what iteration t gives to the gradient of n entries of the votes.
   template <int n>
-  static INLINE void add_vote_gradient(const float *coefficients, int stride, bool is_last,
+  static DEVICE void add_vote_gradient(const float *coefficients, int stride, bool is_last,
                                        Lanes coupling, Lanes d_score, const Lanes * /*votes*/,
                                        Lanes *d) {
     UNROLL for (int h = 0; h < n; ++h) {

@@ -16,37 +16,37 @@ struct Em {
   // share (kDMean + kDVariance g) + d_score kPrecision g, where g = vote - kCentre.
   enum Coefficient { kCentre, kDMean, kDVariance, kPrecision };
 
-  static INLINE float *numbers(const Parent &parent, int t) {
+  static DEVICE float *numbers(const Parent &parent, int t) {
     return parent.record(t) + 2 * parent.layer.dim();
   }
   // What the cost is divided by.
-  static INLINE float unit(const Parent &parent) {
+  static DEVICE float unit(const Parent &parent) {
     return parent.layer.relative_cost ? parent.scale() : 1;
   }
   // What multiplies an E-step's log density.
-  static INLINE float damping(const Layer &layer) {
+  static DEVICE float damping(const Layer &layer) {
     return layer.accumulates ? 1 / static_cast<float>(layer.last()) : 1;
   }
   // A coupling over the parent's largest R a; capped, so that 0 * infinity cannot arise.
-  static INLINE Lanes relative(Lanes log_coupling, Lanes top) {
+  static DEVICE Lanes relative(Lanes log_coupling, Lanes top) {
     return exp(min(log_coupling - top, splat(30)));
   }
-  static INLINE Lanes safe(Lanes total) { return total > 1e-12F ? total : splat(1); }
-  static INLINE Lanes log_sigmoid(Lanes x) { return min(x, splat(0)) - log(1 + exp(min(x, -x))); }
+  static DEVICE Lanes safe(Lanes total) { return total > 1e-12F ? total : splat(1); }
+  static DEVICE Lanes log_sigmoid(Lanes x) { return min(x, splat(0)) - log(1 + exp(min(x, -x))); }
 
   template <class Tile>
-  static INLINE Lanes variance_of(Tile &tile, const Parent &parent, int t, int b) {
+  static DEVICE Lanes variance_of(Tile &tile, const Parent &parent, int t, int b) {
     return tile.is_entry(b) ? tile.read(parent.record(t) + parent.layer.dim(), b) : splat(1);
   }
 
   template <class Tile>
-  static INLINE void save_densities(Tile &tile, const Parent &parent, int t, Lanes peak) {
+  static DEVICE void save_densities(Tile &tile, const Parent &parent, int t, Lanes peak) {
     const float factor = damping(parent.layer);
     save_scores(tile, parent, t, [&](int k) { return (peak - tile.row(kWork)[k]) * factor; });
   }
 
   template <class Tile>
-  static INLINE void forward(Tile &tile, const Parent &parent, int t) {
+  static DEVICE void forward(Tile &tile, const Parent &parent, int t) {
     const Layer &layer = parent.layer;
     const Arrays &arrays = parent.arrays;
     const float *params = parent.params(t);
@@ -54,13 +54,13 @@ struct Em {
 
     Lanes *weights = tile.row(kLogCouplings);
     Lanes top = splat(-kInfinity);
-    for (int k = 0; k < tile.count(); ++k) {
+    EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
       top = max(top, weights[k] + tile.child(kLogActivation, k));
     }
     top = tile.max(top);
     top = top == -kInfinity ? splat(0) : top;
     Lanes total = splat(0);
-    for (int k = 0; k < tile.count(); ++k) {
+    EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
       weights[k] = relative(weights[k], top) * tile.child(kActivation, k);
       total += weights[k];
     }
@@ -106,14 +106,14 @@ struct Em {
   }
 
   // beta_a - cost
-  static INLINE Lanes margin(const Parent &parent, const float *params, Lanes log_width,
+  static DEVICE Lanes margin(const Parent &parent, const float *params, Lanes log_width,
                              Lanes mass) {
     const float dim = static_cast<float>(parent.layer.dim());
     return params[kBetaA] - (dim * params[kBetaU] + log_width) * (mass / unit(parent));
   }
 
   template <class Tile>
-  static INLINE void replay(Tile &tile, const Parent &parent, int t) {
+  static DEVICE void replay(Tile &tile, const Parent &parent, int t) {
     for (int b = 0; b < tile.blocks(); ++b) {
       const Lanes mean = tile.read(parent.record(t), b);
       sum_over_entries(tile, b, mean, 0.5F / variance_of(tile, parent, t, b),
@@ -125,7 +125,7 @@ struct Em {
   }
 
   template <class Tile>
-  static INLINE void backward(Tile &tile, const Parent &parent, int t) {
+  static DEVICE void backward(Tile &tile, const Parent &parent, int t) {
     const Layer &layer = parent.layer;
     const Arrays &arrays = parent.arrays;
     const float *params = parent.params(t);
@@ -144,7 +144,7 @@ struct Em {
     Lanes d_logit = splat(arrays.out_logits[parent.index()]);
     Lanes d_peak = splat(0);
     if (!is_last) {
-      for (int k = 0; k < tile.count(); ++k) d_peak += d_scores[k];
+      EACH_VECTOR for (int k = 0; k < tile.count(); ++k) d_peak += d_scores[k];
       d_peak = tile.sum(d_peak) * factor;
       const Lanes logit = params[kLambda] * gap_to_cost;
       d_logit = d_peak / (1 + exp(min(logit, splat(80))));
@@ -192,8 +192,8 @@ struct Em {
       sum_over_entries(tile, b, d_mean, d_variance, [](Lanes gap, Lanes x, Lanes y, Lanes sum) {
         return fma(gap, fma(y, gap, x), sum);
       });
-      // `add_vote_gradient` is given what the last of these steps leaves in the tile.
-      const Lanes origin = tile.read(parent.record(layer.first()), b);
+      // `add_vote_gradient` is given what the last of these steps leaves, if the tile is kept.
+      const Lanes origin = Tile::kIsKept ? tile.read(parent.record(layer.first()), b) : splat(0);
       tile.put(gradient + kCentre * stride, b, mean - origin);
       tile.put(gradient + kDMean * stride, b, d_mean);
       tile.put(gradient + kDVariance * stride, b, 2 * d_variance);
@@ -208,7 +208,7 @@ struct Em {
     // From the shares and the mass back to the couplings and the children's activations.
     const Lanes common = d_mass * safe(total) * exp_top - tile.sum_entries(mean_d_share);
     const Lanes to_shares = 1 / safe(total);
-    for (int k = 0; k < tile.count(); ++k) {
+    EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
       const Lanes activation = tile.child(kActivation, k);
       const Lanes per_activation = relative(tile.row(kLogCouplings)[k], top) * to_shares;
       const Lanes d_activation = per_activation * (tile.row(kWork)[k] + common);
@@ -220,7 +220,7 @@ struct Em {
 
   // Add what iteration t gives to the gradient of n entries of the votes.
   template <int n>
-  static INLINE void add_vote_gradient(const float *coefficients, int stride, bool is_last,
+  static DEVICE void add_vote_gradient(const float *coefficients, int stride, bool is_last,
                                        Lanes share, Lanes d_score, const Lanes *votes, Lanes *d) {
     const auto at = [&](int which, int h) { return splat(coefficients[which * stride + h]); };
     if (is_last) {

@@ -7,8 +7,17 @@
 #include <cstdint>
 #include <limits>
 
+#ifdef __CUDACC__
+#define INLINE __host__ __device__ __forceinline__
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define EACH_VECTOR _Pragma("unroll")  // A GPU keeps the votes in registers.
+#else
 #define INLINE inline __attribute__((always_inline))
+#define DEVICE INLINE
 #define UNROLL _Pragma("GCC unroll 16")
+#define EACH_VECTOR
+#endif
 
 namespace capsjax {
 
@@ -48,7 +57,8 @@ struct Layer {
 // A null pointer is an array that the caller does not want or does not have.
 struct Arrays {
   const float *kernel, *params, *offsets;
-  const int32_t *cells;  // [positions, slots]; out of range for padding.
+  const int32_t *cells;    // [positions, slots]; out of range for padding.
+  const int32_t *windows;  // [cells, slots]: the position with that cell in that slot, likewise.
   const float *poses, *activations, *log_first, *scales;
   // A forward pass writes these, and a backward pass reads their cotangents.
   float *out_poses, *out_logits, *out_variances, *out_couplings;

@@ -1,7 +1,7 @@
-// One iteration for one parent, forward and backward, for any rule.
+// One iteration for one parent, forward and backward, for any rule on any processor.
 //
-// A `Tile` holds the parent's votes as vectors of type `Lanes`, and is all that a rule knows of
-// the processor. The lanes of a vector are either children or the entries of a pose:
+// A `Tile` holds the parent's votes as vectors of type `Lanes`, and is all that differs between a
+// CPU and a GPU. The lanes of a vector are either children or the entries of a pose:
 //
 //   count(), blocks()   the vectors of children, and the blocks of `kBlock` entries
 //   votes(k, b)         the entries of block b, for the children of vector k
@@ -24,8 +24,8 @@ namespace capsjax {
 enum Row { kLogCouplings, kCouplings, kWork, kDScores, kRows };
 
 template <class Tile>
-INLINE void find_log_couplings(Tile &tile, const Parent &parent, int t) {
-  for (int k = 0; k < tile.count(); ++k) {
+DEVICE void find_log_couplings(Tile &tile, const Parent &parent, int t) {
+  EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
     Lanes shifted = tile.child(kShift, k);
     if (t > 0) shifted = (tile.load(parent.scores(t), k) + shifted) - tile.child(kLogTotal, k);
     tile.row(kLogCouplings)[k] = shifted;
@@ -33,17 +33,17 @@ INLINE void find_log_couplings(Tile &tile, const Parent &parent, int t) {
 }
 
 template <class Tile>
-INLINE void find_couplings(Tile &tile) {
-  for (int k = 0; k < tile.count(); ++k) {
+DEVICE void find_couplings(Tile &tile) {
+  EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
     tile.row(kCouplings)[k] = exp(tile.row(kLogCouplings)[k]);
   }
 }
 
 // Save the scores of iteration t + 1, given what iteration t adds for each vector of children.
 template <class Tile, class Score>
-INLINE void save_scores(Tile &tile, const Parent &parent, int t, Score score) {
+DEVICE void save_scores(Tile &tile, const Parent &parent, int t, Score score) {
   const bool adds = parent.layer.accumulates && t > 0;
-  for (int k = 0; k < tile.count(); ++k) {
+  EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
     const Lanes old = adds ? tile.load(parent.scores(t), k) : splat(0);
     tile.store(parent.scores(t + 1), k, old + score(k));
   }
@@ -54,14 +54,14 @@ INLINE void save_scores(Tile &tile, const Parent &parent, int t, Score score) {
 // For each entry of block b, add up `term(weight, vote, constant, sum so far)` over the children.
 // It may change the vote.
 template <class Tile, class Term>
-INLINE Lanes sum_over_children(Tile &tile, int b, const Lanes *weights, Lanes constants,
+DEVICE Lanes sum_over_children(Tile &tile, int b, const Lanes *weights, Lanes constants,
                                Term term) {
   const Spread spread(constants);
   Lanes sums[kBlock] = {};
   UNROLL for (int start = 0; start < kBlock; start += kPart) {
     Lanes x[kPart];
     UNROLL for (int h = 0; h < kPart; ++h) x[h] = spread[start + h];
-    for (int k = 0; k < tile.count(); ++k) {
+    EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
       const Lanes weight = weights[k];
       Lanes *votes = tile.votes(k, b) + start;
       UNROLL for (int h = 0; h < kPart; ++h) {
@@ -74,9 +74,9 @@ INLINE Lanes sum_over_children(Tile &tile, int b, const Lanes *weights, Lanes co
 
 // sum_i weights_i V_i, for block b.
 template <class Tile>
-INLINE Lanes weighted_sum(Tile &tile, int b, const Lanes *weights) {
+DEVICE Lanes weighted_sum(Tile &tile, int b, const Lanes *weights) {
   Lanes sums[kBlock] = {};
-  for (int k = 0; k < tile.count(); ++k) {
+  EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
     UNROLL for (int h = 0; h < kBlock; ++h) sums[h] = fma(weights[k], tile.votes(k, b)[h], sums[h]);
   }
   return tile.sum_each(sums);
@@ -85,7 +85,7 @@ INLINE Lanes weighted_sum(Tile &tile, int b, const Lanes *weights) {
 // For each child, add `term(vote, first, second, sum so far)` over the entries of block b to the
 // row `kWork`. It may change the vote.
 template <class Tile, class Term>
-INLINE void sum_over_entries(Tile &tile, int b, Lanes firsts, Lanes seconds, Term term) {
+DEVICE void sum_over_entries(Tile &tile, int b, Lanes firsts, Lanes seconds, Term term) {
   const Spread first(firsts);
   const Spread second(seconds);
   Lanes *sums = tile.row(kWork);
@@ -93,7 +93,7 @@ INLINE void sum_over_entries(Tile &tile, int b, Lanes firsts, Lanes seconds, Ter
     Lanes x[kPart];
     Lanes y[kPart];
     UNROLL for (int h = 0; h < kPart; ++h) x[h] = first[start + h], y[h] = second[start + h];
-    for (int k = 0; k < tile.count(); ++k) {
+    EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
       Lanes *votes = tile.votes(k, b) + start;
       Lanes sum = b == 0 && start == 0 ? splat(0) : sums[k];
       UNROLL for (int h = 0; h < kPart; ++h) sum = term(votes[h], x[h], y[h], sum);
@@ -104,19 +104,19 @@ INLINE void sum_over_entries(Tile &tile, int b, Lanes firsts, Lanes seconds, Ter
 
 // V_i . pose, for block b, added up in the row `kWork`.
 template <class Tile>
-INLINE void dot_with(Tile &tile, int b, Lanes pose) {
+DEVICE void dot_with(Tile &tile, int b, Lanes pose) {
   sum_over_entries(tile, b, pose, pose,
                    [](Lanes vote, Lanes x, Lanes /*y*/, Lanes sum) { return fma(x, vote, sum); });
 }
 
 template <class Rule, class Tile>
-INLINE void forward_step(Tile &tile, const Parent &parent, int t) {
+DEVICE void forward_step(Tile &tile, const Parent &parent, int t) {
   find_log_couplings(tile, parent, t);
   const bool returns_couplings = t == parent.layer.last() && parent.arrays.out_couplings;
   if (Rule::kUsesCouplings || returns_couplings) find_couplings(tile);
   if (returns_couplings) {
     float *out = parent.arrays.out_couplings + parent.index() * parent.layer.children();
-    for (int k = 0; k < tile.count(); ++k) {
+    EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
       tile.write_pairs(out, k, tile.row(kCouplings)[k]);
     }
   }
@@ -126,14 +126,14 @@ INLINE void forward_step(Tile &tile, const Parent &parent, int t) {
 // Iterations run from the last to the first. Between them, the caller sums `d_scores` over each
 // child's parents into the field `kPull`, which is what the softmax's derivative needs.
 template <class Rule, class Tile>
-INLINE void backward_step(Tile &tile, const Parent &parent, int t) {
+DEVICE void backward_step(Tile &tile, const Parent &parent, int t) {
   const Layer &layer = parent.layer;
   if (t == layer.last()) {
     // Scores are made again, bit for bit, because keeping them would take memory per pair.
     for (int before = 0; before < t; ++before) Rule::replay(tile, parent, before);
   } else {
     const bool adds = layer.accumulates && t + 1 < layer.last();
-    for (int k = 0; k < tile.count(); ++k) {
+    EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
       const Lanes coupling = tile.load(parent.scores(t + 1), k);
       Lanes d = fma(-coupling, tile.child(kPull, k), tile.load(parent.d_scores(t + 1), k));
       if (adds) d += tile.load(parent.d_scores(t + 2), k);
@@ -147,7 +147,7 @@ INLINE void backward_step(Tile &tile, const Parent &parent, int t) {
   if (t == layer.first()) return;
 
   const float *returned = t == layer.last() ? parent.arrays.out_couplings : nullptr;
-  for (int k = 0; k < tile.count(); ++k) {
+  EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
     const Lanes coupling = tile.row(kCouplings)[k];
     Lanes d = tile.row(kWork)[k];
     if (returned) {
