@@ -55,6 +55,8 @@ lint: $(call installed,dev)
 	$(BIN)/clang-format --dry-run --Werror $(KERNEL_SOURCES)
 	$(BIN)/clang-tidy --quiet $(KERNEL)/cpu.cc -- -std=c++17 -Wall -Wextra \
 		-isystem $$($(BIN)/python -c 'import jax; print(jax.ffi.include_dir())')
+	! command -v nvcc >/dev/null || nvcc -std=c++17 -arch=sm_90 --ptx -o /dev/null $(KERNEL)/cuda.cu \
+		-isystem $$($(BIN)/python -c 'import jax; print(jax.ffi.include_dir())')
 
 docs: $(call installed,dev)
 	$(BIN)/mkdocs build --strict

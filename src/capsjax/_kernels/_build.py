@@ -1,15 +1,14 @@
 """Compiles the native kernel. It needs jaxlib's headers and imports nothing of capsjax.
 
 Installing the package calls this. As a script, it builds into the folder given, or beside the
-sources. `CXX` names the compiler and `CXXFLAGS` adds flags. The CUDA library is built if `nvcc` is
-on the path and `nvidia-smi` finds a card, or for the card that `CAPSJAX_CUDA_ARCH` names (sm_90).
+sources. `CXX` names the compiler and `CXXFLAGS` adds flags. The CUDA library is built only on
+request: `CAPSJAX_CUDA_ARCH` names the card (sm_90, or native), and `nvcc` must be on the path.
 """
 
 import importlib.util
 import os
 import platform
 import shlex
-import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -41,11 +40,10 @@ def _commands() -> dict[str, list[str]]:
     commands = {"baseline": cpu}
     if platform.machine().lower() in ("x86_64", "amd64"):
         commands |= {name: cpu + flags for name, flags in _X86_FLAGS.items()}
-    architecture = os.environ.get("CAPSJAX_CUDA_ARCH")
-    if architecture or (shutil.which("nvcc") and _failure(["nvidia-smi", "-L"]) is None):
+    if architecture := os.environ.get("CAPSJAX_CUDA_ARCH"):
         commands["cuda"] = [
             *("nvcc", *common, "-O3", "-fmad=false", "-ftz=true"),
-            *(f"-arch={architecture or 'native'}", "-Xcompiler=-fPIC,-fvisibility=hidden"),
+            *(f"-arch={architecture}", "-Xcompiler=-fPIC,-fvisibility=hidden"),
             str(SOURCES / "cuda.cu"),
         ]
     return commands

@@ -17,7 +17,10 @@ from capsjax._kernels._native import Library, gpu_obstacle
 Implementation = Literal["auto", "native", "jax"]
 
 _choice = jax.make_user_context("auto")
-_TOOLS = {"cpu": "a C++17 compiler", "gpu": "the CUDA toolkit's nvcc"}
+_REMEDIES = {
+    "cpu": "install a C++17 compiler and then capsjax again",
+    "gpu": "install capsjax again with nvcc on the path and CAPSJAX_CUDA_ARCH=native",
+}
 
 
 class NoKernelError(ValueError):
@@ -81,11 +84,11 @@ def choose_library(dtype: DTypeLike, pose: tuple[int, int, int], children: int) 
         reason = obstacle
     elif isinstance(found := load_library(platform), Library):
         return found
-    elif platform not in _TOOLS:
+    elif platform not in _REMEDIES:
         reason = found
     else:
-        reason = f"{found}; install {_TOOLS[platform]} and then capsjax again"
-        if not is_demanded() and platform == jax.default_backend():
+        reason = f"{found}; {_REMEDIES[platform]}"
+        if not is_demanded() and platform == jax.default_backend() == "cpu":
             _say_once(f"capsjax routes several times slower without its native kernel: {reason}.")
     decline(reason)
     return None
