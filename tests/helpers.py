@@ -7,17 +7,9 @@ import numpy as np
 from flax import nnx
 from PIL import Image
 
-from capsjax import nn
+from capsjax import nn, routing
 
-RULES = [
-    nn.UniformRouting(),
-    nn.DynamicRouting(),
-    nn.EMRouting(),
-    nn.VariationalBayesRouting(),
-    nn.SelfAttentionRouting(),
-    nn.InvertedAttentionRouting(),
-    nn.SelfRouting(),
-]
+RULES = [rule() for rule in routing.RULES.values()]
 
 # The quickest run that has every part: routing, a decoder, validation and checkpoints.
 TINY = {

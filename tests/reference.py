@@ -17,22 +17,48 @@ def dense_problem(votes):
     return {(i, ((), j)): np.float64(votes[i, j]) for i in range(children) for j in range(parents)}
 
 
-def conv_problem(poses, kernel, strides, padding):
+def conv_problem(poses, kernel, strides, padding, dilation=1):
     """The votes, the parents' grid, and for each pair its index in the couplings' array."""
     rank = kernel.ndim - 4
     grid, window = poses.shape[:rank], kernel.shape[:rank]
     out, before = [], []
     for g, w, s in zip(grid, window, strides, strict=True):
+        w = (w - 1) * dilation + 1
         out.append(math.ceil(g / s) if padding == "SAME" else (g - w) // s + 1)
         before.append(max((out[-1] - 1) * s + w - g, 0) // 2 if padding == "SAME" else 0)
-    votes, places = {}, {}
+    links = []
     for position, slot in itertools.product(np.ndindex(*out), np.ndindex(*window)):
-        cell = tuple(position[a] * strides[a] + slot[a] - before[a] for a in range(rank))
+        cell = tuple(position[a] * strides[a] + slot[a] * dilation - before[a] for a in range(rank))
         if all(0 <= cell[a] < grid[a] for a in range(rank)):
-            for b, c in np.ndindex(kernel.shape[rank : rank + 2]):
-                pair = ((*cell, b), (position, c))
-                votes[pair] = (np.float64(poses[*cell, b]) @ kernel[*slot, b, c]).ravel()
-                places[pair] = (*position, *slot, b, c)
+            links.append((cell, position, slot))
+    return _linked(poses, kernel, links, out)
+
+
+def transposed_problem(poses, kernel, strides, padding):
+    """As `conv_problem`: each child votes into a window of a finer grid, with the slots mirrored."""
+    rank = kernel.ndim - 4
+    grid, window = poses.shape[:rank], kernel.shape[:rank]
+    out, cut = [], []
+    for g, w, s in zip(grid, window, strides, strict=True):
+        out.append(g * s + (0 if padding == "SAME" else max(w - s, 0)))
+        cut.append(max(w - s, 0) // 2 if padding == "SAME" else 0)
+    links = []
+    for cell, slot in itertools.product(np.ndindex(*grid), np.ndindex(*window)):
+        position = tuple(
+            cell[a] * strides[a] + window[a] - 1 - slot[a] - cut[a] for a in range(rank)
+        )
+        if all(0 <= position[a] < out[a] for a in range(rank)):
+            links.append((cell, position, slot))
+    return _linked(poses, kernel, links, out)
+
+
+def _linked(poses, kernel, links, out):
+    votes, places = {}, {}
+    for cell, position, slot in links:
+        for b, c in np.ndindex(kernel.shape[-4:-2]):
+            pair = ((*cell, b), (position, c))
+            votes[pair] = (np.float64(poses[*cell, b]) @ kernel[*slot, b, c]).ravel()
+            places[pair] = (*position, *slot, b, c)
     return votes, tuple(out), places
 
 
@@ -180,6 +206,24 @@ def self_routing(votes, activations, logits):
         parents[j] = mass / sum(activations[i] for i in children)
         poses[j] = sum(couplings[i, j] * activations[i] * votes[i, j] for i in children) / mass
     return poses, parents, couplings
+
+
+def heinsen(votes, activations, use, ignore, floor=1e-5, iterations=3):
+    scores = dict.fromkeys(votes, 0.0)
+    for _ in range(iterations):
+        couplings, means, logits = softmax(scores), {}, {}
+        for j, children in children_by_parent(votes).items():
+            used = {i: activations[i] * couplings[i, j] for i in children}
+            logits[j] = sum(
+                use[i, j] * used[i] - ignore[i, j] * (activations[i] - used[i]) for i in children
+            )
+            w = {i: used[i] / (sum(used.values()) + 1e-5) for i in children}
+            means[j] = sum(w[i] * votes[i, j] for i in children)
+            variance = sum(w[i] * (votes[i, j] - means[j]) ** 2 for i in children) + floor
+            for i in children:
+                terms = (votes[i, j] - means[j]) ** 2 / (2 * variance) + np.log(variance) / 2
+                scores[i, j] = log_expit(logits[j]) - terms.sum()
+    return means, {j: expit(x) for j, x in logits.items()}, couplings
 
 
 def as_array(by_parent, out=()):

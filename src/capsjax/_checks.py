@@ -7,16 +7,22 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 
-def check_count(name: str, value: object, minimum: int = 1) -> None:
-    """Require an integer of at least `minimum`."""
+class InputError(ValueError):
+    """A user's mistake. The command line prints it as a message, and any other error as a bug."""
+
+
+def check_count(name: str, value: object, minimum: int = 1, maximum: int | None = None) -> None:
+    """Require an integer from `minimum` to `maximum`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
-        raise ValueError(f"{name} must be an integer of at least {minimum}, but is {value!r}.")
+        raise InputError(f"{name} must be an integer of at least {minimum}, but is {value!r}.")
+    if maximum is not None and int(value) > maximum:
+        raise InputError(f"{name} can be at most {maximum:,}, but is {value!r}.")
 
 
 def check_rank(name: str, x: Array, axes: Sequence[str]) -> None:
     """Require the named trailing axes, none of them empty."""
     if x.ndim < len(axes) or 0 in x.shape[x.ndim - len(axes) :]:
-        raise ValueError(
+        raise InputError(
             f"Expected {name} of shape [..., {', '.join(axes)}] with no empty axis, "
             f"but received {x.shape}."
         )
@@ -25,7 +31,7 @@ def check_rank(name: str, x: Array, axes: Sequence[str]) -> None:
 def check_shape(name: str, x: Array, expected: Sequence[int], axes: str) -> None:
     """Require exactly the shape `expected`, whose axes `axes` names."""
     if x.shape != tuple(expected):
-        raise ValueError(
+        raise InputError(
             f"Expected {name} of shape [{axes}] = {tuple(expected)}, but received {x.shape}."
         )
 
@@ -40,7 +46,7 @@ def per_axis(name: str, value: int | Sequence[int], rank: int) -> tuple[int, ...
     """Expand one positive integer, or one per grid axis, to a tuple."""
     values = tuple(value) if isinstance(value, Sequence) else (value,) * rank
     if len(values) != rank:
-        raise ValueError(f"{name} must be one integer or {rank} of them, but is {value!r}.")
+        raise InputError(f"{name} must be one integer or {rank} of them, but is {value!r}.")
     for item in values:
         check_count(name, item)
     return values

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from capsjax._checks import at_least_float32, check_count, check_rank, check_shape
+from capsjax._checks import InputError, at_least_float32, check_count, check_rank, check_shape
 
 __all__ = ["margin_loss", "reconstruction_loss", "spread_loss", "spread_margin"]
 
@@ -18,7 +18,7 @@ def _targets(activations: Array, labels: ArrayLike) -> Array:
     if labels.shape == activations.shape:
         return labels.astype(activations.dtype)
     if labels.shape != activations.shape[:-1] or not jnp.issubdtype(labels.dtype, jnp.integer):
-        raise ValueError(
+        raise InputError(
             f"Expected labels as integer class ids of shape {activations.shape[:-1]} or as 0/1 of "
             f"shape {activations.shape}, but received {labels.dtype} of shape {labels.shape}."
         )

@@ -4,10 +4,10 @@ import re
 
 import jax
 import pytest
+from capsjax.data._builtin import cache_folder
 
 from capsjax import training
 from capsjax.cli import main
-from capsjax.data._builtin import cache_folder
 from tests.helpers import TINY
 
 

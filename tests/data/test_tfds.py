@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 import scipy.io
 import tensorflow_datasets as tfds
+from capsjax.data._builtin import read_sample
 
 from capsjax import data, training
-from capsjax.data._builtin import read_sample
 from tests.data.formats import everything, write_idx
 from tests.data.tfds_files import accept_files, needs_tensorflow, url_infos, write_smallnorb
 from tests.helpers import TINY

@@ -178,6 +178,8 @@ def conv(**options):
         (lambda: conv()(random_capsules(4, 4, 2), mask=np.ones(3)), "Expected mask"),
         (lambda: conv(routing=Misshapen())(random_capsules(4, 4, 2)), "from Misshapen.route"),
         (lambda: conv(padding="same"), '"VALID" or "SAME"'),
+        (lambda: conv(padding="CAUSAL"), "a window of one axis"),
+        (lambda: nn.EMRouting(iterations=10**9), "at most 10,000"),
         (lambda: nn.ConvCapsules(2, 0, 3, rngs=nnx.Rngs(0)), "parent types"),
         (lambda: nn.ConvCapsules(2, 2, (1,) * 4, rngs=nnx.Rngs(0)), "1, 2 or 3 axes"),
         (

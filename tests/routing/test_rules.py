@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from unittest import mock
 
 import chex
 import jax
@@ -12,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import capsjax
+from capsjax.routing import _plain
 from tests import reference
 from tests.helpers import assert_close, assert_finite, assert_gradient_matches_differences, weigh
 
@@ -23,6 +25,8 @@ AXES = {
     "beta_u": "j",
     "beta_a": "j",
     "prior": "ij",
+    "beta_use": "ij",
+    "beta_ignore": "ij",
     "kernel": "iej",
     "scale": "d",
     "offset": "d",
@@ -52,6 +56,11 @@ REFERENCES = {
         votes, x["scale"], x["offset"], x["readout"]
     ),
     "self_routing": _self_reference,
+    "heinsen_routing": lambda votes, x: reference.heinsen(
+        votes,
+        x["activations"],
+        *({(i, j): x[name][i, j[1]] for i, j in votes} for name in ("beta_use", "beta_ignore")),
+    ),
 }
 
 
@@ -168,10 +177,14 @@ def value_and_gradient(rule):
     return jax.jit(jax.value_and_grad(lambda x, mask: weigh(rule(x, mask=mask))))
 
 
-@pytest.mark.parametrize("case", ["identical", "zero", "huge", "tiny", "inactive", "all masked"])
+@pytest.mark.parametrize(
+    "case", ["identical", "zero", "huge", "limit", "tiny", "inactive", "all masked"]
+)
 def test_extremes_stay_finite(rule, case):
     inputs, mask = rule.inputs(), np.full((2, 7), case != "all masked")
-    inputs["votes"] *= {"identical": 0, "zero": 0, "huge": 1e4, "tiny": 1e-20}.get(case, 1)
+    inputs["votes"] *= {"identical": 0, "zero": 0, "huge": 1e4, "limit": 1e9, "tiny": 1e-20}.get(
+        case, 1
+    )
     inputs["votes"] += case == "identical"
     if case == "inactive" and "activations" in inputs:
         inputs["activations"] *= 0
@@ -217,11 +230,35 @@ def test_half_precision_is_widened(rule):
 
 
 def test_does_not_retrace(rule):
-    chex.clear_trace_counter()
-    traced_once = jax.jit(chex.assert_max_traces(lambda x: rule(x), n=1))
-    first, second = traced_once(rule.inputs(0)), traced_once(rule.inputs(1))
-    chex.assert_trees_all_equal_shapes(first, second)
-    chex.assert_shape(first["poses"], (2, 3, 4))
+    """New values of every argument reuse the program; a new shape shows that traces are counted."""
+    traces, check = [], _plain.check_rank
+    with mock.patch.object(_plain, "check_rank", lambda *args: traces.append(check(*args))):
+        counts = []
+        for seed, children in ((0, 11), (1, 11), (0, 12)):
+            rule.function.trace(**rule.inputs(seed, i=children))
+            counts.append(len(traces))
+    assert 0 < counts[0] == counts[1] < counts[2]
+
+
+def test_strict_promotion(rule):
+    inputs = jax.tree.map(np.float32, rule.inputs())
+    function = jax.jit(jax.grad(lambda x, mask: rule(x, mask=mask)["poses"].sum()))
+    for name in ("auto", "jax"):
+        with jax.numpy_dtype_promotion("strict"), capsjax.implementation(name):
+            lowered = function.lower(inputs, np.ones((2, 7), bool))
+        assert lowered.out_info["votes"].dtype == np.float32
+
+
+def test_an_export_takes_any_number_of_children(rule):
+    sizes = {"b": 2, "i": jax.export.symbolic_shape("i")[0], "j": 3, "d": 4, "e": 5}
+    shapes = {
+        key: jax.ShapeDtypeStruct([sizes[a] for a in axes], np.float32)
+        for key, axes in rule.axes.items()
+    }
+    stored = jax.export.export(jax.jit(rule.function))(**shapes).serialize()
+    inputs = jax.tree.map(np.float32, rule.inputs())
+    found = jax.export.deserialize(stored).call(**inputs)
+    assert_close({key: getattr(found, key) for key in OUTPUT_AXES}, rule(inputs), 1e-4)
 
 
 def test_wrong_shapes_are_named(rule):

@@ -2,12 +2,12 @@
 
 import jax
 import numpy as np
+from capsjax.training._devices import make_mesh, replicate, shard
+from capsjax.training._run import build_from, outline
 
 import capsjax
 from capsjax import data, training
 from capsjax.training._config import describe_run
-from capsjax.training._devices import make_mesh, replicate, shard
-from capsjax.training._run import build_from, outline
 from capsjax.training._step import Batch, initial_state, make_step
 from tests.helpers import assert_close, stripes
 

@@ -3,10 +3,10 @@
 import functools
 
 import numpy as np
+from capsjax.training._run import outline
 
 from capsjax import data, training
 from capsjax.training._config import describe_run
-from capsjax.training._run import outline
 from capsjax.training._step import Batch, make_step
 
 _digits = functools.cache(data.load)

@@ -3,13 +3,13 @@ from types import SimpleNamespace
 
 import jax
 import pytest
+from capsjax.training._checkpoints import Checkpoints
+from capsjax.training._devices import make_mesh
+from capsjax.training._run import outline
 
 import capsjax
 from capsjax import training
 from capsjax.training import _hardware, _monitor
-from capsjax.training._checkpoints import Checkpoints
-from capsjax.training._devices import make_mesh
-from capsjax.training._run import outline
 from capsjax.training._writer import Writer
 from tests.helpers import TINY
 from tests.training.steps import configure

@@ -7,11 +7,11 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-
-from capsjax import training
 from capsjax.training._folder import RunFolder
 from capsjax.training._network import arrays_of
 from capsjax.training._run import build_from
+
+from capsjax import training
 from tests.helpers import TINY, assert_close, finish, flags, run_python, start_python, stripes
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

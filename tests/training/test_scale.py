@@ -5,15 +5,15 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import pytest
+from capsjax.training._devices import is_first_host, make_mesh, own_share
+from capsjax.training._folder import RunFolder
+from capsjax.training._network import RULES, arrays_of
+from capsjax.training._run import build_from, outline
 from flax import nnx
 
 from capsjax import chunking, implementation, nn, training
 from capsjax.training._batches import batch_indices
-from capsjax.training._devices import is_first_host, make_mesh, own_share
-from capsjax.training._folder import RunFolder
-from capsjax.training._network import RULES, arrays_of
 from capsjax.training._presets import PRESETS
-from capsjax.training._run import build_from, outline
 from tests.helpers import (
     TINY,
     assert_close,

@@ -19,6 +19,7 @@ from capsjax._kernels._convolution import convolve
 from capsjax._kernels._fused import route_fused
 from capsjax._kernels._libraries import load_library
 from capsjax._kernels._native import Library, Operands, Options, Parents, Spec
+from capsjax._kernels._planes import convolve_planes, route_across, window_sums
 from capsjax._kernels._rows import Sliding, patches, per_cell
 from capsjax._kernels._sums import keep, largest, moments, summed, weighted_sum
 
@@ -36,6 +37,7 @@ __all__ = [
     "chunking",
     "contract",
     "convolve",
+    "convolve_planes",
     "decline",
     "expand",
     "fence",
@@ -49,9 +51,11 @@ __all__ = [
     "moments",
     "patches",
     "per_cell",
+    "route_across",
     "route_fused",
     "summed",
     "total",
     "vary_alike",
     "weighted_sum",
+    "window_sums",
 ]

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from capsjax._checks import InputError
 from capsjax._kernels._chunks import Chunking
 from capsjax._kernels._libraries import load_library
 from capsjax._kernels._native import Library, gpu_obstacle
@@ -23,7 +24,7 @@ _REMEDIES = {
 }
 
 
-class NoKernelError(ValueError):
+class NoKernelError(InputError):
     """The native kernel was demanded, and cannot do the work."""
 
     def __init__(self, reason: str) -> None:
@@ -52,7 +53,7 @@ def implementation(name: Implementation) -> Iterator[None]:
         ...     pass  # call or train a model here
     """
     if name not in ("auto", "native", "jax"):
-        raise ValueError(f'implementation must be "auto", "native" or "jax", but is {name!r}.')
+        raise InputError(f'implementation must be "auto", "native" or "jax", but is {name!r}.')
     with _choice(name):
         yield
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from capsjax._checks import check_count
+from capsjax._checks import InputError, check_count
 from capsjax._kernels._sums import STATISTIC
 
 # Bytes of votes held at once. A CPU is fastest when they stay in its cache; an accelerator
@@ -42,7 +42,7 @@ def chunking(memory_budget: int | None = None, *, platform: str | None = None) -
         ...     pass  # call or train a model here
     """
     if platform is not None and platform not in _BUDGETS:
-        raise ValueError(f"platform must be one of {list(_BUDGETS)}, but is {platform!r}.")
+        raise InputError(f"platform must be one of {list(_BUDGETS)}, but is {platform!r}.")
     if memory_budget is not None:
         check_count("memory_budget", memory_budget)
     with _budget(memory_budget or _budget.value), _platform(platform or _platform.value):
@@ -137,8 +137,12 @@ def _loop(function: Callable[[Any, Any], Any], size: Any, shared: Any, examples:
         count = jax.core.max_dim((batch + size - 1) // size, 1)
 
     def split_up(x: Array) -> Array:
-        padding = [(0, count * size - batch, 0)] + [(0, 0, 0)] * (x.ndim - 1)
-        return lax.pad(x, jnp.zeros((), x.dtype), padding).reshape(count, size, *x.shape[1:])
+        # The last example fills the last chunk. On zeros, a rule's gradient might be NaN.
+        if not isinstance(batch, int):
+            x = x.take(jnp.arange(count * size), 0, mode="clip")
+        elif spare := count * size - batch:
+            x = jnp.concatenate([x, jnp.broadcast_to(x[-1:], (spare, *x.shape[1:]))])
+        return x.reshape(count, size, *x.shape[1:])
 
     def join(x: Array) -> Array:
         x = x.reshape(count * size, *x.shape[2:])

@@ -125,6 +125,8 @@ def _on_accelerator(*operands: Array, axes: tuple[int, ...], power: int) -> Arra
 def _on_cpu(*operands: Array, axes: tuple[int, ...], power: int) -> Array:
     """Add slices of the summed axes in one elementwise loop, then sum the little that is left."""
     shape = jnp.broadcast_shapes(*(x.shape for x in operands))
+    if any(jax.export.is_symbolic_dim(shape[axis]) for axis in axes):
+        return _plain(*operands, axes=axes, power=power)
     last = len(shape) - 1
     pieces: dict[int, int] = {}
     for axis in sorted(axes, key=lambda axis: shape[axis]):

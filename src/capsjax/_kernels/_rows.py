@@ -26,26 +26,48 @@ class Sliding:
     window: tuple[int, ...]
     strides: tuple[int, ...]
     padding: str
+    dilation: tuple[int, ...] | None = None
+    transposed: bool = False  # The strides spread the grid out, as in `lax.conv_transpose`.
+
+    @property
+    def spans(self) -> tuple[int, ...]:
+        """The window's extent along each axis, gaps included."""
+        steps = self.dilation or (1,) * len(self.window)
+        return tuple((w - 1) * d + 1 for w, d in zip(self.window, steps, strict=True))
 
     @property
     def pads(self) -> Sequence[tuple[int, int]]:
         """The padding before and after each axis, as in XLA's convolutions."""
-        return lax.padtype_to_pads(self.grid, self.window, self.strides, self.padding)
+        if self.transposed:
+            return [*map(self._transposed_pads, self.spans, self.strides)]
+        if self.padding == "CAUSAL":
+            return [(span - 1, 0) for span in self.spans]
+        return lax.padtype_to_pads(self.grid, self.spans, self.strides, self.padding)
+
+    def _transposed_pads(self, span: int, stride: int) -> tuple[int, int]:
+        both = span + stride - 2 + (max(span - stride, 0) if self.padding == "VALID" else 0)
+        before = span - 1 if self.padding == "VALID" or stride >= span else -(-both // 2)
+        return before, both - before
 
     @property
     def out(self) -> tuple[int, ...]:
         """The grid of the window's positions."""
-        axes = zip(self.grid, self.window, self.strides, self.pads, strict=True)
+        axes = zip(self.grid, self.spans, self.strides, self.pads, strict=True)
+        if self.transposed:
+            return tuple((g - 1) * s + sum(pad) - w + 2 for g, w, s, pad in axes)
         return tuple((g + sum(pad) - w) // s + 1 for g, w, s, pad in axes)
 
     def cells(self) -> np.ndarray:
         """[positions, slots]: the flat grid cell in each slot; one past the end for padding."""
-        size = math.prod(self.grid)
-        cells = np.arange(size, dtype=np.int32).reshape(self.grid)
+        size, ones = math.prod(self.grid), (1,) * len(self.grid)
+        spread, strides = (self.strides, ones) if self.transposed else (ones, self.strides)
+        cells = np.full((np.array(self.grid) - 1) * spread + 1, size, np.int32)
+        cells[_every(spread)] = np.arange(size).reshape(self.grid)
         padded = np.pad(cells, self.pads, constant_values=size)
-        views = np.lib.stride_tricks.sliding_window_view(padded, self.window)
-        views = views[tuple(slice(None, None, stride) for stride in self.strides)]
-        return views.reshape(-1, math.prod(self.window))
+        views = np.lib.stride_tricks.sliding_window_view(padded, self.spans)
+        return views[_every((*strides, *(self.dilation or ones)))].reshape(
+            -1, math.prod(self.window)
+        )
 
     def positions(self) -> np.ndarray:
         """[cells, slots]: the position that has a cell in a slot; one past the end for none."""
@@ -53,6 +75,10 @@ class Sliding:
         positions = np.full((math.prod(self.grid) + 1, cells.shape[1]), len(cells), np.int32)
         positions[cells, np.arange(cells.shape[1])] = np.arange(len(cells))[:, None]
         return positions[:-1]
+
+
+def _every(steps: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(None, None, step) for step in steps)
 
 
 def patches(x: Array, sliding: Sliding, fill: float = 0) -> Array:

@@ -1,35 +1,36 @@
 """Capsule layers for Flax NNX, and the routing rules that they take."""
 
-from capsjax.nn._capsules import Capsules, max_pool
+from typing import TYPE_CHECKING
+
+from capsjax.nn._capsules import Capsules, add_skip, concatenate, max_pool
+from capsjax.nn._convolution import make_conv as _make_conv  # noqa: F401
+from capsjax.nn._convolution import suit_to_loop as _suit_to_loop  # noqa: F401
 from capsjax.nn._decoder import Decoder
 from capsjax.nn._primary import PrimaryCapsules
-from capsjax.nn._routed import ClassCapsules, ConvCapsules, DenseCapsules
-from capsjax.nn._routing import LayerShape, Routing
-from capsjax.nn._rules import (
-    DynamicRouting,
-    EMRouting,
-    InvertedAttentionRouting,
-    SelfAttentionRouting,
-    SelfRouting,
-    UniformRouting,
-    VariationalBayesRouting,
-)
+from capsjax.nn._routed import ClassCapsules, DenseCapsules
+from capsjax.nn._routed import RoutedLayer as _RoutedLayer  # noqa: F401
+from capsjax.nn._tracing import layers_of as _layers_of  # noqa: F401
+from capsjax.nn._tracing import trace as _trace  # noqa: F401
+from capsjax.nn._windowed import ConvCapsules, ConvTransposeCapsules
+from capsjax.routing import RULES as _RULES
+from capsjax.routing import LayerShape, Routing
+
+if TYPE_CHECKING:
+    from capsjax.routing._table import *  # noqa: F403
+globals().update({rule.__name__: rule for rule in _RULES.values()})
 
 __all__ = [
     "Capsules",
     "ClassCapsules",
     "ConvCapsules",
+    "ConvTransposeCapsules",
     "Decoder",
     "DenseCapsules",
-    "DynamicRouting",
-    "EMRouting",
-    "InvertedAttentionRouting",
     "LayerShape",
     "PrimaryCapsules",
     "Routing",
-    "SelfAttentionRouting",
-    "SelfRouting",
-    "UniformRouting",
-    "VariationalBayesRouting",
+    "add_skip",
+    "concatenate",
     "max_pool",
 ]
+__all__ += [rule.__name__ for rule in _RULES.values()]

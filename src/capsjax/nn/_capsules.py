@@ -1,13 +1,15 @@
 """What one layer passes to the next, and the operations on it that have no weights."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from capsjax._checks import check_count
-from capsjax.routing._layer import check_children, expand_mask
+from capsjax._checks import check_count, check_shape
+from capsjax.routing import check_children, expand_mask
 
 
 class Capsules(NamedTuple):
@@ -36,11 +38,63 @@ class Capsules(NamedTuple):
         return Capsules(poses, self.activations.reshape(shape))
 
 
-def max_pool(capsules: Capsules, *, grid_rank: int = 2, mask: Array | None = None) -> Capsules:
+jax.export.register_namedtuple_serialization(Capsules, serialized_name="capsjax.Capsules")
+
+
+def gathered(capsules: Any, activations: Any) -> Capsules:
+    """A layer's input, which `nnx.Sequential` spreads over two arguments."""
+    if isinstance(capsules, Capsules) == (activations is not None):
+        raise TypeError(
+            f"Expected nn.Capsules, with any options by keyword, but received "
+            f"{type(capsules).__name__}{'' if activations is None else ' and a second argument'}."
+        )
+    return capsules if activations is None else Capsules(capsules, activations)
+
+
+def concatenate(capsules: Sequence[Capsules]) -> Capsules:
+    """Join capsules that have the same grid and pose shape along their types.
+
+    Examples:
+        >>> some = Capsules(jnp.ones((6, 6, 2, 1, 8)), jnp.ones((6, 6, 2)))
+        >>> concatenate([some, some]).poses.shape
+        (6, 6, 4, 1, 8)
+    """
+    first = capsules[0].poses.shape
+    for poses, activations in capsules:
+        check_children(poses, activations, 0)
+        expected = (*first[:-3], poses.shape[-3], *first[-2:])
+        check_shape("poses", poses, expected, "..., *grid, types, rows, columns")
+    poses, activations = zip(*capsules, strict=True)
+    return Capsules(jnp.concatenate(poses, -3), jnp.concatenate(activations, -1))
+
+
+def add_skip(capsules: Capsules, skip: Capsules) -> Capsules:
+    """Add a skip connection: the poses are summed, and the activations averaged.
+
+    The rules that need lengths below 1 scale each pose to its activation before it votes, so no
+    second squash is needed.
+
+    Examples:
+        >>> some = Capsules(jnp.ones((2, 1, 1)), jnp.array([0.25, 0.5]))
+        >>> [x.ravel().tolist() for x in add_skip(some, some)]
+        [[2.0, 2.0], [0.25, 0.5]]
+    """
+    check_shape("the skip's poses", skip.poses, capsules.poses.shape, "..., types, rows, columns")
+    return Capsules(capsules.poses + skip.poses, (capsules.activations + skip.activations) / 2)
+
+
+def max_pool(
+    capsules: Capsules,
+    activations: Array | None = None,
+    *,
+    grid_rank: int = 2,
+    mask: Array | None = None,
+) -> Capsules:
     """Keep, of each type, the capsule with the highest activation on the grid.
 
     Args:
         capsules: Poses `[..., *grid, types, rows, columns]` and their activations.
+        activations: As in `ConvCapsules`.
         grid_rank: The number of grid axes.
         mask: `[..., *grid]` or `[..., *grid, types]`, True for a real capsule. A type with none
             comes out as zeros.
@@ -54,7 +108,7 @@ def max_pool(capsules: Capsules, *, grid_rank: int = 2, mask: Array | None = Non
         [[[1.0]]]
     """
     check_count("grid_rank", grid_rank)
-    poses, activations = capsules
+    poses, activations = gathered(capsules, activations)
     check_children(poses, activations, grid_rank)
     scores = activations
     if (mask := expand_mask(mask, activations)) is not None:

@@ -4,8 +4,11 @@ import functools
 from typing import Any
 
 from flax import nnx
+from jax import lax
 
 from capsjax._kernels import convolve
+
+_PLAIN = (convolve, lax.conv_general_dilated)
 
 
 def make_conv(*args: Any, **kwargs: Any) -> nnx.Conv:
@@ -15,4 +18,6 @@ def make_conv(*args: Any, **kwargs: Any) -> nnx.Conv:
 
 def suit_to_loop(model: nnx.Module) -> None:
     """Change the model's convolutions so that their gradients are fast inside a loop."""
-    model.set_attributes(conv_general_dilated=functools.partial(convolve, in_loop=True))
+    for _, layer in nnx.iter_modules(model):
+        if isinstance(layer, nnx.Conv) and layer.conv_general_dilated in _PLAIN:
+            layer.conv_general_dilated = functools.partial(convolve, in_loop=True)

@@ -13,8 +13,8 @@ from jaxtyping import Array, ArrayLike
 
 from capsjax._checks import at_least_float32, check_count, per_axis
 from capsjax.losses import _targets
-from capsjax.nn._capsules import Capsules
-from capsjax.routing._layer import check_children
+from capsjax.nn._capsules import Capsules, gathered
+from capsjax.routing import check_children
 
 
 class Decoder(nnx.Module):
@@ -65,6 +65,8 @@ class Decoder(nnx.Module):
             labels: The capsule to keep, as class ids `[...]` or 0/1 `[..., classes]`; by default
                 the most active. `each` draws several classes apart.
         """
+        if not isinstance(capsules, tuple):  # nnx.Sequential has spread them.
+            capsules, labels = gathered(capsules, labels), None
         poses, activations = capsules
         check_children(poses, activations, 0, self.capsule_shape)
         keep = _targets(

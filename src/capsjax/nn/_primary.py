@@ -10,11 +10,18 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from capsjax._checks import at_least_float32, check_count, check_rank, check_shape, per_axis
+from capsjax._checks import (
+    InputError,
+    at_least_float32,
+    check_count,
+    check_mask,
+    check_rank,
+    check_shape,
+    per_axis,
+)
 from capsjax.nn._capsules import Capsules
 from capsjax.nn._convolution import make_conv
-from capsjax.routing._vectors import capsule_length, squash
-from capsjax.routing._windows import Windows, check_window
+from capsjax.routing import Window, capsule_length, squash
 
 _LECUN = nnx.initializers.lecun_normal()
 
@@ -27,7 +34,8 @@ class PrimaryCapsules(nnx.Module):
         types: The capsules per position.
         kernel_size: The window, with 1 to 3 axes. As in Flax, one integer means one axis.
         strides: One integer, or one per axis.
-        padding: `"VALID"` or `"SAME"`.
+        padding: `"VALID"`, `"SAME"` or, on one axis, `"CAUSAL"`.
+        kernel_dilation: The step between the cells of a window; one integer, or one per axis.
         pose_shape: The rows and columns of a pose; `(1, n)` for vectors.
         activation: `"sigmoid"` takes it from a channel of its own, as matrix capsules do.
             `"length"` squashes the pose and takes its length, as CapsNet does.
@@ -51,7 +59,8 @@ class PrimaryCapsules(nnx.Module):
         kernel_size: int | Sequence[int],
         strides: int | Sequence[int] = 1,
         *,
-        padding: Literal["VALID", "SAME"] = "VALID",
+        padding: Literal["VALID", "SAME", "CAUSAL"] = "VALID",
+        kernel_dilation: int | Sequence[int] = 1,
         pose_shape: tuple[int, int] = (4, 4),
         activation: Literal["sigmoid", "length"] = "sigmoid",
         use_bias: bool = True,
@@ -62,21 +71,20 @@ class PrimaryCapsules(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         if activation not in ("sigmoid", "length"):
-            raise ValueError(f'activation must be "sigmoid" or "length", but is {activation!r}.')
-        window = tuple(kernel_size) if isinstance(kernel_size, Sequence) else (kernel_size,)
-        check_window(window, padding)
+            raise InputError(f'activation must be "sigmoid" or "length", but is {activation!r}.')
+        self._window = window = Window.of(kernel_size, strides, padding, kernel_dilation)
         check_count("in_features", in_features)
         check_count("types", types)
         rows, columns = per_axis("pose_shape", pose_shape, 2)
         self.types, self.pose_shape, self.activation = types, (rows, columns), activation
-        self.kernel_size, self.padding = window, padding
-        self.strides = per_axis("strides", strides, len(window))
+        self.kernel_size, self.strides, self.padding = window.size, window.strides, padding
         self.conv = make_conv(
             in_features,
             types * (rows * columns + (activation == "sigmoid")),
-            window,
+            window.size,
             self.strides,
             padding=padding,
+            kernel_dilation=window.dilation,
             use_bias=use_bias,
             kernel_init=kernel_init,
             dtype=dtype,
@@ -85,13 +93,22 @@ class PrimaryCapsules(nnx.Module):
             rngs=rngs,
         )
 
-    def __call__(self, features: Array) -> Capsules:
-        """Turn `[..., *grid, in_features]` into `[..., *out, types]` capsules."""
+    def __call__(self, features: Array, *, mask: Array | None = None) -> Capsules:
+        """Turn `[..., *grid, in_features]` into `[..., *out, types]` capsules.
+
+        Args:
+            features: The feature map.
+            mask: `[..., *grid]`, True for a real cell. The others count as zeros, like the padding
+                of `"SAME"`, so a sequence gives the same capsules however far it is padded.
+        """
         axes = (*["grid"] * len(self.kernel_size), "in_features")
         check_rank("features", features, axes)
         expected = (*features.shape[:-1], self.conv.in_features)
         check_shape("features", features, expected, ", ".join(("...", *axes)))
-        Windows.over(features.shape[-len(axes) : -1], self.kernel_size, self.strides, self.padding)
+        self._window.over(features.shape[-len(axes) : -1])
+        if mask is not None:
+            mask = check_mask(mask, features.shape[:-1], "..., *grid")
+            features = jnp.where(mask[..., None], features, 0)
 
         channels = at_least_float32(self.conv(features))
         shape = (*channels.shape[:-1], self.types, *self.pose_shape)
@@ -100,3 +117,7 @@ class PrimaryCapsules(nnx.Module):
             return Capsules(poses.reshape(shape), jax.nn.sigmoid(logits))
         poses = squash(channels.reshape(shape), axis=(-2, -1))
         return Capsules(poses, capsule_length(poses, axis=(-2, -1)))
+
+    def output_mask(self, mask: Array) -> Array:
+        """Turn a mask `[..., *grid]` into the next layer's: the windows with a real cell."""
+        return self._window.output_mask(mask)

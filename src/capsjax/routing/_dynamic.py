@@ -2,16 +2,18 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from capsjax._checks import check_count, check_shape
+from capsjax._checks import check_shape
 from capsjax._kernels import Options, Parents
-from capsjax.routing._iterate import iterate
+from capsjax.routing._iterate import check_iterations, iterate
 from capsjax.routing._plain import check_votes, route_given
+from capsjax.routing._rule import Fused, Iterative, LayerShape, Params, Summing
 from capsjax.routing._vectors import capsule_length, squash
 from capsjax.routing._votes import Votes
 
@@ -28,6 +30,9 @@ class RoutingResult(NamedTuple):
     poses: Array
     activations: Array
     couplings: Array
+
+
+jax.export.register_namedtuple_serialization(RoutingResult, serialized_name="capsjax.RoutingResult")
 
 
 def route_dynamic(
@@ -135,7 +140,7 @@ def dynamic_routing(
     shape = check_votes(votes)
     if bias is not None:
         check_shape("bias", bias, shape[1:], "parents, dim")
-    check_count("iterations", iterations)
+    check_iterations(iterations)
     return _route_given(Dynamic(iterations, leaky, stop_gradient), bias, votes, mask)
 
 
@@ -160,3 +165,36 @@ def uniform_routing(votes: Array, *, mask: Array | None = None) -> RoutingResult
         Paik, Kwak and Kim 2019, arXiv 1907.13327.
     """
     return _route_given(Dynamic(iterations=1), None, votes, mask)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class UniformRouting(Fused, Summing):
+    """No routing: `capsjax.uniform_routing`, the control in any comparison."""
+
+    _longest_vote = _longest_shared_vote = math.inf  # Nothing here responds to a vote's length.
+
+    def _fusable(self, params: Params) -> tuple[Dynamic, Any]:
+        return Dynamic(iterations=1), None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DynamicRouting(Iterative, Fused, Summing):
+    """`capsjax.dynamic_routing`. A child votes with its pose scaled to its activation.
+
+    Attributes:
+        iterations: How often the parents are computed.
+        stop_gradient: Treat the couplings as constants when differentiating.
+        use_bias: Learn a bias per parent type, as the authors' code does.
+        leaky: Let a child choose no parent.
+    """
+
+    use_bias: bool = True
+    leaky: bool = False
+
+    def init(self, key: Array, shape: LayerShape) -> dict[str, Array]:
+        # Squash is flat at zero. A bias of length 0.5 starts every parent where it has a slope.
+        bias = jnp.full((shape.parents, shape.dim), 0.5 / math.sqrt(shape.dim))
+        return {"bias": bias} if self.use_bias else {}
+
+    def _fusable(self, params: Params) -> tuple[Dynamic, Any]:
+        return Dynamic(self.iterations, self.leaky, self.stop_gradient), params.get("bias")

@@ -3,19 +3,21 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from capsjax._checks import check_count, check_shape
+from capsjax._checks import InputError, check_shape
 from capsjax._kernels import Options, Parents, total
-from capsjax.routing._iterate import iterate
+from capsjax.routing._iterate import check_iterations, iterate
 from capsjax.routing._layer import check_kernel, route_windows
 from capsjax.routing._plain import check_votes, route_given
 from capsjax.routing._problem import Children, Request, Rule, Unfused, Weights
+from capsjax.routing._rule import Averaging, Fused, Iterative, LayerShape, Params
 from capsjax.routing._votes import Votes
+from capsjax.routing._windows import Window
 
 
 class EMResult(NamedTuple):
@@ -35,6 +37,9 @@ class EMResult(NamedTuple):
     logits: Array
     variances: Array
     couplings: Array
+
+
+jax.export.register_namedtuple_serialization(EMResult, serialized_name="capsjax.EMResult")
 
 
 class _Gaussians(NamedTuple):
@@ -156,12 +161,12 @@ def _result(parents: Parents) -> EMResult:
 
 def lambda_schedule(value: ArrayLike | Sequence[float] | None, iterations: int) -> Array:
     """One inverse temperature per iteration; the authors' schedule for `None`."""
-    check_count("iterations", iterations)
+    check_iterations(iterations)
     if value is None:
         value = [0.01 * (1 - 0.95 ** (t + 1)) for t in range(iterations)]
     lambdas = jnp.asarray(value)
     if lambdas.shape not in ((), (iterations,)):
-        raise ValueError(
+        raise InputError(
             f"Expected inverse_temperature to be one number or one per iteration, of shape "
             f"({iterations},), but received {lambdas.shape}."
         )
@@ -197,7 +202,8 @@ def em_routing(
                 a_j = sigmoid(lambda (beta_a - m_j sum_h (beta_u + ln sqrt(var_jh))))
         E-step  R_ij = a_j N(V_ij; mu_j, var_j), normalised over the parents
 
-    A parent with no active child has pose 0 and the floor as its variance.
+    A parent with no active child has pose 0 and the floor as its variance. In float32, keep the
+    votes below 1e10: the gradient holds their third powers, which overflow soon after.
 
     Args:
         votes: `[..., I, J, D]`: the vote of each of I children for each of J parents.
@@ -230,7 +236,10 @@ def em_routing(
     )
 
 
-@functools.partial(jax.jit, static_argnames=("strides", "padding", "iterations", "stop_gradient"))
+@functools.partial(
+    jax.jit,
+    static_argnames=("strides", "padding", "kernel_dilation", "iterations", "stop_gradient"),
+)
 def conv_em_routing(
     poses: Array,
     activations: Array,
@@ -240,6 +249,7 @@ def conv_em_routing(
     *,
     strides: int | tuple[int, ...] = 1,
     padding: str = "VALID",
+    kernel_dilation: int | tuple[int, ...] = 1,
     iterations: int = 3,
     inverse_temperature: ArrayLike | Sequence[float] | None = None,
     variance_floor: ArrayLike = 1e-4,
@@ -259,7 +269,8 @@ def conv_em_routing(
         beta_u: `[C]`.
         beta_a: `[C]`.
         strides: One integer, or a tuple with one per grid axis.
-        padding: `"VALID"` or `"SAME"`.
+        padding: `"VALID"`, `"SAME"` or `"CAUSAL"`, as in `nn.ConvCapsules`.
+        kernel_dilation: The step between the cells of a window.
         iterations: As in `em_routing`.
         inverse_temperature: As in `em_routing`.
         variance_floor: As in `em_routing`.
@@ -287,11 +298,72 @@ def conv_em_routing(
             Weights(kernel, params),
             Children(poses, activations, mask),
             Request(variances=True, couplings=True),
-            strides=strides,
-            padding=padding,
+            Window.of(kernel.shape[:-4], strides, padding, kernel_dilation),
         )
     )
     shape = (*parents.logits.shape, poses.shape[-2], kernel.shape[-1])
     return parents._replace(
         poses=parents.poses.reshape(shape), variances=parents.variances.reshape(shape)
     )
+
+
+def betas(shape: LayerShape, beta_u: float = 0.0, beta_a: float = 0.0) -> dict[str, Array]:
+    """A layer's first betas."""
+    return {"beta_u": jnp.full(shape.parents, beta_u), "beta_a": jnp.full(shape.parents, beta_a)}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EMRouting(Iterative, Fused, Averaging):
+    """`capsjax.em_routing`, with the scaling that lets it train untuned.
+
+    `EMRouting(normalize=False, variance_floor=1e-4)` is the pure function with its defaults.
+
+    Attributes:
+        iterations: The number of M-steps.
+        stop_gradient: Treat the couplings as constants when differentiating.
+        inverse_temperature: Lambda: one number, or one per iteration. By default it rises
+            linearly to 4, or without `normalize` follows the authors' schedule.
+        variance_floor: Added to every variance. A floor as large as the poses keeps the
+            couplings soft enough to learn through.
+        normalize: Two departures from the paper. Children's poses are scaled to a root mean
+            square of 1 before they vote. The cost is divided by D and by the mass that uniform
+            couplings would give the parent, so that one lambda suits layers of every size.
+        damped: A third departure, on by default if `normalize` is. The last couplings follow the
+            geometric mean of `a_j N(V_ij)` over all E-steps, where the paper's follow the last
+            alone and harden with each one. It changes nothing below three iterations.
+    """
+
+    inverse_temperature: float | tuple[float, ...] | None = None
+    variance_floor: float = 1.0
+    normalize: bool = True
+    damped: bool | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.inverse_temperature, list):
+            object.__setattr__(self, "inverse_temperature", tuple(self.inverse_temperature))
+        lambdas = self.inverse_temperature
+        if isinstance(lambdas, tuple) and len(lambdas) != self.iterations:
+            raise InputError(
+                f"inverse_temperature must be one number or {self.iterations}, one per "
+                f"iteration, but is {lambdas}."
+            )
+        if not self.variance_floor > 0:
+            raise InputError(f"variance_floor must be above 0, but is {self.variance_floor}.")
+
+    def init(self, key: Array, shape: LayerShape) -> dict[str, Array]:
+        # A tight cluster starts with a negative cost, so that winning children activates a parent.
+        # From zero, networks learn the reverse: to mark a class by routing away from it.
+        return betas(shape, -0.6, -0.2) if self.normalize else betas(shape)
+
+    def prepare(self, poses: Array, activations: Array) -> Array:
+        return super().prepare(poses, activations) if self.normalize else poses
+
+    def _fusable(self, params: Params) -> tuple[EM, Any]:
+        lambdas = self.inverse_temperature
+        if lambdas is None and self.normalize:
+            lambdas = tuple(4 * (t + 1) / self.iterations for t in range(self.iterations))
+        damped = self.normalize if self.damped is None else self.damped
+        schedule = lambda_schedule(lambdas, self.iterations)
+        arrays = (params["beta_u"], params["beta_a"], schedule, self.variance_floor)
+        return EM(self.stop_gradient, self.normalize, damped), arrays

@@ -1,5 +1,6 @@
 """Inverted dot-product attention routing (Tsai, Srivastava, Goh and Salakhutdinov 2020)."""
 
+import dataclasses
 import functools
 import math
 
@@ -11,6 +12,7 @@ from capsjax._checks import check_shape
 from capsjax.routing._dynamic import RoutingResult
 from capsjax.routing._iterate import iterate
 from capsjax.routing._plain import check_votes, route_votes
+from capsjax.routing._rule import Iterative, LayerShape, Params, Routed, Routing
 from capsjax.routing._vectors import standardize
 from capsjax.routing._votes import Votes
 
@@ -93,3 +95,28 @@ def inverted_attention_routing(
         stop_gradient=stop_gradient,
     )
     return route_votes(route, votes, mask=mask)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class InvertedAttentionRouting(Iterative, Routing):
+    """`capsjax.inverted_attention_routing`. It ignores the children's activations.
+
+    Attributes:
+        iterations: How often the parents are computed.
+        stop_gradient: Treat the couplings as constants when differentiating.
+    """
+
+    iterations: int = 2
+
+    def init(self, key: Array, shape: LayerShape) -> dict[str, Array]:
+        readout = jax.random.normal(key, (shape.dim,)) / math.sqrt(shape.dim)
+        return {"scale": jnp.ones(shape.dim), "offset": jnp.zeros(shape.dim), "readout": readout}
+
+    def init_kernel(self, key: Array, shape: LayerShape) -> Array:
+        # The layer normalisation sets the output's size; this keeps the attention logits near 1.
+        return jax.random.normal(key, shape.kernel) / math.sqrt(shape.in_columns)
+
+    def route(self, votes: Votes, params: Params) -> Routed:
+        return route_inverted_attention(
+            votes, **params, iterations=self.iterations, stop_gradient=self.stop_gradient
+        )

@@ -16,6 +16,12 @@ Parents = TypeVar("Parents")
 
 # Unrolled, the backward pass adds up every iteration's gradient of the votes in one pass.
 _MAX_UNROLLED = 5
+_MAX_ITERATIONS = 10_000
+
+
+def check_iterations(iterations: int) -> None:
+    """Require a count that can be run: the backward pass keeps something of each iteration."""
+    check_count("iterations", iterations, maximum=_MAX_ITERATIONS)
 
 
 def iterate(
@@ -40,7 +46,7 @@ def iterate(
     Returns:
         The last parents and the value per pair that made them.
     """
-    check_count("iterations", iterations)
+    check_iterations(iterations)
 
     def step(index: Array, state: tuple[Parents, Array]) -> tuple[Parents, Array]:
         parents, pairs = state

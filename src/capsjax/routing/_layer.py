@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from capsjax._checks import check_mask, check_rank, check_shape
-from capsjax._kernels import Parents
-from capsjax.routing._problem import Children, Geometry, Request, Rule, Weights, route
-from capsjax.routing._windows import Windows
+from capsjax._checks import InputError, at_least_float32, check_mask, check_rank, check_shape
+from capsjax._kernels import Parents, convolve_planes, patches, window_sums
+from capsjax.routing._problem import Children, Geometry, Request, Rule, Weights, route, route_cast
+from capsjax.routing._windows import Window, Windows
 
 
 def route_windows(
@@ -18,24 +18,65 @@ def route_windows(
     weights: Weights,
     children: Children,
     request: Request,
-    *,
-    strides: int | tuple[int, ...],
-    padding: str,
+    window: Window,
 ) -> Parents:
     """Route `[..., *grid, B, P, Q]` through a kernel `[*window, B, C, Q, R]`.
 
     Returns:
         The values per parent, `[..., *out, C, ...]`, and couplings `[..., *out, *window, B, C]`.
     """
-    *window, types, parent_types, columns, _ = check_kernel(weights.kernel)
-    check_children(*children[:2], len(window), (types, None, columns))
+    types, parent_types, columns, _ = weights.kernel.shape[-4:]
+    check_children(*children[:2], rank := len(window.size), (types, None, columns))
     shape = children.activations.shape
-    batch, grid = shape[: -1 - len(window)], shape[-1 - len(window) : -1]
-    windows = Windows.over(grid, window, strides, padding)
+    batch, windows = shape[: -1 - rank], window.over(shape[-1 - rank : -1])
     weights = weights._replace(kernel=weights.kernel.reshape(-1, *weights.kernel.shape[-3:]))
-    flat = _flatten(children, (math.prod(batch), math.prod(grid), types))
-    parents = route(rule, Geometry(windows), request, weights, flat)
-    return _unflatten(parents, (*batch, *windows.out), (*window, types, parent_types))
+    flat = _flatten(children, (math.prod(batch), math.prod(windows.grid), types))
+    if window.padding == "CAUSAL":  # Competing with later windows would let the future in.
+        parents = route(rule, Geometry(), request, weights, _as_examples(flat, windows))
+    else:
+        parents = route(rule, Geometry(windows), request, weights, flat)
+    return _unflatten(parents, (*batch, *windows.out), (*window.size, types, parent_types))
+
+
+def _as_examples(children: Children, windows: Windows) -> Children:
+    """Make each window an example of its own, with one cell that holds all of its children."""
+    poses, activations, mask = children
+    examples, cells, types, *pose = poses.shape
+    mask = jnp.ones_like(activations, bool) if mask is None else mask
+    poses = poses.reshape(examples, cells, types * math.prod(pose))
+    shape = (examples * math.prod(windows.out), 1, math.prod(windows.window) * types)
+    flat = (patches(x, windows).reshape(shape) for x in (activations, mask))
+    return Children(patches(poses, windows).reshape(*shape, *pose), *flat)
+
+
+def route_summed(
+    rule: Rule, weights: Weights, children: Children, request: Request, window: Window
+) -> Parents:
+    """`route_windows` with one vote for each child type: the sum of those of a window's cells.
+
+    The kernel is `[*window, 1, C, Q, R]`. Each position is routed alone, and the couplings are
+    `[..., *out, B, C]`.
+    """
+    rank, (parent_types, columns, out_columns) = len(window.size), weights.kernel.shape[-3:]
+    *lead, types, rows, _ = children.poses.shape
+    batch, windows = lead[:-rank], window.over(lead[-rank:])
+    poses, activations, mask = _flatten(children, (math.prod(batch), *windows.grid, types))
+    dtype = request.dtype or jnp.result_type(poses, weights.kernel)
+    kernel = weights.kernel.swapaxes(-3, -2).reshape(*window.size, columns, -1)
+    votes = convolve_planes(poses.astype(dtype), kernel.astype(dtype), windows)
+    count = poses.shape[0] * math.prod(windows.out)
+    votes = votes.reshape(count, types, rows, parent_types, out_columns).swapaxes(2, 3)
+    votes = at_least_float32(votes).reshape(count, types, parent_types, rows * out_columns)
+
+    real = window_sums(jnp.ones_like(activations) if mask is None else mask, windows)
+
+    def mean(x: Array) -> Array:
+        sums = window_sums(x, windows)
+        return sums / jnp.expand_dims(jnp.maximum(real, 1), range(2, sums.ndim)).astype(x.dtype)
+
+    summed = Children(mean(poses), mean(activations), real > 0)
+    parents = route_cast(rule, request, weights.params, votes, summed)
+    return _unflatten(parents, (*batch, *windows.out), (types, parent_types))
 
 
 def route_all(
@@ -60,7 +101,7 @@ def route_all(
     return _unflatten(parents, batch, (*each, parent_types))
 
 
-def _flatten(children: Children, shape: tuple[int, int, int]) -> Children:
+def _flatten(children: Children, shape: tuple[int, ...]) -> Children:
     mask = expand_mask(children.mask, children.activations)
     return Children(
         children.poses.reshape(*shape, *children.poses.shape[-2:]),
@@ -80,7 +121,7 @@ def _unflatten(parents: Parents, lead: Sequence[int], pairs: Sequence[int]) -> P
 def check_kernel(kernel: Array) -> tuple[int, ...]:
     """Check the rank of a convolutional layer's kernel, and return its shape."""
     if not 5 <= kernel.ndim <= 7:
-        raise ValueError(
+        raise InputError(
             "Expected a kernel of shape [*window, child types, parent types, Q, R] with a window "
             f"of 1 to 3 axes, but received {kernel.shape}."
         )

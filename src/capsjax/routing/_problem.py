@@ -115,6 +115,31 @@ def route(
     return problem.requested(parents._replace(logits=parents.logits if options.is_em else None))
 
 
+def route_cast(
+    rule: Rule, request: Request, params: Any, votes: Array, children: Children
+) -> Parents:
+    """`route` for votes `[E, I, J, D]` that children `[E, I]` have already cast; N is 1."""
+
+    def by_equations(params: Any, example: tuple[Array, Children]) -> Parents:
+        values, (poses, activations, mask) = jax.tree.map(lambda x: x[None], example)
+        assert mask is not None
+        poses = poses.reshape(*poses.shape[:2], -1).swapaxes(1, 2)
+        held = Votes(
+            fence(values.transpose(0, 2, 3, 1)), activations[:, None], mask[:, None], poses
+        )
+        found = rule(held, params)
+        return found._replace(couplings=held._per_pair(found.couplings))
+
+    settings, size = Chunking.current(), math.prod(votes.shape[1:]) * votes.dtype.itemsize
+    kernels.decline("it does not sum windows before routing")
+    if isinstance(rule, Fusable) and not rule.options.is_em and not kernels.is_declined():
+        bias = rule.pack(params, *votes.shape[2:])
+        found = kernels.route_across(rule.options, bias, votes, children.mask, settings)
+    else:
+        found = kernels.map_in_chunks(by_equations, params, (votes, children), size, settings)
+    return found._replace(variances=None, couplings=found.couplings if request.couplings else None)
+
+
 def choose_library(
     rule: Rule, dtype: DTypeLike, pose: tuple[int, int, int], children: int, sizes: tuple[Any, ...]
 ) -> kernels.Library | None:

@@ -1,5 +1,6 @@
 """Self-attention routing (Mazzia, Salvetti and Chiaberge 2021)."""
 
+import dataclasses
 import math
 
 import jax
@@ -9,6 +10,7 @@ from jaxtyping import Array
 from capsjax._checks import check_shape
 from capsjax.routing._dynamic import RoutingResult
 from capsjax.routing._plain import check_votes, route_votes
+from capsjax.routing._rule import LayerShape, Params, Routed, Summing
 from capsjax.routing._vectors import capsule_length, exponential_squash
 from capsjax.routing._votes import Votes
 
@@ -57,3 +59,17 @@ def self_attention_routing(
         check_shape("prior", prior, shape[:2], "children, parents")
         prior = prior.T
     return route_votes(lambda votes: route_self_attention(votes, prior), votes, mask=mask)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SelfAttentionRouting(Summing):
+    """`capsjax.self_attention_routing`. A child votes with its pose scaled to its activation."""
+
+    _gain = 1.3  # Its squash is the identity near zero, so anything above 1 sustains a stack.
+    _longest_vote = 4.0
+
+    def init(self, key: Array, shape: LayerShape) -> dict[str, Array]:
+        return {"prior": jnp.zeros((shape.parents, shape.own_weights))}
+
+    def route(self, votes: Votes, params: Params) -> Routed:
+        return route_self_attention(votes, votes.per_child(params["prior"]))

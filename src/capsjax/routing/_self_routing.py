@@ -1,5 +1,7 @@
 """Self-routing (Hahn, Pyeon and Kim 2019)."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -8,6 +10,7 @@ from capsjax._checks import check_rank, check_shape
 from capsjax._kernels import contract
 from capsjax.routing._dynamic import RoutingResult
 from capsjax.routing._plain import check_votes, route_votes
+from capsjax.routing._rule import Averaging, LayerShape, Params, Routed
 from capsjax.routing._votes import Votes
 
 
@@ -69,3 +72,21 @@ def self_routing(
     return route_votes(
         lambda votes: route_self(votes, kernel.T, bias.T), votes, activations, mask, poses
     )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SelfRouting(Averaging):
+    """`capsjax.self_routing`.
+
+    Departure: children's poses are scaled to a root mean square of 1 before they vote.
+    """
+
+    def init(self, key: Array, shape: LayerShape) -> dict[str, Array]:
+        entries = shape.rows * shape.in_columns
+        return {
+            "kernel": jnp.zeros((shape.parents, entries, shape.own_weights)),
+            "bias": jnp.zeros((shape.parents, shape.own_weights)),
+        }
+
+    def route(self, votes: Votes, params: Params) -> Routed:
+        return route_self(votes, votes.per_child(params["kernel"]), votes.per_child(params["bias"]))

@@ -1,5 +1,6 @@
 """Variational Bayes routing (Ribeiro, Leontidis and Kollias 2020)."""
 
+import dataclasses
 import functools
 import math
 from typing import NamedTuple
@@ -11,9 +12,11 @@ from jax.scipy.special import digamma
 from jaxtyping import Array
 
 from capsjax._kernels import fence, total
-from capsjax.routing._em import EMResult, check_betas
+from capsjax.routing._em import EMResult, betas, check_betas
 from capsjax.routing._iterate import iterate
 from capsjax.routing._plain import check_votes, route_votes
+from capsjax.routing._rule import Averaging, Iterative, LayerShape, Params, Routed
+from capsjax.routing._vectors import standardize
 from capsjax.routing._votes import Votes
 
 
@@ -87,6 +90,8 @@ def variational_bayes_routing(
 
     Departure: the authors pass the poses `m` and the logits through batch normalisation, which
     makes an example depend on its batch. This function returns them as they are before it.
+    Their code can also fit a full covariance matrix; this is the diagonal form. As in
+    `em_routing`, keep float32 votes below 1e10.
 
     Args:
         votes: `[..., I, J, D]`.
@@ -117,3 +122,31 @@ def variational_bayes_routing(
         )
 
     return route_votes(route, votes, activations, mask)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class VariationalBayesRouting(Iterative, Averaging):
+    """`capsjax.variational_bayes_routing`.
+
+    Departure: two normalisations within the example replace the paper's across the batch.
+    Children's poses are scaled to a root mean square of 0.1, so that the prior keeps the
+    couplings soft, and the logits are standardised over the parent types at each position.
+
+    Attributes:
+        iterations: How often the parents are computed.
+        stop_gradient: Treat the couplings as constants when differentiating.
+    """
+
+    def init(self, key: Array, shape: LayerShape) -> dict[str, Array]:
+        return betas(shape)
+
+    def prepare(self, poses: Array, activations: Array) -> Array:
+        return 0.1 * super().prepare(poses, activations)
+
+    def route(self, votes: Votes, params: Params) -> Routed:
+        parents = route_variational(
+            votes, **params, iterations=self.iterations, stop_gradient=self.stop_gradient
+        )
+        # A large epsilon keeps a gradient when there are only two parents.
+        logits = standardize(parents.logits, epsilon=0.01)
+        return parents.poses, jax.nn.sigmoid(logits), parents.couplings

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from capsjax import _kernels as kernels
 from capsjax._kernels import contract, expand, fence, keep, largest, summed
@@ -44,9 +44,9 @@ class Votes:
         child_poses: The flattened poses that voted, `[..., entries, I]`.
     """
 
-    values: Array
-    activations: Array
-    mask: Array
+    values: Float[Array, "*lead J D I"]
+    activations: Float[Array, "*lead 1 I"]
+    mask: Bool[Array, "*lead 1 I"]
     child_poses: Array | None = None
     _windows: Windows | None = None
     _shared_types: int | None = None  # Set if all of a grid's cells vote through one kernel.
@@ -63,7 +63,9 @@ class Votes:
         """The logarithm of `uniform`; minus infinity for a child that is not real."""
         return jnp.log(self.uniform())
 
-    def softmax(self, logits: Array, *, leaky: bool = False) -> Float[Array, "... J I"]:
+    def softmax(
+        self, logits: Float[Array, "... I"], *, leaky: bool = False
+    ) -> Float[Array, "... J I"]:
         """Normalise logits over all the parents of each child, in every window that holds it.
 
         With `leaky`, one more parent with logit 0 takes a share, which is dropped.
@@ -71,12 +73,14 @@ class Votes:
         _, weights, total = self._compete(logits, leaky)
         return weights * self._per_pair(jnp.where(self.mask, 1 / total, 0))
 
-    def log_softmax(self, logits: Array) -> Float[Array, "... J I"]:
+    def log_softmax(self, logits: Float[Array, "... I"]) -> Float[Array, "... J I"]:
         """The logarithm of `softmax`; minus infinity for a child that is not real."""
         shifted, _, total = self._compete(logits, leaky=False)
         return jnp.where(self.mask, shifted - self._per_pair(jnp.log(total)), -jnp.inf)
 
-    def shares(self, log_couplings: Array) -> tuple[Float[Array, "... J I"], Array]:
+    def shares(
+        self, log_couplings: Float[Array, "... #J I"]
+    ) -> tuple[Float[Array, "*lead J I"], Float[Array, "*lead J"]]:
         """Weigh couplings by the children's activations, `r_ij = R_ij a_i`.
 
         Returns:
@@ -93,7 +97,7 @@ class Votes:
         mass = (total * jnp.exp(top))[..., 0]
         return self._per_pair(shares), jnp.broadcast_to(mass, self.values.shape[:-2])
 
-    def weighted_sum(self, weights: Array) -> Float[Array, "... J D"]:
+    def weighted_sum(self, weights: Float[Array, "... #J I"]) -> Float[Array, "... J D"]:
         """`sum_i weights_ij V_ij`, for weights of shape `[..., J, I]` or `[..., 1, I]`."""
         return kernels.weighted_sum(self.values, self._per_pair(weights))
 
@@ -111,7 +115,9 @@ class Votes:
         mass = self.uniform().sum(-1, keepdims=True) * self.values.shape[-3]
         return children / jnp.where(mass > 0, mass, 1)
 
-    def moments(self, shares: Array) -> tuple[Float[Array, "... J D"], Float[Array, "... J D"]]:
+    def moments(
+        self, shares: Float[Array, "... #J I"]
+    ) -> tuple[Float[Array, "... J D"], Float[Array, "... J D"]]:
         """The votes' mean and variance under weights that sum to 1 per parent, or are all 0."""
         return kernels.moments(self.values, self._per_pair(shares))
 

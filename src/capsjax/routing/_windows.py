@@ -1,40 +1,70 @@
 """Which children each parent of a convolutional layer sees, on a grid of 1 to 3 axes."""
 
+import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Self
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from capsjax._checks import per_axis
+from capsjax._checks import InputError, check_rank, per_axis
 from capsjax._kernels import Sliding, fence, patches, per_cell
 
 
-def check_window(window: Sequence[int], padding: str) -> None:
-    """Check the part of a geometry that does not depend on the grid."""
-    if not 1 <= len(window) <= 3:
-        raise ValueError(f"A window must have 1, 2 or 3 axes, but {tuple(window)} does not.")
-    per_axis("The window size", window, len(window))
-    if padding not in ("VALID", "SAME"):
-        raise ValueError(f'padding must be "VALID" or "SAME", but is {padding!r}.')
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """The part of a layer's geometry that does not depend on the grid."""
+
+    size: tuple[int, ...]
+    strides: tuple[int, ...]
+    padding: str
+    dilation: tuple[int, ...]
+    transposed: bool
+
+    @classmethod
+    def of(
+        cls,
+        size: int | Sequence[int],
+        strides: int | Sequence[int],
+        padding: str,
+        dilation: int | Sequence[int] = 1,
+        *,
+        transposed: bool = False,
+    ) -> Self:
+        """Check a layer's arguments. As in Flax, a size of one integer means one axis."""
+        size = tuple(size) if isinstance(size, Sequence) else (size,)
+        if not 1 <= (rank := len(size)) <= 3:
+            raise InputError(f"A window must have 1, 2 or 3 axes, but {size} does not.")
+        if padding not in ("VALID", "SAME") and (padding != "CAUSAL" or rank > 1 or transposed):
+            raise InputError(
+                f'padding must be "VALID" or "SAME", or "CAUSAL" for a window of one axis that is '
+                f"not transposed, but is {padding!r}."
+            )
+        size, strides = per_axis("The window size", size, rank), per_axis("strides", strides, rank)
+        return cls(size, strides, padding, per_axis("kernel_dilation", dilation, rank), transposed)
+
+    def over(self, grid: Sequence[int]) -> "Windows":
+        """Slide the window over a grid."""
+        windows = Windows(tuple(grid), *dataclasses.astuple(self))
+        if min(windows.out) < 1:
+            raise InputError(
+                f"The window {windows.spans} is larger than the grid {windows.grid}. "
+                'Use a smaller window, a larger input or padding="SAME".'
+            )
+        return windows
+
+    def output_mask(self, mask: Array) -> Array:
+        """Turn a mask `[..., *grid]` into that of the windows with a real cell."""
+        check_rank("mask", mask, ("grid",) * len(self.size))
+        lead, windows = mask.shape[: -len(self.size)], self.over(mask.shape[-len(self.size) :])
+        cells = jnp.asarray(mask, bool).reshape(*lead, math.prod(windows.grid), 1)
+        return patches(cells, windows).any(-1).reshape(*lead, *windows.out)
 
 
 class Windows(Sliding):
     """The windows of a layer's parents."""
-
-    @classmethod
-    def over(
-        cls, grid: Sequence[int], window: Sequence[int], strides: int | Sequence[int], padding: str
-    ) -> Self:
-        """Check a geometry and build it."""
-        grid, window = tuple(grid), tuple(window)
-        check_window(window, padding)
-        if padding == "VALID" and any(w > g for w, g in zip(window, grid, strict=True)):
-            raise ValueError(
-                f"The window {window} is larger than the grid {grid}. "
-                'Use a smaller window, a larger input or padding="SAME".'
-            )
-        return cls(grid, window, per_axis("strides", strides, len(grid)), padding)
 
     def overlaps(self) -> np.ndarray:
         """[positions, slots]: how many windows hold the cell in each slot."""

@@ -4,13 +4,19 @@ import abc
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array
 
+from capsjax.routing._iterate import check_iterations
 from capsjax.routing._problem import Fusable
+from capsjax.routing._vectors import unit_rms, with_length
 from capsjax.routing._votes import Votes
+
+Params = Mapping[str, Array]
+Routed = tuple[Array, Array, Array]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,6 +56,7 @@ class Routing(abc.ABC):
 
     The layers supply windows, votes, masks, competition between positions and chunking. A rule
     holds no arrays and must be hashable, because it is part of the compiled program.
+    `capsjax.testing.check_routing` checks it.
     """
 
     @abc.abstractmethod
@@ -88,3 +95,46 @@ class Fused(Routing):
         rule, arrays = self._fusable(params)
         parents = rule(votes, arrays)
         return parents.poses, rule.activations(parents), votes._per_pair(parents.couplings)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Iterative:
+    """The settings of a rule that iterates."""
+
+    iterations: int = 3
+    stop_gradient: bool = False
+
+    def __post_init__(self) -> None:
+        check_iterations(self.iterations)
+
+
+class Summing(Routing):
+    """A rule whose activation is the length of a sum of votes."""
+
+    # The first length of that sum, in children's lengths. Below 2, `squash` makes lengths shrink
+    # from layer to layer until they vanish.
+    _gain: ClassVar[float] = 2.5
+    # The limit on the first length of a single vote. Long votes make the couplings hard at once,
+    # which saturates the parents; a whole grid of like votes in a class layer does so sooner.
+    _longest_vote: ClassVar[float] = 3.0
+    _longest_shared_vote: ClassVar[float] = 2.0
+
+    def init_kernel(self, key: Array, shape: LayerShape) -> Array:
+        vote = shape.parents / math.sqrt(shape.own_weights)
+        limit = self._longest_shared_vote if shape.shared else self._longest_vote
+        return min(self._gain, limit / vote) * super().init_kernel(key, shape)
+
+    def prepare(self, poses: Array, activations: Array) -> Array:
+        # Nothing changes for squashed children; any others become vector capsules.
+        return with_length(poses, activations)
+
+
+class Averaging(Routing):
+    """A rule whose pose is a mean of the votes, and so independent of the layer's sizes."""
+
+    def init_kernel(self, key: Array, shape: LayerShape) -> Array:
+        noise = jax.random.normal(key, shape.kernel) * (0.6 / math.sqrt(shape.in_columns))
+        return jnp.eye(shape.in_columns, shape.out_columns)[None, None] + noise
+
+    def prepare(self, poses: Array, activations: Array) -> Array:
+        return unit_rms(poses)

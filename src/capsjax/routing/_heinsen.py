@@ -1,0 +1,165 @@
+"""Heinsen's variant of EM routing (Heinsen 2019)."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from capsjax._checks import InputError, check_shape
+from capsjax.routing._em import EMResult
+from capsjax.routing._iterate import iterate
+from capsjax.routing._plain import check_votes, route_votes
+from capsjax.routing._rule import Averaging, Iterative, LayerShape, Params, Routed
+from capsjax.routing._votes import Votes
+
+_EPSILON = 1e-5
+
+
+class _Gaussians(NamedTuple):
+    means: Array
+    variances: Array
+    logits: Array
+
+
+def _m_step(
+    votes: Votes, log_couplings: Array, beta_use: Array, beta_ignore: Array, floor: float
+) -> _Gaussians:
+    used = jnp.exp(log_couplings) * votes.activations  # U_ij = f_i R_ij
+    logits = (beta_use * used - beta_ignore * (votes.activations - used)).sum(-1)
+    shares, mass = votes.shares(log_couplings)
+    mean, variance = votes.moments(shares)
+    whole = (mass / (mass + _EPSILON))[..., None]  # The sum of w_ij = U_ij / (sum_i U_ij + eps).
+    means = whole * mean
+    return _Gaussians(means, whole * (variance + (mean - means) ** 2) + floor, logits)
+
+
+def _e_step(votes: Votes, parents: _Gaussians) -> Array:
+    peak = jax.nn.log_sigmoid(parents.logits) - jnp.log(parents.variances).sum(-1) / 2
+    distance = votes.distance(parents.means, 0.5 / parents.variances)
+    return votes.log_softmax(peak[..., None] - distance)
+
+
+def route_heinsen(
+    votes: Votes,
+    beta_use: Array,
+    beta_ignore: Array,
+    *,
+    iterations: int,
+    stop_gradient: bool,
+    variance_floor: float = _EPSILON,
+) -> EMResult:
+    """The equations of `heinsen_routing`, with the betas as `[J, I]`."""
+    pairs = (*votes.values.shape[:-2], votes.values.shape[-1])
+    use, ignore = (
+        jnp.broadcast_to(x, pairs).astype(votes.values.dtype) for x in (beta_use, beta_ignore)
+    )
+    (means, variances, logits), log_couplings = iterate(
+        votes,
+        votes.log_uniform(),
+        lambda _, log_r: _m_step(votes, log_r, use, ignore, variance_floor),
+        lambda _, parents: _e_step(votes, parents),
+        iterations=iterations,
+        stop_gradient=stop_gradient,
+    )
+    return EMResult(means, jax.nn.sigmoid(logits), logits, variances, jnp.exp(log_couplings))
+
+
+@functools.partial(jax.jit, static_argnames=("iterations", "stop_gradient"))
+def heinsen_routing(
+    votes: Array,
+    activations: Array,
+    beta_use: Array,
+    beta_ignore: Array,
+    *,
+    iterations: int = 3,
+    mask: Array | None = None,
+    stop_gradient: bool = False,
+) -> EMResult:
+    """Fit a Gaussian per parent, and activate it by the children that it uses and ignores.
+
+    The couplings `R` start uniform, and eps is 1e-5.
+
+        U_ij = R_ij a_i                         w_ij = U_ij / (sum_i U_ij + eps)
+        logit_j = sum_i (use_ij U_ij - ignore_ij (a_i - U_ij))
+        mu_j = sum_i w_ij V_ij                  var_j = sum_i w_ij (V_ij - mu_j)^2 + eps
+        R_ij = sigmoid(logit_j) N(V_ij; mu_j, var_j), normalised over the parents
+
+    Args:
+        votes: `[..., I, J, D]`, with the paper's bias already added.
+        activations: `[..., I]`, between 0 and 1 as for the other rules. The paper passes logits
+            and takes their sigmoid.
+        beta_use: `[I, J]`, what a parent gains from using a child.
+        beta_ignore: `[I, J]`, what it loses from ignoring one.
+        iterations: How often the parents are computed.
+        mask: `[..., I]`, True for a real child.
+        stop_gradient: Treat the couplings as constants when differentiating.
+
+    Returns:
+        The poses, activations, logits, variances and couplings.
+
+    Examples:
+        >>> votes, beta = jnp.array([[[1.0]], [[3.0]]]), jnp.ones((2, 1))
+        >>> heinsen_routing(votes, jnp.ones(2), beta, beta).logits.tolist()
+        [2.0]
+
+    References:
+        Heinsen 2019, An Algorithm for Routing Capsules in All Domains.
+    """
+    pairs = check_votes(votes)[:2]
+    check_shape("beta_use", beta_use, pairs, "children, parents")
+    check_shape("beta_ignore", beta_ignore, pairs, "children, parents")
+    route = functools.partial(
+        route_heinsen,
+        beta_use=beta_use.T,
+        beta_ignore=beta_ignore.T,
+        iterations=iterations,
+        stop_gradient=stop_gradient,
+    )
+    return route_votes(route, votes, activations, mask)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class HeinsenRouting(Iterative, Averaging):
+    """`capsjax.heinsen_routing`, with a learned bias on each vote.
+
+    Departure: children's poses are scaled to a root mean square of 1 before they vote.
+
+    Attributes:
+        iterations: How often the parents are computed.
+        stop_gradient: Treat the couplings as constants when differentiating.
+        variance_floor: Added to every variance. The paper's is 1e-5; one as large as the poses
+            keeps the couplings soft, as in `EMRouting`.
+    """
+
+    variance_floor: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.variance_floor > 0:
+            raise InputError(f"variance_floor must be above 0, but is {self.variance_floor}.")
+
+    def init(self, key: Array, shape: LayerShape) -> dict[str, Array]:
+        pairs = (shape.parents, shape.own_weights)
+        return {
+            "bias": jnp.zeros((shape.parents, shape.dim, shape.own_weights)),
+            "beta_use": jnp.zeros(pairs),
+            "beta_ignore": jnp.zeros(pairs),
+        }
+
+    def route(self, votes: Votes, params: Params) -> Routed:
+        bias = jnp.broadcast_to(votes.per_child(params["bias"]), votes.values.shape)
+        values = votes.values + jnp.where(votes.mask[..., None, :], bias, 0).astype(
+            votes.values.dtype
+        )
+        parents = route_heinsen(
+            dataclasses.replace(votes, values=values),
+            votes.per_child(params["beta_use"]),
+            votes.per_child(params["beta_ignore"]),
+            iterations=self.iterations,
+            stop_gradient=self.stop_gradient,
+            variance_floor=self.variance_floor,
+        )
+        return parents.poses, parents.activations, parents.couplings
