@@ -1,10 +1,34 @@
 """Keeps users' text, such as class names and paths, from being read as anything else."""
 
+import logging
 import re
 import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
 
-_NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
+_NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?(e[+-]?[0-9]+)?")
 _DIRECTION_CONTROLS = "\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069"
+_SHOWN = 5
+# Offered more, the detector takes short Western tables for other scripts.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+
+
+def read_text(path: Path) -> tuple[str, str]:
+    """A text file's content, and the name of its encoding."""
+    import chardet
+
+    raw = path.read_bytes()
+    encoding = (
+        chardet.detect(raw, include_encodings=_ENCODINGS, max_bytes=len(raw) + 1)["encoding"]
+        or "utf-8"
+    )
+    return raw.decode(encoding, "replace"), encoding
+
+
+def listed(items: Sequence[object]) -> str:
+    """The first few items, and the number of the rest."""
+    rest = f" and {len(items) - _SHOWN:,} more" if len(items) > _SHOWN else ""
+    return ", ".join(map(str, items[:_SHOWN])) + rest
 
 
 def printable(text: str) -> str:
@@ -15,6 +39,11 @@ def printable(text: str) -> str:
         else char
         for char in text
     )
+
+
+def warn(text: str) -> None:
+    """Log a warning that may hold a user's text."""
+    logging.getLogger("capsjax").warning(printable(text))
 
 
 def csv_cell(text: str) -> str:

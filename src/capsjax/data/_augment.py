@@ -1,14 +1,12 @@
 """Cropping, augmentation and standardisation, on the device."""
 
 import dataclasses
-import math
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from capsjax.data._preprocessing import Preprocessing
-from capsjax.routing._vectors import standardize
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,7 +21,10 @@ class Augmentation:
 
 
 def augment(key: Array, image: Array, how: Augmentation, preprocessing: Preprocessing) -> Array:
-    """Change one `[height, width, channels]` image at random, and take a random crop of it."""
+    """Change one `[height, width, channels]` image at random, and take a random crop of it.
+
+    An image of integers is a mask. With its image's key it moves alike, and is never blended.
+    """
     flip_key, warp_key, crop_key, light_key = jax.random.split(key, 4)
     if how.flip:
         image = jnp.where(jax.random.bernoulli(flip_key), image[:, ::-1], image)
@@ -35,14 +36,15 @@ def augment(key: Array, image: Array, how: Augmentation, preprocessing: Preproce
     top, left = jax.random.randint(crop_key, (2,), 0, room)
     image = jax.lax.dynamic_slice_in_dim(image, top, size[0], 0)
     image = jax.lax.dynamic_slice_in_dim(image, left, size[1], 1)
-    if how.jitter:
+    if how.jitter and jnp.issubdtype(image.dtype, jnp.floating):
         brightness, contrast = jax.random.uniform(light_key, (2,), image.dtype, -1, 1) * how.jitter
         image = jnp.clip(image + (image - image.mean()) * contrast + brightness / 2, 0, 1)
     return image
 
 
 def _warp(key: Array, image: Array, how: Augmentation) -> Array:
-    turn, *zooms = jax.random.uniform(key, (3,), image.dtype, -1, 1)
+    order = int(jnp.issubdtype(image.dtype, jnp.floating))
+    turn, *zooms = jax.random.uniform(key, (3,), jnp.float32, -1, 1)
     cos, sin = jnp.cos(jnp.radians(turn * how.rotate)), jnp.sin(jnp.radians(turn * how.rotate))
     middle = [(side - 1) / 2 for side in image.shape[:2]]
     y, x = (
@@ -50,7 +52,7 @@ def _warp(key: Array, image: Array, how: Augmentation) -> Array:
         for index, centre, zoom in zip(jnp.indices(image.shape[:2]), middle, zooms, strict=True)
     )
     source = [cos * y - sin * x + middle[0], sin * y + cos * x + middle[1]]
-    return jax.vmap(lambda plane: jax.scipy.ndimage.map_coordinates(plane, source, 1), -1, -1)(
+    return jax.vmap(lambda plane: jax.scipy.ndimage.map_coordinates(plane, source, order), -1, -1)(
         image
     )
 
@@ -73,5 +75,5 @@ def network_input(images: Array, preprocessing: Preprocessing) -> Array:
     """The last step of preprocessing, on cropped images."""
     if not preprocessing.standardize:
         return images
-    flat = images.reshape(*images.shape[:-3], math.prod(images.shape[-3:]))
-    return standardize(flat, 1e-5).reshape(images.shape)
+    centred = images - images.mean((-3, -2, -1), keepdims=True)
+    return centred * jax.lax.rsqrt(jnp.square(centred).mean((-3, -2, -1), keepdims=True) + 1e-5)

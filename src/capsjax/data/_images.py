@@ -1,15 +1,18 @@
 """Finding and decoding image files."""
 
+import contextlib
 import dataclasses
 import functools
+import io
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
+from capsjax._checks import InputError
 from capsjax.data._preprocessing import over_white
 
 MAX_PIXELS = 64_000_000
@@ -19,7 +22,10 @@ _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 _ENDINGS = re.compile(r"\.(png|jpe?g|jpe|jfif|bmp|gif|tiff?|webp|avif|p[pgb]m)$", re.IGNORECASE)
 # Listed as images so that they are named in an error, not silently left out.
 _UNREADABLE_ENDINGS = re.compile(r"\.(hei[cf]|dcm|svg|psd|jp2|jxl|cr2|nef|dng)$", re.IGNORECASE)
-_CLUTTER = frozenset(["__macosx", "@eadir", "thumbs", "thumbnails", "$recycle.bin", "__pycache__"])
+_SYSTEM_FILES = frozenset(
+    ["__macosx", "@eadir", "$recycle.bin", "__pycache__", "thumbs.db", "desktop.ini"]
+)
+_THUMBNAILS = ("thumbs", "thumbnails")
 
 
 def normal_text(text: str) -> str:
@@ -32,41 +38,67 @@ def is_image_name(name: str) -> bool:
     return bool(_ENDINGS.search(name) or _UNREADABLE_ENDINGS.search(name))
 
 
+def is_thumbnails(folder: Path) -> bool:
+    """Whether a folder is named like one of thumbnails."""
+    return folder.name.lower() in _THUMBNAILS
+
+
 def visible_entries(folder: Path) -> list[Path]:
-    """A folder's entries in name order, without hidden ones and folders of thumbnails."""
+    """A folder's entries in name order, without hidden ones and the system's own."""
     entries = (
         entry
         for entry in folder.iterdir()
-        if not entry.name.startswith(".") and entry.name.lower() not in _CLUTTER
+        if not entry.name.startswith(".") and entry.name.lower() not in _SYSTEM_FILES
     )
     return sorted(entries, key=lambda entry: normal_text(entry.name))
 
 
-def find_images(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Every image at any depth, following links but not round in a circle."""
-    ancestors |= {folder.resolve()}
+def find_images(
+    folder: Path, others: list[Path] | None = None, ancestors: frozenset[Path] = frozenset()
+) -> Iterator[Path]:
+    """Every image at any depth, following links but not round in a circle.
+
+    All else, and folders of thumbnails, are added to `others`.
+    """
+    others, ancestors = [] if others is None else others, ancestors | {folder.resolve()}
     for entry in visible_entries(folder):
-        if not entry.is_dir():
-            if is_image_name(entry.name):
-                yield entry
-        elif entry.resolve() not in ancestors:
-            yield from find_images(entry, ancestors)
+        if entry.is_dir() and not is_thumbnails(entry):
+            if entry.resolve() not in ancestors:
+                yield from find_images(entry, others, ancestors)
+        elif is_image_name(entry.name):
+            yield entry
+        else:
+            others.append(entry)
 
 
-def read_image(path: Path) -> np.ndarray:
-    """Decode a file to upright float32 `[height, width, 1 or 3]` between 0 and 1."""
+def read_bytes(path: Path) -> bytes:
+    """An image file's content."""
     try:
-        with Image.open(path, formats=_readable_formats()) as image:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read the image {path}: {error.strerror}.") from None
+
+
+@contextlib.contextmanager
+def opened(source: bytes | Path, path: Path) -> Iterator[Image.Image]:
+    """Open an image. Any failure to read it, within the block too, names the file."""
+    try:
+        # From an open file, since Pillow scrambles a rotated TIFF that it maps by name.
+        with (
+            io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file,
+            Image.open(file, formats=_readable_formats()) as image,
+        ):
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            return _pixels(ImageOps.exif_transpose(image))
+            yield image
+            return
     except Image.DecompressionBombError:
         reason = f"it has more than {MAX_PIXELS // 10**6} million pixels; shrink it first"
     except Image.UnidentifiedImageError:
         reason = f"it is corrupt, or in none of the formats {', '.join(_FORMATS)}"
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except Exception as error:  # Pillow's decoders raise many kinds.
         reason = getattr(error, "strerror", None) or str(error)
-    raise ValueError(f"Cannot read the image {path}: {reason}.")
+    raise InputError(f"Cannot read the image {path}: {reason}.")
 
 
 @functools.cache
@@ -75,33 +107,69 @@ def _readable_formats() -> list[str]:
     return [name for name in _FORMATS if name in Image.OPEN]
 
 
-def _pixels(image: Image.Image) -> np.ndarray:
+def _orientation(image: Image.Image) -> int:
+    if image.format == "TIFF":
+        return 1  # Pillow turns these itself.
+    # The base class's method, because a PNG's own would decode the whole image.
+    value = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+    return int(value) if value in range(1, 9) else 1
+
+
+def upright(image: Image.Image, pixels: np.ndarray) -> np.ndarray:
+    """Turn an image's pixels as its EXIF tag says.
+
+    `ImageOps.exif_transpose` also writes the tags back, and fails on any that has an odd type.
+    """
+    turned, flips = divmod(_orientation(image) - 1, 4)
+    pixels = pixels.swapaxes(0, 1) if turned else pixels
+    return np.flip(pixels, [(), (1,), (0, 1), (0,)][flips])
+
+
+def upright_size(path: Path) -> tuple[int, ...] | None:
+    """The height and width, from the header alone; None if the file cannot be read."""
+    with contextlib.suppress(InputError), opened(path, path) as image:
+        return image.size if _orientation(image) > 4 else image.size[::-1]
+    return None
+
+
+def decode(content: bytes, path: Path, least_side: int | None = None) -> tuple[np.ndarray, str]:
+    """A file's upright pixels `[height, width, 1 or 3]` as stored, and their `Extent.kind`.
+
+    A JPEG is decoded at a half, a quarter or an eighth of its size if that leaves `least_side`.
+    """
+    with opened(content, path) as image:
+        if least_side:
+            image.draft(None, (least_side, least_side))
+        pixels, kind = _pixels(image)
+        return upright(image, np.atleast_3d(pixels)), kind
+
+
+def _pixels(image: Image.Image) -> tuple[np.ndarray, str]:
     if image.mode == "F" or image.mode.startswith("I"):
-        pixels = np.asarray(image, np.float32)[..., None]
+        pixels = np.asarray(image, np.float32)
         if not np.isfinite(pixels).all():
-            raise ValueError("it has NaN or infinite pixels")
-        full = (1 if pixels.max() <= 1 else 255) if image.mode == "F" else 65535
-        if pixels.min() < 0 or pixels.max() > full:
-            raise ValueError(f"its pixels are not between 0 and {full}")
-        return pixels / np.float32(full)
+            raise InputError("it has NaN or infinite pixels")
+        tags = getattr(image, "tag_v2", {})
+        if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # Zero is white.
+            bits = tags.get(ExifTags.Base.BitsPerSample, (16,))[0]
+            pixels = (max(1, pixels.max()) if image.mode == "F" else 2**bits - 1) - pixels
+        return pixels, "float" if image.mode == "F" else "integer"
     if not image.has_transparency_data:
-        pixels = np.asarray(image.convert("L" if image.mode in ("1", "L") else "RGB"), np.float32)
-        return np.atleast_3d(pixels) / np.float32(255)
-    rgba = np.asarray(image.convert("RGBA"), np.float32) / np.float32(255)
-    pixels = over_white(rgba)
+        return np.asarray(image.convert("L" if image.mode in ("1", "L") else "RGB")), "uint8"
+    rgba = np.asarray(image.convert("RGBA"))
+    if rgba[..., 3].min() == 255:
+        return rgba[..., :3], "uint8"
+    pixels = over_white(rgba / np.float32(255))
     if pixels.min() > 0.999 and np.ptp(rgba[..., 3]) > 0:
-        raise ValueError("it is white on a transparent ground, which counts as white; add a ground")
-    return pixels
+        raise InputError("it is white on a transparent ground, which counts as white; add a ground")
+    return 255 * pixels, "uint8"
 
 
 @dataclasses.dataclass(frozen=True)
 class ImageFiles:
-    """Image files as a random-access source."""
+    """Image files as a source."""
 
     paths: Sequence[Path]
 
     def __len__(self) -> int:
         return len(self.paths)
-
-    def __getitem__(self, index: int) -> np.ndarray:
-        return read_image(self.paths[index])

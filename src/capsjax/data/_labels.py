@@ -1,17 +1,19 @@
 """Labels of any kind as class names, and class names as ids."""
 
+import collections
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from capsjax._checks import InputError
 from capsjax.data._images import normal_text
 
 # The names of the classes that one example shows.
 Label = tuple[str, ...]
 
-_INTEGER = re.compile(r"[+-]?[0-9]+")
+_INTEGER = re.compile(r"[+-]?[0-9]{1,100}")
 
 
 def class_name(value: Any, where: str) -> str:
@@ -21,7 +23,7 @@ def class_name(value: Any, where: str) -> str:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if not isinstance(value, str | int) or not (name := normal_text(str(value)).strip()):
-        raise ValueError(f"{where}: a label must be a name or a whole number, not {value!r}.")
+        raise InputError(f"{where}: a label must be a name or a whole number, not {value!r}.")
     return name
 
 
@@ -49,9 +51,26 @@ def rename(labels: Sequence[Label], names: Sequence[str], where: str) -> list[La
         by_number = {str(first + k): name for k, name in enumerate(names)}
         if used <= by_number.keys():
             return [tuple(by_number[name] for name in label) for label in labels]
-    raise ValueError(
+    raise InputError(
         f"{where}: the labels {sorted(used)[:12]} do not fit {len(names)} class names."
     )
+
+
+def match_names(names: Iterable[str], known: Sequence[str]) -> dict[str, str]:
+    """Each name's spelling among a run's classes, where `7` and `007` are one number."""
+    numbers = collections.defaultdict(list)
+    for name in filter(_INTEGER.fullmatch, known):
+        numbers[int(name)].append(name)
+    found, exact = {}, set(known)
+    for name in names:
+        twins = numbers[int(name)] if name not in exact and _INTEGER.fullmatch(name) else ()
+        found[name] = twins[0] if len(twins) == 1 else name
+    if unknown := sorted(set(found.values()) - exact):
+        raise InputError(
+            f"The data has the classes {unknown[:12]}, which the run does not know. "
+            f"Its classes are {list(known)[:12]}."
+        )
+    return found
 
 
 def sort_names(names: Iterable[str]) -> tuple[str, ...]:
@@ -60,7 +79,7 @@ def sort_names(names: Iterable[str]) -> tuple[str, ...]:
     seen: dict[str, str] = {}
     for name in names:
         if (twin := seen.setdefault(name.casefold(), name)) != name and len(name) > 1:
-            raise ValueError(
+            raise InputError(
                 f"The classes {twin!r} and {name!r} differ only in case. Merge or rename them."
             )
     return tuple(sorted(names, key=int) if all(map(_INTEGER.fullmatch, names)) else names)
@@ -70,7 +89,7 @@ def encode(labels: Sequence[Label], names: Sequence[str], multi_label: bool) -> 
     """Class ids `[n]`, or 0/1 `[n, classes]` with several labels per example."""
     ids = {name: k for k, name in enumerate(names)}
     if unknown := sorted({name for label in labels for name in label} - ids.keys()):
-        raise ValueError(f"The classes {unknown[:12]} have no training examples.")
+        raise InputError(f"The classes {unknown[:12]} have no training examples.")
     if not multi_label:
         return np.array([ids[name] for (name,) in labels], np.int32)
     table = np.zeros((len(labels), len(names)), np.uint8)

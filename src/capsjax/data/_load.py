@@ -1,21 +1,25 @@
 """Tells what kind of data a user named, and loads it."""
 
 import dataclasses
+import functools
+import math
 import os
 from collections.abc import Sequence
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from capsjax._checks import check_count, per_axis
-from capsjax.data import _generated
-from capsjax.data._arrays import read_npz, read_objects
-from capsjax.data._builtin import PUBLISHED, read_published, read_sample
-from capsjax.data._dataset import Dataset, Found, assemble
-from capsjax.data._folders import read_folder
-from capsjax.data._idx import find_idx_files, read_idx
+from capsjax._checks import InputError, check_count, per_axis
+from capsjax.data._assemble import assemble
+from capsjax.data._dataset import Dataset
+from capsjax.data._found import Found, Options
 from capsjax.data._preprocessing import Preprocessing
-from capsjax.data._tables import read_table
-from capsjax.data._tfds import read_tfds
+from capsjax.data._sources import _generated
+from capsjax.data._sources._arrays import read_objects
+from capsjax.data._sources._builtin import PUBLISHED, read_published, read_sample
+from capsjax.data._sources._pairs import read_pairs
+from capsjax.data._sources._paths import read_path, refuse_columns
+from capsjax.data._sources._tfds import read_tfds
 
 _GENERATORS = {"multimnist": _generated.multimnist, "affine_mnist": _generated.affine_mnist}
 _GENERATED = [name + base for name in _GENERATORS for base in ("", ":sample")]
@@ -29,40 +33,118 @@ def load(
     image_size: int | Sequence[int] | None = None,
     class_names: Sequence[str] | None = None,
     seed: int = 0,
+    masks: Any = None,
+    path_column: str | None = None,
+    label_column: str | Sequence[str] | None = None,
+    split_column: str | None = None,
+    group_column: str | None = None,
+    pixel_range: Sequence[float] | None = None,
+    validation_share: float | None = None,
+    test_share: float | None = None,
 ) -> Dataset:
     """Load labelled images, check every one, and hold out the splits that are missing.
 
     Args:
         data: A name (`sample`, `mnist`, `fashion_mnist`, `multimnist`, `affine_mnist`,
-            `tfds:NAME`); the path of a folder, a CSV or TSV file or an `.npz` file;
+            `tfds:NAME`); the path of a folder, or of a CSV, TSV, `.npz` or `.zip` file;
             `(images, labels)`; a source of `(image, label)` with `__len__` and `__getitem__`; or
             a dictionary of the last two with the keys `train`, `val` and `test`.
         data_dir: A folder with a named set's files, in place of downloading them.
         image_size: One side, or the height and width. By default the commonest size, which is
-            scaled down to a longer side of 48 if it exceeds 64.
+            scaled down to a longer side of 48 if it exceeds 64; with masks, to at most 256.
         class_names: Names for the numbered labels of arrays or a source.
         seed: The seed of a generated set. Held-out splits do not depend on it.
+        masks: For segmentation: a folder or glob pattern, if `data` is one too, or an array.
+        path_column: A table's column of images. Name a column by its heading or its number from 1.
+        label_column: Its column of labels, or its 0/1 columns, one for each class. For folders,
+            the level that names the classes, 1 or 2.
+        split_column: Its column of splits; `"none"` to use none.
+        group_column: Its column of patients or other groups, each of which stays in one split.
+        pixel_range: The values of black and white; by default chosen from the training images.
+        validation_share: The share to hold out for validation; by default 0.1, up to 5,000 images.
+        test_share: The same for testing; 0 for no test split.
 
     Raises:
         ValueError: The data cannot be used; the message names the file or example.
 
     Examples:
         >>> digits = load()
-        >>> len(digits.test), digits.test.images([0, 1]).shape
-        (2000, (2, 28, 28, 1))
+        >>> digits
+        Dataset(10 classes, 28x28x1, train=9,001, validation=999, test=2,000)
+        >>> digits.test.images([0, 1]).shape
+        (2, 28, 28, 1)
     """
-    check_count("seed", seed, 0)
-    size = None if image_size is None else per_axis("image_size", image_size, 2)
-    if size is not None:
-        Preprocessing(size=(size[0], size[1]), channels=1)  # Refuse a bad size before any reading.
-    if not is_generated(data):
-        return assemble(find(data, data_dir, class_names), size)
-    name, _, base = data.partition(":")
-    dataset = _GENERATORS[name](assemble(find(base or "mnist", data_dir, class_names), None), seed)
-    if size is None:
-        return dataset
-    preprocessing = dataclasses.replace(dataset.preprocessing, size=(size[0], size[1]))
-    return _generated.resized(dataset, preprocessing)
+    check_count("seed", seed, 0, 2**32 - 1)
+    options = make_options(
+        image_size=image_size,
+        path_column=path_column,
+        label_column=label_column,
+        split_column=split_column,
+        group_column=group_column,
+        pixel_range=pixel_range,
+        validation_share=validation_share,
+        test_share=test_share,
+    )
+    return load_with(data, data_dir, masks, seed, options, class_names)
+
+
+def make_options(**given: Any) -> Options:
+    """Check `load`'s options before anything is read, and give each its one form."""
+    given = {name: value for name, value in given.items() if value is not None}
+    if "image_size" in given:
+        height, width = given["image_size"] = per_axis("image_size", given["image_size"], 2)
+        Preprocessing(size=(height, width), channels=1)
+    for name in given.keys() & {"path_column", "split_column", "group_column"}:
+        given[name] = str(given[name])
+    if (names := given.get("label_column")) is not None:
+        given["label_column"] = tuple(
+            map(str, names if isinstance(names, list | tuple) else [names])
+        )
+    if (pixels := given.get("pixel_range")) is not None:
+        values = list(pixels) if hasattr(pixels, "__len__") else []
+        is_pair = len(values) == 2 and all(isinstance(x, Real) and abs(x) < 1e30 for x in values)
+        if not is_pair or not values[0] < values[1]:
+            raise InputError(
+                "pixel_range must be two numbers, black and then a higher white, but is "
+                f"{pixels!r}."
+            )
+        given["pixel_range"] = tuple(map(float, values))
+    shares = [given.get(name, 0.1) for name in ("validation_share", "test_share")]
+    if not all(isinstance(x, Real) for x in shares) or not (
+        shares[0] > 0 <= shares[1] and math.fsum(shares) < 1
+    ):
+        raise InputError(
+            "validation_share must be above 0, test_share 0 or more, and their sum below 1, but "
+            f"they are {shares[0]!r} and {shares[1]!r}."
+        )
+    return Options(**given)
+
+
+def load_with(
+    data: Any,
+    data_dir: str | os.PathLike[str] | None,
+    masks: Any,
+    seed: int,
+    options: Options,
+    class_names: Sequence[str] | None = None,
+) -> Dataset:
+    """`load`, with its options checked."""
+    if is_generated(data):
+        if options.fold or masks is not None:
+            raise InputError(f"{data} is generated, so it has no folds and takes no masks.")
+        name, _, base = data.partition(":")
+        plain = dataclasses.replace(options, image_size=None, like=None)
+        found = find(base or "mnist", data_dir, None, plain, class_names)
+        dataset = _GENERATORS[name](assemble(found, plain), seed)
+        if size := options.like.size if options.like else options.image_size:
+            resized = dataclasses.replace(dataset.preprocessing, size=(size[0], size[1]))
+            dataset = _generated.resized(dataset, resized)
+    else:
+        dataset = assemble(find(data, data_dir, masks, options, class_names), options)
+    reload = functools.partial(load_with, data, data_dir, masks, seed, class_names=class_names)
+    return dataclasses.replace(
+        dataset, _options=options, _name=data if is_name(data) else None, _reload=reload
+    )
 
 
 def is_generated(data: Any) -> bool:
@@ -76,36 +158,43 @@ def is_name(data: Any) -> bool:
 
 
 def find(
-    data: Any, data_dir: str | os.PathLike[str] | None, class_names: Sequence[str] | None = None
+    data: Any,
+    data_dir: str | os.PathLike[str] | None,
+    masks: Any,
+    options: Options,
+    class_names: Sequence[str] | None = None,
 ) -> Found:
     """List the examples of anything but a generated set."""
     folder = None if data_dir is None else Path(data_dir).expanduser()
     if folder is not None and (not is_name(data) or data == "sample"):
-        raise ValueError(
+        raise InputError(
             "--data-dir goes with --data mnist, fashion_mnist, multimnist, affine_mnist or "
             f"tfds:NAME. For data of your own, use --data {folder}"
         )
+    is_path = isinstance(data, str | os.PathLike) and not is_name(data)
+    if masks is not None and (is_name(data) or is_path != isinstance(masks, str | os.PathLike)):
+        raise InputError(
+            "Give the images and the masks both as folders or patterns, or both as arrays."
+        )
+    if not is_path or masks is not None:
+        refuse_columns(data if isinstance(data, str | os.PathLike) else "The data", options)
     if not isinstance(data, str | os.PathLike):
-        return read_objects(data, class_names)
+        return read_objects(data if masks is None else (data, masks), class_names)
     if class_names is not None:
-        raise ValueError("class_names is for arrays and sources; files carry their own names.")
+        raise InputError("class_names is for arrays and sources; files carry their own names.")
+    if masks is not None:
+        return read_pairs(data, masks)
     if isinstance(data, str) and is_name(data):
         if data.startswith("tfds:"):
             return read_tfds(data.removeprefix("tfds:"), folder)
         if folder is not None and not folder.is_dir():
-            raise ValueError(f"--data-dir {folder} is not a folder.")
+            raise InputError(f"--data-dir {folder} is not a folder.")
         return read_sample() if data == "sample" else read_published(data, folder)
 
     path = Path(data).expanduser()
     if not path.exists() or data == "":
-        raise ValueError(
+        raise InputError(
             f"There is no file or folder {os.fspath(data)!r}, and it is none of the named sets: "
             f"{', '.join(_NAMES)}, tfds:NAME."
         )
-    if path.is_dir():
-        return read_idx(files) if (files := find_idx_files(path)) else read_folder(path)
-    if path.suffix.lower() == ".npz":
-        return read_npz(path)
-    if path.suffix.lower() in (".csv", ".tsv", ".txt"):
-        return read_table(path)
-    raise ValueError(f"{path} is not a folder, or a .csv, .tsv or .npz file. Unpack or convert it.")
+    return read_path(path, options)

@@ -1,9 +1,12 @@
 """How any image becomes a network's input."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image
+
+from capsjax._checks import InputError
 
 MAX_SIDE = 512
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
@@ -19,17 +22,24 @@ class Preprocessing:
         crop: The side of the square that the network sees: a random one in training and the
             central one otherwise. None for the whole image.
         standardize: Whether each image is then scaled to mean 0 and variance 1.
+        pixel_range: The stored values that become 0 and 1; others are clipped. None for a run of
+            format 1 or 2, which keeps the scaling that it was trained with.
+        pixel_type: The kind of number that the range is for: `"uint8"`, `"integer"` (any wider
+            one), `"float"`, or `"binary"` for whole numbers that are all 0 or 1.
     """
 
     size: tuple[int, int]
     channels: int
     crop: int | None = None
     standardize: bool = False
+    pixel_range: tuple[float, float] | None = dataclasses.field(default=None, compare=False)
+    pixel_type: str | None = dataclasses.field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "size", tuple(self.size))
+        object.__setattr__(self, "pixel_range", self.pixel_range and tuple(self.pixel_range))
         if len(self.size) != 2 or not all(1 <= side <= MAX_SIDE for side in self.size):
-            raise ValueError(
+            raise InputError(
                 f"The image size must be a height and a width between 1 and {MAX_SIDE}, but is "
                 f"{self.size}. Change --image-size."
             )
@@ -42,13 +52,17 @@ class Preprocessing:
 
 def conform(images: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
     """Bring float32 `[n, height, width, channels]` to the stated channels and size."""
-    images = _with_channels(images, preprocessing.channels)
-    if images.shape[1:3] == preprocessing.size:
-        return images
-    height, width = preprocessing.size
+    return resize(_with_channels(images, preprocessing.channels), preprocessing.size)
+
+
+def resize(images: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    """Stretch `[n, height, width, channels]` to a height and width, as float32."""
+    if images.shape[1:3] == tuple(size):
+        return np.asarray(images, np.float32)
+    height, width = size
     resized = np.empty((len(images), height, width, images.shape[-1]), np.float32)
     for n, channel in np.ndindex(len(images), images.shape[-1]):
-        plane = Image.fromarray(np.ascontiguousarray(images[n, ..., channel]))
+        plane = Image.fromarray(np.ascontiguousarray(images[n, ..., channel], np.float32))
         plane = plane.resize((width, height), Image.Resampling.BILINEAR)
         resized[n, ..., channel] = np.asarray(plane)
     return resized
@@ -73,4 +87,4 @@ def _with_channels(images: np.ndarray, channels: int) -> np.ndarray:
         return np.repeat(images, 3, axis=-1)
     if (images.shape[-1], channels) == (3, 1):
         return images[..., :1] if is_grey(images) else (images @ _LUMA)[..., None]
-    raise ValueError(f"Expected images with {channels} channels, but they have {images.shape[-1]}.")
+    raise InputError(f"Expected images with {channels} channels, but they have {images.shape[-1]}.")

@@ -49,7 +49,7 @@ def _generate(digits: Dataset, seed: int, side: int, make: _Maker, make_test: _M
     random = [np.random.RandomState([seed, k]) for k in range(3)]
     return Dataset(
         class_names=digits.class_names,
-        preprocessing=Preprocessing(size=(side, side), channels=1),
+        preprocessing=dataclasses.replace(digits.preprocessing, size=(side, side)),
         train=make(digits.train, _REPEATS, random[0]),
         validation=make(digits.validation, 1, random[1]),
         test=make_test(digits.test, 1, random[2]),

@@ -6,9 +6,10 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from capsjax.data._arrays import read_npz, read_objects
-from capsjax.data._dataset import Found, split_name
-from capsjax.data._idx import find_idx_files, parse_idx, unpack
+from capsjax._checks import InputError
+from capsjax.data._found import Found, Options, split_name
+from capsjax.data._sources._arrays import read_npz, read_objects
+from capsjax.data._sources._idx import find_idx_files, parse_idx, unpack
 
 NETWORK_TIMEOUT = 5  # Seconds.
 
@@ -78,7 +79,7 @@ def read_sample() -> Found:
     """The digits that ship with the package."""
     resource = importlib.resources.files("capsjax.data") / "sample" / "mnist.npz"
     with importlib.resources.as_file(resource) as path:
-        return read_npz(path)
+        return read_npz(path, Options())
 
 
 def read_published(name: str, folder: Path | None) -> Found:
@@ -94,10 +95,10 @@ def read_published(name: str, folder: Path | None) -> Found:
         elif key in local:
             path = local[key]
         else:
-            raise ValueError(f"{folder} has no {file} or {file}.gz, which {name} needs.")
+            raise InputError(f"{folder} has no {file} or {file}.gz, which {name} needs.")
         # Repackaged copies differ in their gzip headers, so compare what is inside.
         if hashlib.sha256(raw := unpack(path)).hexdigest() != unpacked_hash:
-            raise ValueError(
+            raise InputError(
                 f"{path} is not the published {name} file: its checksum differs. For other data "
                 f"in this format, use --data {path.parent}"
             )

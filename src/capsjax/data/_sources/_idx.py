@@ -8,9 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from capsjax.data._arrays import read_objects
-from capsjax.data._dataset import Found, split_name
+from capsjax._checks import InputError
+from capsjax.data._found import Found, split_name
 from capsjax.data._images import visible_entries
+from capsjax.data._sources._arrays import read_objects
 
 _NAME = re.compile(r"(.*?)[-_.]?(images|labels)[-_.]idx\d[-_.][a-z]+(\.gz)?", re.IGNORECASE)
 _DTYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
@@ -28,7 +29,7 @@ def find_idx_files(folder: Path) -> IdxFiles:
             prefix = match[1].lower()
             split = next(filter(None, map(split_name, re.split("[-_.]", prefix))), "train")
             if prefixes.setdefault(split, prefix) != prefix:
-                raise ValueError(
+                raise InputError(
                     f"{folder} holds two {split} sets, {prefixes[split]!r} and {prefix!r}. "
                     "Keep each data set in a folder of its own."
                 )
@@ -42,27 +43,31 @@ def unpack(path: Path) -> bytes:
     try:
         return gzip.decompress(raw) if raw.startswith(b"\x1f\x8b") else raw
     except (OSError, EOFError, zlib.error) as error:
-        raise ValueError(f"{path} is corrupt: {error}.") from None
+        raise InputError(f"{path} is corrupt: {error}.") from None
 
 
 def parse_idx(raw: bytes, path: Path) -> np.ndarray:
     """The array in an IDX file's bytes."""
     if len(raw) < 4 or raw[:2] != b"\0\0" or raw[2] not in _DTYPES or len(raw) < 4 + 4 * raw[3]:
-        raise ValueError(f"{path} is not an IDX file.")
+        raise InputError(f"{path} is not an IDX file.")
     dtype, start = np.dtype(_DTYPES[raw[2]]), 4 + 4 * raw[3]
     shape = np.frombuffer(raw[4:start], ">u4").tolist()
     if len(raw) - start != math.prod(shape) * dtype.itemsize:
-        raise ValueError(f"{path} is corrupt: its length does not fit its shape, {shape}.")
+        raise InputError(f"{path} is corrupt: its length does not fit its shape, {shape}.")
     return np.frombuffer(raw, dtype, offset=start).reshape(shape)
 
 
 def read_idx(files: IdxFiles) -> Found:
     """Read each split's images and labels."""
-    splits = {}
+    splits, notes = {}, []
     for (split, _), path in files.items():
         if split not in splits:
             pair = [files.get((split, role)) for role in ("images", "labels")]
             if None in pair:
-                raise ValueError(f"{path} needs both an images and a labels file; one is missing.")
-            splits[split] = tuple(parse_idx(unpack(file), file) for file in pair if file)
-    return read_objects(splits)
+                raise InputError(f"{path} needs both an images and a labels file; one is missing.")
+            images, labels = (parse_idx(unpack(file), file) for file in pair if file)
+            if labels.ndim == 2 and labels.shape[1] > 1 and labels.max() > 1:  # As in QMNIST.
+                notes.append(f"Left out all but the first column of {pair[1]}.")
+                labels = labels[:, 0]
+            splits[split] = (images, labels)
+    return read_objects(splits).noting(*notes)

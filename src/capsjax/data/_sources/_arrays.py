@@ -10,13 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from capsjax.data._dataset import Examples, Found, split_name
+from capsjax._checks import InputError
+from capsjax._text import listed
+from capsjax.data._found import Examples, Found, Options, split_name, words_of
 from capsjax.data._labels import class_name, labels_from_array, rename
 from capsjax.data._pixels import as_image_stack
 
 _ROLES = {
     **dict.fromkeys(("images", "image", "imgs", "x", "data"), "images"),
-    **dict.fromkeys(("labels", "label", "y", "targets", "target"), "labels"),
+    **dict.fromkeys(("labels", "label", "y", "targets", "target", "masks"), "labels"),
 }
 
 
@@ -36,7 +38,7 @@ class _Field:
             return item[self.name]
         if isinstance(item, tuple | list) and len(item) == 2:
             return item[("image", "label").index(self.name)]
-        raise ValueError(
+        raise InputError(
             f'Example {index} must be (image, label) or have the keys "image" and "label".'
         )
 
@@ -46,16 +48,19 @@ def read_objects(data: Any, class_names: Sequence[str] | None = None) -> Found:
     splits, widths = {}, set()
     for word, part in (data if isinstance(data, Mapping) else {"train": data}).items():
         if (name := split_name(str(word))) is None or name in splits:
-            raise ValueError(f"The splits must be train, val and test, but one is {word!r}.")
+            raise InputError(f"The splits must be train, val and test, but one is {word!r}.")
         splits[name], width = _read_examples(part, name)
         widths.add(width)
     if class_names is None:
         columns = widths.pop() if len(widths) == 1 else None
-        return Found(splits, (columns and [str(k) for k in range(columns)]) or None)
+        numbers = [str(k) for k in range(columns)] if columns else None
+        return Found(splits, numbers).without_unused_classes()
+    if any(x.masks is not None for x in splits.values()):
+        raise InputError("class_names is for labels. The classes of masks are their values.")
 
     names = [class_name(name, "class_names") for name in class_names]
     if len(set(names)) != len(names):
-        raise ValueError(f"class_names holds a name twice: {names}.")
+        raise InputError(f"class_names holds a name twice: {names}.")
     # All at once: a split alone may not show whether the labels count from 0 or from 1.
     renamed = iter(
         rename([label for x in splits.values() for label in x.labels], names, "The data")
@@ -75,11 +80,17 @@ def _read_examples(data: Any, split: str) -> tuple[Examples, int | None]:
         images, labels = as_images(data[0], f"The {split} images"), data[1]
         if hasattr(labels, "__array__"):
             labels = np.atleast_1d(np.asarray(labels))
+        if len(labels) and np.ndim(labels[0]) >= 2 and min(np.shape(labels[0])[:2]) > 1:
+            return Examples(images, (), masks=labels), None
+    elif isinstance(data, np.ndarray) and data.dtype.kind in "buif":
+        raise InputError(
+            "The data is images without labels. Give both as a pair: (images, labels)."
+        )
     elif hasattr(data, "__len__") and hasattr(data, "__getitem__"):
         images, labels = _Field(data, "image"), _Field(data, "label")
         labels = [labels[k] for k in range(len(labels))]
     else:
-        raise ValueError(
+        raise InputError(
             "Data must be a name, a path, (images, labels), a source with __len__ and "
             f"__getitem__, or a dictionary of splits; it is a {type(data).__name__}."
         )
@@ -87,10 +98,10 @@ def _read_examples(data: Any, split: str) -> tuple[Examples, int | None]:
     return Examples(images, names), width
 
 
-def read_npz(path: Path) -> Found:
+def read_npz(path: Path, options: Options) -> Found:
     """Read arrays named like `images` and `labels`, `x_train` or `test_labels`."""
     if not zipfile.is_zipfile(path):
-        raise ValueError(f"{path} is corrupt, or is not an .npz file.")
+        raise InputError(f"{path} is corrupt, or is not an .npz file.")
     parts: dict[str, dict[str, np.ndarray]] = {}
     with np.load(path, allow_pickle=False) as archive:
 
@@ -99,23 +110,42 @@ def read_npz(path: Path) -> Found:
                 return np.asarray(archive[key])
             except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
                 if "allow_pickle" in str(error):
-                    raise ValueError(
+                    raise InputError(
                         f"{path}: {key!r} holds Python objects, which are never unpickled. "
                         "Save it as an array of numbers or strings."
                     ) from None
-                raise ValueError(f"{path}: {key!r} is corrupt ({error}).") from None
+                raise InputError(f"{path}: {key!r} is corrupt ({error}).") from None
 
-        keys = list(archive)
+        keys, unused = sorted(archive, key=lambda key: "masks" in key.lower()), []
         for key in keys:
-            words = re.split(r"[_\- ]", {"arr_0": "x", "arr_1": "y"}.get(key, key).lower())
+            words = words_of({"arr_0": "x", "arr_1": "y"}.get(key, key))
             roles = [_ROLES[word] for word in words if word in _ROLES]
             splits = [name for word in words if (name := split_name(word))]
-            if len(roles) == 1 and len(words) == 1 + len(splits):
-                parts.setdefault(splits[0] if splits else "train", {})[roles[0]] = read(key)
+            is_known = (
+                len(roles) == 1
+                and len(words) == 1 + len(splits)
+                and (key in ("arr_0", "arr_1") or not re.search(r"\d", key))
+            )
+            if not is_known or (options.as_format_2 and "eval" in words):
+                unused += [key] * (key != "class_names")
+            elif roles[0] in (part := parts.setdefault(splits[0] if splits else "train", {})):
+                if "masks" not in words:
+                    raise InputError(
+                        f"{path} holds {keys}: {key!r} has the role of another array. Keep one."
+                    )
+                unused.append(key)
+            else:
+                part[roles[0]] = read(key)
         names = read("class_names").tolist() if "class_names" in keys else None
+    notes = [f"Left out the arrays {listed(unused)}, whose names say no role."] * bool(unused)
+    if len(parts) > 1 and list(parts.get("test", ())) == ["images"]:
+        del parts["test"]
+        notes.append("Left out the test images, which have no labels.")
     if not parts or any(len(part) != 2 for part in parts.values()):
-        raise ValueError(
+        raise InputError(
             f"{path} holds {keys}, but needs 'images' and 'labels', or such pairs as "
             "'train_images' and 'train_labels' or 'x_test' and 'y_test'."
         )
-    return read_objects({k: (x["images"], x["labels"]) for k, x in parts.items()}, names)
+    return read_objects({k: (x["images"], x["labels"]) for k, x in parts.items()}, names).noting(
+        *notes
+    )

@@ -13,9 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from capsjax.data._builtin import NETWORK_TIMEOUT
-from capsjax.data._dataset import Examples, Found, split_name
+from capsjax._checks import InputError
+from capsjax._text import listed
+from capsjax.data._found import Examples, Found, split_name
 from capsjax.data._preprocessing import Preprocessing
+from capsjax.data._sources._builtin import NETWORK_TIMEOUT, cache_folder
 
 _PREPROCESSING = {
     "smallnorb": Preprocessing(size=(48, 48), channels=2, crop=32, standardize=True),
@@ -45,7 +47,7 @@ class _Images:
 def read_tfds(spec: str, folder: Path | None) -> Found:
     """Read `NAME`, `smallnorb:azimuth` or `smallnorb:elevation`, preparing it if need be."""
     if importlib.util.find_spec("array_record") is None:
-        raise ValueError(
+        raise InputError(
             f"tfds:{spec} is read with the package array_record, which is not installed and has "
             "no build for some systems, such as Windows. Try `pip install array_record`, or save "
             "the images in a folder or an .npz file."
@@ -55,16 +57,21 @@ def read_tfds(spec: str, folder: Path | None) -> Found:
     name, _, views = spec.rpartition(":")
     if name != "smallnorb" or views not in _FAMILIAR_VIEWS:
         name, views = spec, ""
-    builder = _builder(tfds, name, folder)
+    builder = _builder(tfds, name, folder or cache_folder() / "tfds")
+    if folder is None and not builder.is_prepared():
+        # TFDS's own folder is read but never written: TensorFlow code cannot open this format.
+        with contextlib.suppress(InputError):
+            builder = shared if (shared := _builder(tfds, name, None)).is_prepared() else builder
     image_keys, label_key = _feature_keys(tfds, builder)
     if not builder.is_prepared():
         _prepare(tfds, builder, folder)
 
     names = [name.strip() for name in builder.info.features[label_key].names]
     undecoded = dict.fromkeys(image_keys, tfds.decode.SkipDecoding())
-    splits = {}
+    splits, unused = {}, []
     for word in builder.info.splits:
-        if (split := split_name(word)) is None:
+        if (split := split_name(word)) is None or split in splits:
+            unused.append(word)
             continue
         source = builder.as_data_source(word, decoders=undecoded)
         rows, labels = [], []
@@ -76,11 +83,14 @@ def read_tfds(spec: str, folder: Path | None) -> Found:
                 labels.append((names[record[label_key]],))
         if rows:  # Some sets keep their test labels secret.
             splits[split] = Examples(
-                _Images(builder.as_data_source(word), rows, image_keys), labels
+                _Images(builder.as_data_source(word), rows, image_keys), labels, f"its {word} split"
             )
+        else:
+            unused.append(word)
     if len(set(names)) != len(names):
-        raise ValueError(f"tfds:{name} gives two classes the same name.")
-    return Found(splits, names, _PREPROCESSING.get(builder.name))
+        raise InputError(f"tfds:{name} gives two classes the same name.")
+    notes = [f"Left out the splits {listed(unused)}."] * bool(unused)
+    return Found(splits, names, _PREPROCESSING.get(builder.name), notes).without_unused_classes()
 
 
 def _builder(tfds: Any, name: str, folder: Path | None) -> Any:
@@ -90,9 +100,9 @@ def _builder(tfds: Any, name: str, folder: Path | None) -> Any:
         known = tfds.list_builders(with_community_datasets=False)
         close = difflib.get_close_matches(name, known)
         hint = f" Did you mean {' or '.join(close)}?" if close else ""
-        raise ValueError(f"TensorFlow Datasets has no set {name!r}.{hint}") from None
+        raise InputError(f"TensorFlow Datasets has no set {name!r}.{hint}") from None
     except (AssertionError, ValueError) as error:
-        raise ValueError(
+        raise InputError(
             f"Cannot open tfds:{name}: {error}\nA copy prepared in another format than "
             "array_record cannot be read; choose another folder with --data-dir."
         ) from None
@@ -109,12 +119,12 @@ def _feature_keys(tfds: Any, builder: Any) -> tuple[Sequence[str], str]:
             and isinstance(features[label], tfds.features.ClassLabel)
         ):
             return (image,), label
-    raise ValueError(f"tfds:{builder.name} is not a set of images with one class each.")
+    raise InputError(f"tfds:{builder.name} is not a set of images with one class each.")
 
 
 def _prepare(tfds: Any, builder: Any, folder: Path | None) -> None:
     if importlib.util.find_spec("tensorflow") is None:
-        raise ValueError(
+        raise InputError(
             f"Preparing tfds:{builder.name} needs TensorFlow, once. Install it with "
             "`pip install tensorflow`, or name a folder with a prepared copy with --data-dir."
         )
@@ -131,7 +141,7 @@ def _prepare(tfds: Any, builder: Any, folder: Path | None) -> None:
         with contextlib.redirect_stdout(sys.stderr):
             builder.download_and_prepare(download_config=config)
     except Exception as error:  # Each set's builder fails in its own ways.
-        raise ValueError(f"Could not prepare tfds:{builder.name}: {error}") from error
+        raise InputError(f"Could not prepare tfds:{builder.name}: {error}") from error
 
 
 def _is_reachable(url: str) -> bool:

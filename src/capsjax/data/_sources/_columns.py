@@ -1,0 +1,274 @@
+"""What a table's columns mean: which holds the images, the labels, the splits and the groups."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from capsjax._checks import InputError
+from capsjax._text import listed
+from capsjax.data._found import ColumnError, Options, split_name, split_within, words_of
+from capsjax.data._images import is_image_name
+from capsjax.data._sources._rows import SAMPLE, Locator, NoLabelsError, Row
+
+_LABEL_HEADING = re.compile(r"(label|class|categor|target|tag)(s|es|y|ies)?[ _-]?(name|id|\d+)?")
+_LABEL_WORDS = frozenset(["label", "labels", "class", "classes", "category", "target"])
+_SPLIT_HEADINGS = ("split", "set", "subset", "partition", "usage")
+_GROUP_WORDS = frozenset(["patient", "subject", "case", "lesion", "study", "participant", "person"])
+_PIXEL_HEADING = re.compile(r"(pixel|pix|px|p)[ _-]?\d+|\d+x\d+", re.IGNORECASE)
+_PIXEL_CELL = re.compile(r"[\d.]+( +[\d.]+){63,}")
+_LEAST_PIXELS = 64
+FLAGS = {
+    **dict.fromkeys(("1", "1.0", "1,0", "1.00", "true", "yes"), True),
+    **dict.fromkeys(("0", "0.0", "0,0", "0.00", "false", "no"), False),
+}
+
+
+@dataclasses.dataclass
+class Columns:
+    """A table's rows without the titles and the header, and the roles of its columns."""
+
+    table: Path
+    headings: list[str]
+    body: list[Row]
+    images: list[int]  # One of paths or of pixels, or one for each pixel.
+    holds_pixels: bool = False
+    labels: list[int] = dataclasses.field(default_factory=list)
+    are_flags: bool = False  # Whether each label column is a class, with 0 or 1 in its cells.
+    split: int | None = None
+    group: int | None = None
+
+    def values(self, column: int) -> list[str]:
+        """A column's cells."""
+        return [cells[column] for _, cells in self.body]
+
+    def name(self, column: int) -> str:
+        """A column's heading, or else its number."""
+        return self.headings[column] or str(column + 1)
+
+    def others(self) -> list[int]:
+        """The columns that hold something and have no role yet."""
+        taken = {*self.images, *self.labels, self.split, self.group}
+        return [k for k in range(len(self.headings)) if k not in taken and any(self.values(k))]
+
+    def notes(self) -> list[str]:
+        """What was read from where, and what was not."""
+        notes = [
+            f"{self.table.name}: the labels are from the column(s) "
+            f"{listed([*map(self.name, self.labels)])}."
+        ]
+        if unused := self.others():
+            notes.append(f"Left out the column(s) {', '.join(map(self.name, unused))}.")
+        for k in unused:
+            words, count = words_of(self.headings[k]), len(set(self.values(k)))
+            is_id = _GROUP_WORDS.issuperset(
+                set(words) - {"id", "no", "number", "uid"}
+            ) and _GROUP_WORDS.intersection(words)
+            if self.group is None and is_id and count < len(self.body):
+                notes.append(
+                    f"Images share a {self.name(k)}. To keep each one's images in one split, add "
+                    f"--group-column {self.name(k)!r}."
+                )
+        return notes
+
+
+def read_columns(table: Path, rows: list[Row], locator: Locator, options: Options) -> Columns:
+    """Find each role's column, or say which option settles it."""
+    found = _pixel_columns(table, rows) if options.path_column is None else None
+    found = found or _path_column(table, rows, locator, options)
+    if options.group_column is not None:
+        found.group = _named(found.table, found.headings, options.group_column)
+    found.labels = [_named(table, found.headings, name) for name in _label_names(found, options)]
+    found.split = _split_column(found, options)
+    found.labels = found.labels or _label_columns(found)
+    found.are_flags = len(found.labels) > 1 and all(_are_flags(found, k) for k in found.labels)
+    if any(found.headings):
+        last = max(k for k, heading in enumerate(found.headings) if heading)
+        for line, cells in found.body:
+            if any(cells[max(last, *found.labels, *found.images) + 1 :]):
+                raise InputError(f"{table}, line {line} has more cells than the header.")
+    return found
+
+
+def _label_names(found: Columns, options: Options) -> Sequence[str]:
+    names = options.label_column or ()
+    return names[0].split(",") if len(names) == 1 and names[0] not in found.headings else names
+
+
+def _named(table: Path, headings: Sequence[str], name: str) -> int:
+    for matches in (name.__eq__, lambda x: x.casefold() == name.strip().casefold()):
+        if found := [k for k, heading in enumerate(headings) if matches(heading)]:
+            return found[0]
+    if name.isdecimal() and 1 <= int(name) <= len(headings):
+        return int(name) - 1
+    known = ", ".join(filter(None, headings[:40])) or f"1 to {len(headings)}"
+    raise ColumnError(f"{table} has no column {name!r}. Its columns are: {known}.")
+
+
+def _from_row(table: Path, rows: list[Row], first: int, images: list[int]) -> Columns:
+    """The body starts at the row `first`. The last full row above it is the header."""
+    above = [cells for _, cells in rows[:first] if sum(map(bool, cells)) > 1]
+    headers = [cells for cells in above if cells[images[0]]] or [x for x in above if all(x[1:])]
+    header = headers[-1] if headers else [""] * len(rows[0][1])
+    body = [
+        (line, cells)
+        for line, cells in rows[first:]
+        if cells != header and (not cells[0].startswith("#") or is_image_name(cells[images[0]]))
+    ]
+    return Columns(table, header, body, images)
+
+
+def _is_number(cell: str) -> bool:
+    return bool(re.fullmatch(r"-?\d+(\.\d*)?(e[-+]?\d+)?", cell))
+
+
+def _pixel_columns(table: Path, rows: list[Row]) -> Columns | None:
+    if any(map(is_image_name, last := rows[-1][1])) and len(last) > _LEAST_PIXELS:
+        return None
+    found, width = None, len(last)
+    for first, (_, cells) in enumerate(rows[:SAMPLE]):
+        if packed := [k for k, cell in enumerate(cells) if _PIXEL_CELL.fullmatch(cell)]:
+            found = _from_row(table, rows, first, packed[:1])
+        elif (
+            len(each := [k for k, x in enumerate(cells) if _PIXEL_HEADING.fullmatch(x)])
+            >= _LEAST_PIXELS
+        ):
+            found = _from_row(table, rows, first + 1, each)
+        elif (
+            width > _LEAST_PIXELS
+            and math.isqrt(width - 1) ** 2 == width - 1
+            and all(map(_is_number, cells[1:]))
+        ):
+            is_header = not _is_number(cells[0]) and cells[1:] == [
+                *map(str, range(int(float(cells[1])), int(float(cells[1])) + width - 1))
+            ]
+            found = _from_row(table, rows, first + is_header, list(range(1, width)))
+        if found:
+            return dataclasses.replace(found, holds_pixels=True)
+    return None
+
+
+def _path_column(table: Path, rows: list[Row], locator: Locator, options: Options) -> Columns:
+    sample, columns = [cells for _, cells in rows[:SAMPLE]], range(len(rows[0][1]))
+    if (name := options.path_column) is not None:
+        header = next((x for x in sample if name.casefold() in map(str.casefold, x)), sample[0])
+        columns = range(
+            k := _named(table, header if not name.isdecimal() else [""] * len(header), name), k + 1
+        )
+    for is_image in (is_image_name, locator.candidates):
+        counts = {k: len({x[k] for x in sample if x[k] and is_image(x[k])}) for k in columns}
+        if most := max(counts.values()):
+            break
+    else:
+        raise InputError(
+            f"{table} has no column of image paths, such as cats/1.png, nor one of the names of "
+            "images in or below its folder."
+        )
+    best = [k for k, count in counts.items() if count == most]
+    first = next(
+        n for n, (_, cells) in enumerate(rows) if cells[best[0]] and is_image(cells[best[0]])
+    )
+    if first > 1 and is_image is not is_image_name:  # The first rows' files may be missing.
+        first = min(
+            first,
+            1
+            + next(
+                n
+                for n, x in enumerate(sample)
+                if all(x[k] for k in best)
+                and sum(map(bool, x)) > 1
+                and sum(map(bool, x)) >= sum(map(bool, sample[first])) - 1
+            ),
+        )
+    found = _from_row(table, rows, first, best[:1])
+    best = [k for k in best if found.headings[k]] or best
+    best = [
+        k for k in best if not {"mask", "seg", "label", "class"} & set(words_of(found.headings[k]))
+    ] or best
+    if options.as_format_2 or len({tuple(locator.candidates(sample[first][k])) for k in best}) == 1:
+        return dataclasses.replace(found, images=found.images if options.as_format_2 else best[:1])
+    raise InputError(
+        f"{table}: the columns {listed([*map(found.name, best)])} all name images. "
+        "Choose one with --path-column."
+    )
+
+
+def split_of(found: Columns, cell: str) -> str | None:
+    """The split that a cell of the split column names. A heading like is_valid takes flags."""
+    assert found.split is not None
+    if (flagged := split_within(found.headings[found.split])) and cell.lower() in FLAGS:
+        return flagged if FLAGS[cell.lower()] else "test" if flagged == "train" else "train"
+    return split_within(cell)
+
+
+def _split_column(found: Columns, options: Options) -> int | None:
+    if (name := options.split_column) is not None:
+        is_none = name.lower() in ("", "none") and (not name or name not in found.headings)
+        return None if is_none else _named(found.table, found.headings, name)
+    others = found.others()
+    if headed := [k for k in others if found.headings[k].lower() in _SPLIT_HEADINGS]:
+        return headed[0]
+    if options.as_format_2:
+        return None
+
+    def tells_splits(column: int) -> bool:
+        values, heading = set(found.values(column)), found.headings[column]
+        if words_of(heading)[:1] == ["is"] and split_within(heading):
+            return _are_flags(found, column)
+        named = [split for x in values if (split := split_within(x))]
+        is_label = _LABEL_HEADING.fullmatch(heading.lower()) or not (found.labels or others[1:])
+        is_whole = len(named) == len(values) and len(values) < 6
+        return not is_label and (is_whole or {"train", "test"} <= set(map(split_name, values)))
+
+    if len(columns := [*filter(tells_splits, others)]) > 1:
+        raise InputError(
+            f"{found.table}: the columns {listed([*map(found.name, columns)])} all look like "
+            "splits. Choose one with --split-column, or give --split-column none."
+        )
+    return columns[0] if columns else None
+
+
+def _are_flags(found: Columns, column: int) -> bool:
+    return all(cell.lower() in FLAGS for cell in found.values(column))
+
+
+def _label_columns(found: Columns) -> list[int]:
+    if not (others := found.others()):
+        raise NoLabelsError(f"{found.table} has images but no labels.")
+    headings = [heading.lower() for heading in found.headings]
+    others = [k for k in others if headings[k] and not headings[k].startswith("unnamed")] or others
+    if labels := [k for k in others if _LABEL_HEADING.fullmatch(headings[k])]:
+        if len({headings[k].rstrip("0123456789 _-") for k in labels}) == 1:
+            return labels
+        if exact := [k for k in labels if headings[k] in ("label", "labels")]:
+            return exact
+        together = set(zip(*map(found.values, labels), strict=True))
+        if all(len(set(found.values(k))) == len(together) for k in labels):  # Names and their ids.
+            return [min(labels, key=lambda k: all(map(_is_number, found.values(k))))]
+    else:
+        flags = [k for k in others if _are_flags(found, k)]
+        is_one_hot = all(sum(FLAGS[x[k].lower()] for k in flags) == 1 for _, x in found.body)
+        if len(others) == 1 or (all(headings[k] for k in flags) and flags == others):
+            return others
+        if (
+            len(flags) > 1
+            and is_one_hot
+            and all(headings[k] for k in flags)
+            and (
+                len(flags) > 2
+                or all(
+                    len(set(found.values(k))) == len(found.body) for k in others if k not in flags
+                )
+            )
+        ):
+            return flags
+        if (
+            len(labels := [k for k in others if _LABEL_WORDS & set(words_of(found.headings[k]))])
+            == 1
+        ):
+            return labels
+    raise InputError(
+        f"{found.table}: cannot tell which column holds the labels. Name it with --label-column: "
+        f"{', '.join(map(found.name, (labels or others)[:40]))}."
+    )

@@ -1,0 +1,155 @@
+"""Tells what a path holds: an archive, a table, arrays, or a folder of any of the layouts."""
+
+import dataclasses
+import hashlib
+import shutil
+import tempfile
+import zipfile
+import zlib
+from pathlib import Path
+
+from capsjax._checks import InputError
+from capsjax._text import listed
+from capsjax.data._found import ColumnError, Found, Options, split_within, words_of
+from capsjax.data._images import visible_entries
+from capsjax.data._sources._arrays import read_npz
+from capsjax.data._sources._builtin import cache_folder
+from capsjax.data._sources._folders import loose_images, read_folder, subfolders
+from capsjax.data._sources._idx import find_idx_files, read_idx
+from capsjax.data._sources._rows import NoLabelsError
+from capsjax.data._sources._tables import read_table
+
+# A folder with such a word in its name is a store of images, and not a class.
+_STORE_WORDS = frozenset(
+    "image images img imgs photos pictures data dataset input part batch files".split()  # noqa: SIM905
+)
+
+
+def read_path(path: Path, options: Options) -> Found:
+    """List the examples in a file or folder."""
+    ending = path.suffix.lower()
+    if path.is_dir():
+        return _read_directory(path, options)
+    if ending == ".zip":
+        return _read_directory(_unpacked(path), options)
+    if ending in (".csv", ".tsv", ".txt"):
+        found, own = read_table(path, options), split_within(path.stem)
+        beside = [
+            x.name for x in _tables(path.parent) if own and split_within(x.stem) not in (None, own)
+        ]
+        return found.noting(
+            *[f"Left out {listed(beside)}. Give the folder as the data to use all of its tables."]
+            * bool(beside)
+        )
+    if ending != ".npz":
+        raise InputError(
+            f"{path} is not a folder, or a .csv, .tsv, .npz or .zip file. Unpack or convert it."
+        )
+    refuse_columns(path, options)
+    return read_npz(path, options)
+
+
+def refuse_columns(name: object, options: Options) -> None:
+    """Refuse options that only a table has."""
+    if options.names_columns or options.label_column:
+        raise ColumnError(f"{name} is not a table, so it has no columns to name.")
+
+
+def _tables(folder: Path) -> list[Path]:
+    return [
+        x
+        for x in visible_entries(folder)
+        if x.is_file()
+        and "submission" not in x.stem.lower()
+        and (
+            x.suffix.lower() in (".csv", ".tsv")
+            or (x.suffix.lower() == ".txt" and split_within(x.stem))
+        )
+    ]
+
+
+def _read_directory(root: Path, options: Options) -> Found:
+    if files := find_idx_files(root):
+        refuse_columns(root, options)
+        return read_idx(files)
+    tables, folders = _tables(root), subfolders(root)
+    if not options.as_format_2 and tables and not _are_classes(folders, options):
+        return _read_tables(root, tables, options)
+    if len(folders) == 1 and not split_within(folders[0].name) and not loose_images(root):
+        (inner,) = folders
+        if inner.resolve() not in (root.resolve(), *root.resolve().parents) and (
+            subfolders(inner) or _tables(inner) or find_idx_files(inner)
+        ):
+            return _read_directory(inner, options)
+    if options.names_columns:
+        raise ColumnError(f"{root} holds no table, so it has no columns to name.")
+    return read_folder(root, options)
+
+
+def _are_classes(folders: list[Path], options: Options) -> bool:
+    """Whether the folders beside a table give labels themselves, so that it is not needed."""
+    if options.names_columns or options.label_column not in (None, ("1",), ("2",)):
+        return False
+    if splits := [x for x in folders if split_within(x.name) == "train"]:
+        inner = subfolders(splits[0])
+        return _are_classes([x for x in inner if not split_within(x.name)], options)
+    stores = [x for x in folders if _STORE_WORDS.intersection(words_of(x.name))]
+    return len(folders) > 1 and not stores
+
+
+def _read_tables(root: Path, tables: list[Path], options: Options) -> Found:
+    if len(tables) == 1:
+        return read_table(tables[0], options)
+    named = {x: name for x in tables if (name := split_within(x.stem))}
+    if "train" not in named.values() or len(set(named.values())) < len(named):
+        raise InputError(
+            f"{root} holds the tables {listed([x.name for x in tables])}. Give the one with the "
+            "labels as the data."
+        )
+    splits, notes = {}, [f"Left out the table {x.name}." for x in tables if x not in named]
+    for table, name in named.items():
+        try:
+            found = read_table(
+                table,
+                options if name == "train" else dataclasses.replace(options, split_column="none"),
+            )
+        except NoLabelsError:
+            if name == "train":
+                raise
+            notes.append(f"Left out {table.name}, which has no labels.")
+            continue
+        own = found.splits if name == "train" else {name: found.splits["train"]}
+        if twice := own.keys() & splits.keys():
+            raise InputError(f"{root} has two {twice.pop()} splits. Give one table as the data.")
+        splits |= own
+        notes += found.notes
+    return Found(splits, notes=list(dict.fromkeys(notes)))
+
+
+def _unpacked(archive: Path) -> Path:
+    """A folder in the cache with the archive's content."""
+    with archive.open("rb") as file:
+        folder = cache_folder() / "unpacked" / hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    if folder.is_dir():
+        return folder
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with (
+            zipfile.ZipFile(archive) as packed,
+            tempfile.TemporaryDirectory(dir=folder.parent) as scratch,
+        ):
+            size, free = (
+                sum(x.file_size for x in packed.infolist()),
+                shutil.disk_usage(scratch).free,
+            )
+            if size > free:
+                raise InputError(
+                    f"{archive} unpacks to {size / 1e9:.1f} GB, but {folder.parent} has "
+                    f"{free / 1e9:.1f} GB free. Set CAPSJAX_CACHE to another folder."
+                )
+            packed.extractall(whole := Path(scratch, "whole"))
+            if not folder.is_dir():  # Another process may have been quicker.
+                whole.rename(folder)
+    except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError) as error:
+        raise InputError(f"Cannot unpack {archive}: {error}.") from None
+    return folder
