@@ -2,7 +2,7 @@
 
 import jax
 
-from capsjax.data._builtin import cache_folder
+from capsjax.data import _cache_folder as cache_folder
 
 _OPTION = "jax_compilation_cache_dir"
 

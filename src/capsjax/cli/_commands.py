@@ -9,77 +9,82 @@ import tyro
 
 import capsjax
 from capsjax import training
-from capsjax._checks import check_count
+from capsjax._analysis import plot_examples
+from capsjax._checks import InputError, check_count
+from capsjax._devices import is_first_host
 from capsjax._kernels import Implementation
+from capsjax._runs import local_path
+from capsjax._text import warn
 from capsjax.cli import _report as report
 from capsjax.cli._cache import stop_caching
-from capsjax.training._devices import is_first_host
-from capsjax.training._settings import read_config_file
+from capsjax.cli._flags import DataFlags, Flags, default, given, read_config_file
 
 RunFolder = Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="RUN")]
+Files = Annotated[list[Path], tyro.conf.Positional, tyro.conf.arg(metavar="FILE...")]
 Checkpoint = Literal["best", "latest"]
 
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _Flags(training.Settings):
-    """The settings of a run. Those left out come from the config file or the preset."""
-
-    def __post_init__(self) -> None:
-        """`training.train` checks them, so that flags and files give the same messages."""
-
-
-_UNSET = _Flags()
+_NO_FLAGS, _NO_DATA_FLAGS = Flags(), DataFlags()
 
 
 def train(
-    data: str | None = None,
-    data_dir: Path | None = None,
-    out: Path | None = None,
-    config: Path | None = None,
-    settings: _Flags = _UNSET,
-    memory_budget: int | None = None,
+    data: Annotated[str | None, default("sample")] = None,
+    masks: Annotated[str | None, default("off")] = None,
+    data_dir: Annotated[Path | None, default("download")] = None,
+    out: Annotated[str | None, default("runs/PRESET")] = None,
+    config: Annotated[Path | None, default("off")] = None,
+    settings: Flags = _NO_FLAGS,
+    memory_budget: Annotated[int | None, default("4 on a CPU, 256 on a GPU, 512 on a TPU")] = None,
+    memory_limit: Annotated[float | None, default("what is free")] = None,
     tensorboard: bool = False,
     distributed: bool = False,
-    coordinator: str | None = None,
-    num_processes: int | None = None,
-    process_id: int | None = None,
-    implementation: Implementation | None = None,
+    coordinator: Annotated[str | None, default("off")] = None,
+    num_processes: Annotated[int | None, default("one process")] = None,
+    process_id: Annotated[int | None, default("one process")] = None,
+    implementation: Annotated[Implementation | None, default("auto")] = None,
 ) -> None:
     """Train a network, or resume the run in --out.
 
     Args:
-        data: sample (the bundled digits, by default), mnist, fashion_mnist, multimnist,
-            affine_mnist, tfds:NAME, a folder, a CSV or TSV file, or an .npz file.
+        data: sample (the bundled digits), mnist, fashion_mnist, multimnist, affine_mnist,
+            tfds:NAME, a folder, or a CSV, TSV, .npz or .zip file.
+        masks: For segmentation: a folder or quoted pattern of masks, named like the images.
         data_dir: A folder with a named set's files, in place of downloading them.
-        out: The run folder; by default runs/PRESET.
-        config: A TOML or JSON file of settings, data, data_dir and out. Flags override it.
+        out: The run folder.
+        config: A TOML or JSON file of settings, data, masks, data_dir and out. Flags override it.
         memory_budget: The MiB of votes that a device holds at once.
+        memory_limit: The GB that a device has. A network that would need more is refused.
         tensorboard: Also log for TensorBoard.
         distributed: Train over the hosts of a cluster that JAX detects, such as Slurm's.
         coordinator: HOST:PORT of the first host, to train over several without detection.
         num_processes: With --coordinator, the number of processes.
         process_id: With --coordinator, the number of this one, from 0.
-        implementation: auto, the default, takes the native kernel where it applies.
+        implementation: auto takes the native kernel where it applies.
     """
     options: dict[str, Any] = {} if config is None else read_config_file(config)
-    flags = dataclasses.asdict(settings) | {"data": data, "data_dir": data_dir, "out": out}
+    flags = given(settings) | {
+        "data": data,
+        "masks": masks,
+        "data_dir": data_dir,
+        "out": out,
+        "memory_limit": memory_limit,
+    }
     flags = {name: value for name, value in flags.items() if value is not None}
     if "steps" in flags or "epochs" in flags:
         options |= {"steps": None, "epochs": None}
     options |= flags
-    for name in ("data", "data_dir", "out"):
+    for name in ("data", "masks", "data_dir", "out"):
         if not isinstance(options.get(name, ""), str | Path):
-            raise ValueError(f"{config}: {name} must be text, but is {options[name]!r}.")
+            raise InputError(f"{config}: {name} must be text, but is {options[name]!r}.")
     if tensorboard:
         options["tensorboard"] = True
     memory_budget = options.pop("memory_budget", None) if memory_budget is None else memory_budget
     options.pop("memory_budget", None)
     if memory_budget is not None:
-        check_count("memory_budget", memory_budget)
+        check_count("memory_budget", memory_budget, 1, 2**30)
 
     cluster = (coordinator, num_processes, process_id)
     if any(value is not None for value in cluster) and None in cluster and not distributed:
-        raise ValueError("--coordinator, --num-processes and --process-id go together.")
+        raise InputError("--coordinator, --num-processes and --process-id go together.")
     stored = options.pop("implementation", "auto")
     with capsjax.implementation(implementation or stored):
         if distributed or coordinator is not None:
@@ -93,33 +98,76 @@ def train(
         report.result(run)
 
 
+def data(
+    spec: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="SPEC")],
+    masks: str | None = None,
+    data_dir: Path | None = None,
+    out: str = "examples.png",
+    options: DataFlags = _NO_DATA_FLAGS,
+) -> None:
+    """Say how some data is understood, and draw examples as the network will see them.
+
+    Args:
+        spec: Anything that train takes as --data.
+        masks: For segmentation: a folder or quoted pattern of masks, named like the images.
+        data_dir: A folder with a named set's files, in place of downloading them.
+        out: The picture.
+    """
+    path = local_path(out)
+    read = dataclasses.asdict(training.Settings(**given(options)))
+    dataset = capsjax.data.load(
+        spec, masks=masks, data_dir=data_dir, **{name: read[name] for name in given(options)}
+    )
+    print(dataset.describe())
+    report.line(f"Wrote {plot_examples(dataset, path)}")
+
+
 def evaluate(
     run: RunFolder,
     data: str | None = None,
+    masks: str | None = None,
     data_dir: Path | None = None,
     split: Literal["train", "validation", "test"] = "test",
+    path_column: str | None = None,
+    label_column: tuple[str, ...] | None = None,
+    split_column: str | None = None,
     checkpoint: Checkpoint = "best",
     multi_crop: bool = False,
+    out: Path | None = None,
     format: Literal["table", "json"] = "table",
     implementation: Implementation = "auto",
 ) -> None:
-    """Measure a run's accuracy, per class and as a confusion matrix.
+    """Measure a run, for each class too, and write each example's scores and the pictures.
 
     Args:
         run: The run folder, or pretrained:matrix-small or pretrained:efficient.
         data: Other data with the same class names; by default the run's own.
+        masks: The masks of that data, for a segmentation run.
         data_dir: A folder with a named set's files.
         split: The split to measure on.
+        path_column: As in train; by default the run's own.
+        label_column: Likewise.
+        split_column: Likewise.
         checkpoint: The best by validation, or the latest.
         multi_crop: Average 13 crops, for a run that was trained on crops.
+        out: The folder for the files; by default RUN/evaluate/SPLIT, or RUN/evaluate/other.
         format: How to print the results.
         implementation: auto takes the native kernel where it applies; native demands it.
     """
     opened = training.load_run(run, checkpoint=checkpoint)
+    if out is None:
+        out = opened._outputs / "evaluate" / (split if data is None else "other")
+        try:
+            out.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:  # A run that can only be read must still be measurable.
+            out = None
+            warn(f"No files are written ({error}). Name a folder with --out.")
     with capsjax.implementation(implementation):
         found = training.evaluate(
-            opened, data, split=split, data_dir=data_dir, multi_crop=multi_crop
-        )
+            opened, data, split=split, data_dir=data_dir, multi_crop=multi_crop, out=out,
+            masks=masks, path_column=path_column, label_column=label_column,
+            split_column=split_column,
+        )  # fmt: skip
     report.evaluation(found, format)
     if opened._is_pretrained and data is None and data_dir is None and format == "table":
         report.line("These are the bundled digits. --data mnist measures on all of MNIST.")
@@ -127,23 +175,59 @@ def evaluate(
 
 def predict(
     run: RunFolder,
-    files: Annotated[list[Path], tyro.conf.Positional, tyro.conf.arg(metavar="FILE...")],
+    files: Files,
     checkpoint: Checkpoint = "best",
     format: Literal["table", "json", "csv"] = "table",
+    scores: bool = False,
+    out: Path | None = None,
     implementation: Implementation = "auto",
 ) -> None:
-    """Classify image files.
+    """Classify image files, or write their masks.
 
     Args:
         run: The run folder, or pretrained:matrix-small or pretrained:efficient.
         files: Image files, or folders to search for them.
         checkpoint: The best by validation, or the latest.
         format: How to print the results.
+        scores: Add a column with each class's activation.
+        out: For a segmentation run, the folder for masks and overlays; by default RUN/predict.
         implementation: auto takes the native kernel where it applies; native demands it.
     """
+    opened = training.load_run(run, checkpoint=checkpoint)
+    if out is None and opened._data["mask_values"] is not None:
+        out = opened._outputs / "predict"
     with capsjax.implementation(implementation):
-        found = training.predict(training.load_run(run, checkpoint=checkpoint), files)
-    report.predictions(found, format)
+        found = training.predict(opened, files, out=out)
+    report.predictions(found, format, scores)
+
+
+def embed(
+    run: RunFolder, files: Files, out: Path | None = None, checkpoint: Checkpoint = "best"
+) -> None:
+    """Write the class capsules' poses for image files.
+
+    Args:
+        run: The run folder, or pretrained:matrix-small or pretrained:efficient.
+        files: Image files, or folders to search for them.
+        out: The .npz file; by default RUN/poses.npz.
+        checkpoint: The best by validation, or the latest.
+    """
+    opened = training.load_run(run, checkpoint=checkpoint)
+    poses = training.embed(opened, files, out=(out := out or opened._outputs / "poses.npz"))
+    report.line(f"Wrote {out}, with poses of shape {poses.shape}.")
+
+
+def compare(
+    runs: Annotated[list[Path], tyro.conf.Positional, tyro.conf.arg(metavar="RUN...")],
+    out: Path = Path("comparison.png"),
+) -> None:
+    """List the settings in which runs differ and their figures, and overlay their curves.
+
+    Args:
+        runs: The run folders.
+        out: The picture.
+    """
+    report.comparison(training.compare(runs, out=out))
 
 
 def inspect(
@@ -181,4 +265,4 @@ def export(run: RunFolder, out: Path | None = None, checkpoint: Checkpoint = "be
     report.line(f"Wrote {training.export(training.load_run(run, checkpoint=checkpoint), out)}")
 
 
-ALL = (train, evaluate, predict, inspect, export)
+ALL = (data, train, evaluate, predict, embed, inspect, compare, export)

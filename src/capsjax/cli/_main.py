@@ -9,9 +9,10 @@ from collections.abc import Sequence
 import jax
 
 import capsjax
+from capsjax._checks import InputError
 from capsjax._text import printable
 
-_USERS_MISTAKES = (ValueError, OSError, MemoryError, FloatingPointError)
+_USERS_MISTAKES = (InputError, OSError, MemoryError, FloatingPointError)
 
 
 def main(args: Sequence[str] | None = None) -> int:
@@ -46,6 +47,7 @@ def _dispatch(args: Sequence[str]) -> None:
 
     from capsjax.cli import _commands as commands
     from capsjax.cli._cache import start_caching
+    from capsjax.cli._flags import with_switches
 
     warnings.filterwarnings("ignore", module="PIL")  # An unusable image gets an error of its own.
     logging.getLogger("absl").setLevel(logging.ERROR)
@@ -54,7 +56,7 @@ def _dispatch(args: Sequence[str]) -> None:
         {f.__name__: f for f in commands.ALL},
         prog="capsjax",
         description="Train and use capsule networks.",
-        args=args or ["--help"],
+        args=with_switches(args) or ["--help"],
         config=(tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone),
     )
     sys.stdout.flush()

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import sys
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 from rich import box, filesize
@@ -13,7 +14,15 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from capsjax._text import csv_cell, printable
-from capsjax.training import Evaluation, Inspection, Prediction, Run
+from capsjax.training import (
+    Comparison,
+    CrossValidation,
+    Evaluation,
+    Inspection,
+    MaskEvaluation,
+    MaskPrediction,
+    Run,
+)
 
 _MAX_MATRIX_CLASSES = 20
 
@@ -34,53 +43,143 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]], text_columns
     Console(width=10_000).print(table)  # Wide enough that no path or number is cut short.
 
 
-def result(run: Run) -> None:
+def _share(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1%}"
+
+
+def result(run: Run | CrossValidation) -> None:
     """Print how a training run ended."""
     figures = run.result or {}
-    line(
-        f"Test accuracy {figures['test_accuracy']:.2%} on {figures['test_examples']:,} examples, "
-        f"with the checkpoint of step {run.step}. The run is in {run.path}"
-    )
-
-
-def evaluation(found: Evaluation, format: str) -> None:
-    """Print the accuracy, each class's, and the confusions."""
-    if format == "json":
-        print(json.dumps(dataclasses.asdict(found) | {"confusion": found.confusion.tolist()}))
-        return
-    line(f"Accuracy {found.accuracy:.2%} on {found.examples:,} examples.")
-    names, confusion = found.class_names, found.confusion
-    rows = [
-        [name, int(counts.sum()), "-" if share is None else f"{share:.1%}"]
-        for (name, share), counts in zip(found.per_class.items(), confusion, strict=True)
-    ]
-    header = ["true class", "examples", "accuracy"]
-    if len(names) <= _MAX_MATRIX_CLASSES:
-        _table(
-            header + [f"as {name}" for name in names],
-            (row + counts for row, counts in zip(rows, confusion.tolist(), strict=True)),
+    if isinstance(run, CrossValidation):
+        rows = (
+            [
+                name.removeprefix("test_"),
+                *(f"{x:.4f}" for x in (each["mean"], each["std"], *each["values"])),
+            ]
+            for name, each in figures.items()
+            if name.startswith("test_")
         )
+        _table(["on each fold", "mean", "std", *(x.path.name for x in run.runs)], rows)
+        line(f"The runs are in {run.path}")
         return
-    wrong = confusion - np.diag(confusion.diagonal())
-    mostly = (
-        f"{names[counts.argmax()]} ({counts.max()})" if counts.any() else "-" for counts in wrong
+    split = "test" if figures["test_examples"] else "validation"
+    if "test_dice" in figures:
+        text = f"Dice {figures[f'{split}_dice']:.4f}"
+    else:
+        text = f"accuracy {figures[f'{split}_accuracy']:.2%}"
+    count = f" on {figures['test_examples']:,} examples" if figures["test_examples"] else ""
+    balanced = figures.get(f"{split}_balanced_accuracy")
+    count += "" if balanced is None else f" (balanced {balanced:.2%})"
+    line(
+        f"{split.title()} {text}{count}, with the checkpoint of step {run.step}. The run is in "
+        f"{run.path}"
     )
-    _table([*header, "most taken for"], ([*row, x] for row, x in zip(rows, mostly, strict=True)))
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray) else str(value)
+
+
+def evaluation(found: Evaluation | MaskEvaluation, format: str) -> None:
+    """Print the overall figures, each class's, and the confusions."""
+    if format == "json":
+        print(json.dumps(dataclasses.asdict(found), default=_plain))
+        return
+    if isinstance(found, Evaluation):
+        _accuracies(found)
+        _confusions(found)
+    else:
+        line(
+            f"Mean Dice {found.mean_dice:.4f} and IoU {found.mean_iou:.4f} on {found.examples:,} "
+            "images, without the background."
+        )
+        rows = (
+            [name, *("-" if x[name] is None else f"{x[name]:.4f}" for x in (found.dice, found.iou))]
+            for name in found.dice
+        )
+        _table(["class", "Dice", "IoU"], rows)
+    for path in found.files:
+        line(f"Wrote {path}")
+
+
+def _accuracies(found: Evaluation) -> None:
+    low, high = found.interval or (None, None)
+    line(
+        f"Accuracy {found.accuracy:.2%} on {found.examples:,} examples (95% interval "
+        f"{_share(low)} to {_share(high)})."
+    )
+    line(
+        f"Balanced accuracy {_share(found.balanced_accuracy)}. Always answering the commonest "
+        f"class gets {_share(found.baseline)}."
+    )
+    if found.threshold_accuracy is not None:
+        line(
+            "Those figures are told how many labels each image has. predict is not, and gets "
+            f"{found.threshold_accuracy:.2%} exactly right; precision, recall and F1 are its own."
+        )
+    columns = (found.precision, found.recall, found.f1, found.auroc)
+    rows = [
+        [name, int(counts.sum()), *(_share(column[name]) for column in columns)]
+        for name, counts in zip(found.class_names, found.confusion, strict=True)
+    ]
+    rows.append(["mean", "", *map(_share, found.averages.values())])
+    _table(["class", "examples", "precision", "recall", "F1", "AUROC"], rows)
+
+
+def _confusions(found: Evaluation) -> None:
+    names, confusion = found.class_names, found.confusion
+    if len(names) <= _MAX_MATRIX_CLASSES:
+        rows = ([name, *counts] for name, counts in zip(names, confusion.tolist(), strict=True))
+        _table(["true class", *(f"as {name}" for name in names)], rows)
+        return
+    wrong = zip(names, confusion - np.diag(confusion.diagonal()), strict=True)
+    _table(
+        ["true class", "most taken for", "times"],
+        ([name, names[x.argmax()], x.max()] for name, x in wrong if x.any()),
+        2,
+    )
     line("--format json gives the whole confusion matrix.")
 
 
-def predictions(found: Sequence[Prediction], format: str) -> None:
-    """Print each file's classes and the highest activation; JSON has every activation."""
+def predictions(found: Sequence[Any], format: str, scores: bool) -> None:
+    """Print each file's classes and the highest activation, or where its mask is."""
+    if isinstance(found[0], MaskPrediction):
+        header, rows = ["path", "mask", "overlay"], [[*map(str, (x.path, *x.files))] for x in found]
+        records = [dict(zip(header, row, strict=True)) for row in rows]
+    else:
+        names = list(found[0].activations) if scores else []
+        header = ["path", "label", "activation", *(f"score {name}" for name in names)]
+        rows = [
+            [
+                str(x.path),
+                ";".join(x.labels),
+                *(f"{x.activations[k]:.4f}" for k in (x.label, *names)),
+            ]
+            for x in found
+        ]
+        records = [dataclasses.asdict(x) for x in found] if format == "json" else []
     if format == "json":
-        print(json.dumps([dataclasses.asdict(x) for x in found], indent=2, default=str))
-        return
-    header = ("path", "label", "activation")
-    rows = [(str(x.path), ";".join(x.labels), f"{x.activations[x.label]:.4f}") for x in found]
-    if format == "csv":
-        writer = csv.writer(sys.stdout, lineterminator="\n")
-        writer.writerows([header, *(map(csv_cell, row) for row in rows)])
+        print(json.dumps(records, indent=2, default=str))
+    elif format == "csv":
+        csv.writer(sys.stdout, lineterminator="\n").writerows(
+            map(csv_cell, row) for row in (header, *rows)
+        )
     else:
         _table(header, rows, text_columns=2)
+
+
+def comparison(found: Comparison) -> None:
+    """Print one column for each run."""
+
+    def cell(value: Any) -> str:
+        if isinstance(value, list):
+            return " ".join(map(cell, value))
+        return "-" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+
+    rows = [*found.settings.items(), *found.metrics.items()]
+    _table(["", *map(str, found.runs)], ([name, *map(cell, values)] for name, values in rows))
+    for text in (*found.notes, f"Wrote {found.picture}"):
+        line(text)
 
 
 def inspection(found: Inspection) -> None:

@@ -1,7 +1,7 @@
 """CapsNet (Sabour, Frosst and Hinton 2017)."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import jax
 from flax import nnx
@@ -9,8 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from capsjax import nn
-from capsjax.models._classifier import Classifier, Stage
-from capsjax.nn._convolution import make_conv
+from capsjax.models._classifier import Classifier
 
 _DYNAMIC = nn.DynamicRouting()
 
@@ -51,7 +50,7 @@ class CapsNet(Classifier):
         rngs: nnx.Rngs,
     ) -> None:
         super().__init__(input_shape, num_classes, [(9, 1), (9, 2)])
-        self.conv = make_conv(
+        self.conv = nn._make_conv(
             input_shape[2], channels, (9, 9), padding="VALID", dtype=dtype, rngs=rngs
         )
         self.primary = nn.PrimaryCapsules(
@@ -79,7 +78,5 @@ class CapsNet(Classifier):
             else None
         )
 
-    def _stages(self, images: Array, couplings: bool) -> Iterator[Stage]:
-        yield Stage("conv", features := jax.nn.relu(self.conv(images)))
-        yield Stage("primary", primary := self.primary(features))
-        yield self._routed("classes", primary.flatten(), couplings)
+    def _forward(self, images: Array) -> nn.Capsules:
+        return self.classes(self.primary(jax.nn.relu(self.conv(images))).flatten())

@@ -1,24 +1,17 @@
-"""What all the networks share: the call, its checks and the arithmetic of their grids."""
+"""What the networks share: the call, its checks and the arithmetic of their grids."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array
 
-from capsjax._checks import check_count, check_shape, per_axis
-from capsjax.nn import Capsules, Decoder
+from capsjax import nn
+from capsjax._checks import InputError, check_count, check_shape, per_axis
 
 # The (window, stride) of each unpadded layer, from the image up.
 Stack = Sequence[tuple[int, int]]
-
-
-class Stage(NamedTuple):
-    """The output of one of a network's layers, named like the attribute that holds the layer."""
-
-    name: str
-    output: Array | Capsules
-    couplings: Array | None = None
 
 
 def receptive_field(stack: Stack) -> tuple[int, int]:
@@ -29,40 +22,64 @@ def receptive_field(stack: Stack) -> tuple[int, int]:
     return size, step
 
 
-class Classifier(nnx.Module):
-    """A network written as a sequence of named stages."""
+class Network(nnx.Module):
+    """A network whose call can also return its couplings."""
 
-    decoder: Decoder | None
-
-    def __init__(self, input_shape: Sequence[int], num_classes: int, stack: Stack) -> None:
-        if not isinstance(input_shape, Sequence) or len(input_shape) != 3:
-            raise ValueError(f"input_shape must be (height, width, channels), not {input_shape}.")
-        self.input_shape = per_axis("input_shape", input_shape, 3)
-        check_count("num_classes", num_classes)
-        self.num_classes = num_classes
-        size, step = receptive_field(stack)
-        if min(input_shape[:2]) < size:
-            raise ValueError(
-                f"{type(self).__name__} needs images of at least {size}x{size}, but they are "
-                f"{input_shape[0]}x{input_shape[1]}. Resize or pad them."
-            )
-        self._stack = tuple(stack)
-        self._grid = tuple((pixels - size) // step + 1 for pixels in input_shape[:2])
+    decoder: nn.Decoder | None
+    # Each channel's mean, and its deviation. `train` has the network apply them, and not the
+    # preprocessing, so that `run.model` takes images from 0 to 1 either way.
+    _standardize: tuple[tuple[float, ...], ...] | None = None
 
     def __call__(self, images: Array, *, return_couplings: bool = False) -> Any:
         """Return the class `Capsules` of images `[..., height, width, channels]`.
 
         With `return_couplings`, return them and a dictionary of each routed layer's couplings.
         """
-        expected = (*images.shape[:-3], *self.input_shape)
-        check_shape("images", images, expected, "..., height, width, channels")
-        stages = list(self._stages(images, return_couplings))
-        couplings = {stage.name: stage.couplings for stage in stages if stage.couplings is not None}
-        return (stages[-1].output, couplings) if return_couplings else stages[-1].output
+        if return_couplings:
+            output, calls = nn._trace(self, images)
+            found = {name: call.couplings for each in calls for name, call in each.items()}
+            return output, {name: x for name, x in found.items() if x is not None}
+        self._check(images)
+        if self._standardize:
+            mean, deviation = (
+                jnp.broadcast_to(jnp.array(x, jnp.float32), images.shape) for x in self._standardize
+            )
+            images = (images - mean) / deviation
+        return self._forward(images)
 
-    def _stages(self, images: Array, couplings: bool) -> Iterator[Stage]:
+    def _check(self, images: Array) -> None:
         raise NotImplementedError
 
-    def _routed(self, name: str, children: Any, couplings: bool, **options: Any) -> Stage:
-        output = getattr(self, name)(children, return_couplings=couplings, **options)
-        return Stage(name, *output) if couplings else Stage(name, output)
+    def _forward(self, images: Array) -> Any:
+        raise NotImplementedError
+
+
+class Classifier(Network):
+    """A network for images of one size."""
+
+    def __init__(self, input_shape: Sequence[int], num_classes: int, stack: Stack = ()) -> None:
+        if not isinstance(input_shape, Sequence) or len(input_shape) != 3:
+            raise InputError(f"input_shape must be (height, width, channels), not {input_shape}.")
+        self.input_shape = per_axis("input_shape", input_shape, 3)
+        check_count("num_classes", num_classes)
+        self.num_classes = num_classes
+        size, step = receptive_field(stack)
+        if min(input_shape[:2]) < size:
+            raise InputError(
+                f"{type(self).__name__} needs images of at least {size}x{size}, but they are "
+                f"{input_shape[0]}x{input_shape[1]}. Resize or pad them."
+            )
+        self._stack = tuple(stack)
+        self._grid = tuple((pixels - size) // step + 1 for pixels in input_shape[:2])
+
+    def _check(self, images: Array) -> None:
+        expected = (*images.shape[:-3], *self.input_shape)
+        check_shape("images", images, expected, "..., height, width, channels")
+
+    def _primary_extent(self, grid: Sequence[int]) -> list[float] | None:
+        """The left, right, bottom and top of the primary capsules' grid, in pixels, if known."""
+        if not self._stack:
+            return None
+        size, step = receptive_field(self._stack[:2])  # The convolution and the primary capsules.
+        low = (size - step - 1) / 2
+        return [low, low + step * grid[1], low + step * grid[0], low]

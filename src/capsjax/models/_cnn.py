@@ -1,7 +1,7 @@
 """A plain convolutional network, the baseline for comparisons."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from capsjax import nn
 from capsjax._checks import at_least_float32, per_axis
-from capsjax.models._classifier import Classifier, Stage
+from capsjax.models._classifier import Classifier
 
 
 def _pool(x: Array) -> Array:
@@ -36,6 +36,8 @@ class CNN(Classifier):
         rngs: The source of random first values.
     """
 
+    _poses_are_logits = True
+
     def __init__(
         self,
         input_shape: Sequence[int],
@@ -57,11 +59,9 @@ class CNN(Classifier):
         self.multi_label = multi_label
         self.decoder = None
 
-    def _stages(self, images: Array, couplings: bool) -> Iterator[Stage]:
-        yield Stage("conv_1", x := _pool(jax.nn.relu(self.conv_1(images))))
-        yield Stage("conv_2", x := _pool(jax.nn.relu(self.conv_2(x))))
-        x = x.reshape(*x.shape[:-3], self.hidden.in_features)
-        yield Stage("hidden", x := jax.nn.relu(self.hidden(x)))
+    def _forward(self, images: Array) -> nn.Capsules:
+        x = _pool(jax.nn.relu(self.conv_2(_pool(jax.nn.relu(self.conv_1(images))))))
+        x = jax.nn.relu(self.hidden(x.reshape(*x.shape[:-3], self.hidden.in_features)))
         logits = at_least_float32(self.classes(x))
         activations = jax.nn.sigmoid(logits) if self.multi_label else jax.nn.softmax(logits)
-        yield Stage("classes", nn.Capsules(logits[..., None, None], activations))
+        return nn.Capsules(logits[..., None, None], activations)

@@ -1,6 +1,6 @@
 """Efficient-CapsNet (Mazzia, Salvetti and Chiaberge 2021)."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from capsjax import nn
-from capsjax.models._classifier import Classifier, Stage
-from capsjax.nn._convolution import make_conv
-from capsjax.routing._vectors import capsule_length, exponential_squash
+from capsjax.models._classifier import Classifier
+from capsjax.routing import capsule_length, exponential_squash
 
 _SELF_ATTENTION = nn.SelfAttentionRouting()
 _STACK = ((5, 1), (3, 1), (3, 1), (3, 2))
@@ -22,7 +21,7 @@ class _Features(nnx.Module):
     def __init__(self, channels: int, dtype: DTypeLike | None, rngs: nnx.Rngs) -> None:
         sizes = zip((channels, *_CHANNELS[:-1]), _CHANNELS, _STACK, strict=True)
         self.convs = nnx.List(
-            make_conv(a, b, (window, window), stride, padding="VALID", dtype=dtype, rngs=rngs)
+            nn._make_conv(a, b, (window, window), stride, padding="VALID", dtype=dtype, rngs=rngs)
             for a, b, (window, stride) in sizes
         )
         self.norms = nnx.List(
@@ -97,7 +96,5 @@ class EfficientCapsNet(Classifier):
             nn.Decoder(num_classes, input_shape, dtype=dtype, rngs=rngs) if decoder else None
         )
 
-    def _stages(self, images: Array, couplings: bool) -> Iterator[Stage]:
-        yield Stage("features", features := self.features(images))
-        yield Stage("primary", primary := self.primary(features))
-        yield self._routed("classes", primary, couplings)
+    def _forward(self, images: Array) -> nn.Capsules:
+        return self.classes(self.primary(self.features(images)))

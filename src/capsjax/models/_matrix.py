@@ -1,6 +1,6 @@
 """The matrix capsule network (Hinton, Sabour and Frosst 2018)."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
@@ -11,9 +11,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from capsjax import nn
-from capsjax._checks import per_axis
-from capsjax.models._classifier import Classifier, Stage, receptive_field
-from capsjax.nn._convolution import make_conv
+from capsjax._checks import InputError, per_axis
+from capsjax.models._classifier import Classifier, receptive_field
 
 _EM = nn.EMRouting()
 
@@ -57,11 +56,11 @@ class MatrixCapsNet(Classifier):
     ) -> None:
         super().__init__(input_shape, num_classes, [(5, 2), (1, 1), (3, 2), (3, 1)])
         if head not in ("shared", "max_pool"):
-            raise ValueError(f'head must be "shared" or "max_pool", but is {head!r}.')
+            raise InputError(f'head must be "shared" or "max_pool", but is {head!r}.')
         b, c, d = per_axis("types", types, 3)
         common: dict[str, Any] = {"dtype": dtype, "rngs": rngs}
         self.head = head
-        self.conv = make_conv(input_shape[2], channels, (5, 5), 2, padding="VALID", **common)
+        self.conv = nn._make_conv(input_shape[2], channels, (5, 5), 2, padding="VALID", **common)
         self.primary = nn.PrimaryCapsules(channels, b, (1, 1), use_bias=False, **common)
         self.conv_capsules_1 = nn.ConvCapsules(b, c, (3, 3), 2, routing=routing, **common)
         self.conv_capsules_2 = nn.ConvCapsules(c, d, (3, 3), 1, routing=routing, **common)
@@ -73,19 +72,14 @@ class MatrixCapsNet(Classifier):
             nn.Decoder(num_classes, input_shape, pose_shape=(4, 4), **common) if decoder else None
         )
 
-    def _stages(self, images: Array, couplings: bool) -> Iterator[Stage]:
-        yield Stage("conv", features := jax.nn.relu(self.conv(images)))
-        yield Stage("primary", primary := self.primary(features))
-        yield (first := self._routed("conv_capsules_1", primary, couplings))
-        yield (second := self._routed("conv_capsules_2", first.output, couplings))
+    def _forward(self, images: Array) -> nn.Capsules:
+        primary = self.primary(jax.nn.relu(self.conv(images)))
+        capsules = self.conv_capsules_2(self.conv_capsules_1(primary))
         if self.head == "max_pool":
-            poses, activations = nn.max_pool(nn.Capsules(*second.output))
-            one_cell = nn.Capsules(
-                jnp.expand_dims(poses, (-5, -4)), jnp.expand_dims(activations, (-3, -2))
+            poses, activations = nn.max_pool(capsules)
+            return self.classes(
+                nn.Capsules(poses[..., None, None, :, :, :], activations[..., None, None, :])
             )
-            yield self._routed("classes", one_cell, couplings)
-        else:
-            size, step = receptive_field(self._stack)
-            centres = np.moveaxis(np.indices(self._grid), 0, -1) * step + size / 2
-            coordinates = jnp.asarray(centres / self.input_shape[:2])
-            yield self._routed("classes", second.output, couplings, coordinates=coordinates)
+        size, step = receptive_field(self._stack)
+        centres = np.moveaxis(np.indices(self._grid), 0, -1) * step + size / 2
+        return self.classes(capsules, coordinates=jnp.asarray(centres / self.input_shape[:2]))

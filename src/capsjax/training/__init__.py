@@ -1,19 +1,37 @@
 """Training runs, and what can be done with one afterwards. The command line calls these."""
 
-from capsjax.training._evaluate import Evaluation, evaluate
-from capsjax.training._export import export
-from capsjax.training._inspect import Inspection, inspect
-from capsjax.training._loop import train
-from capsjax.training._predict import Prediction, predict
-from capsjax.training._run import Run, load_run
-from capsjax.training._settings import Settings
+from capsjax._analysis import (
+    Comparison,
+    Evaluation,
+    Inspection,
+    MaskEvaluation,
+    MaskPrediction,
+    Prediction,
+    compare,
+    embed,
+    evaluate,
+    export,
+    inspect,
+    predict,
+)
+from capsjax._runs import Run, Settings, load_run
+from capsjax.training._folds import CrossValidation
+from capsjax.training._presets import PRESETS as _PRESETS  # noqa: F401
+from capsjax.training._presets import describe_default as _describe_default  # noqa: F401
+from capsjax.training._train import train
 
 __all__ = [
+    "Comparison",
+    "CrossValidation",
     "Evaluation",
     "Inspection",
+    "MaskEvaluation",
+    "MaskPrediction",
     "Prediction",
     "Run",
     "Settings",
+    "compare",
+    "embed",
     "evaluate",
     "export",
     "inspect",

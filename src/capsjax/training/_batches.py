@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from jax.sharding import Mesh
 
+from capsjax._devices import own_share, shard
+from capsjax._tasks import Batch
 from capsjax.data import Split
-from capsjax.training._devices import own_share, shard
-from capsjax.training._step import Batch
 
 _READ_AHEAD = 3
 

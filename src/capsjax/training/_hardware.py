@@ -5,22 +5,23 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax.sharding import Mesh
 
 from capsjax import _kernels as kernels
-from capsjax.models._classifier import Classifier
-from capsjax.training._network import vote_kernel_names
+from capsjax import nn
+from capsjax._runs import Network
 
 _NVIDIA_CARDS = Path("/proc/driver/nvidia/gpus")
 
 
-def describe_hardware(template: Classifier, mesh: Mesh) -> list[str]:
+def describe_hardware(network: Network, mesh: Mesh) -> list[str]:
     """Lines that name the devices and the implementation, and warn of cards that lie idle."""
     device = mesh.devices.flat[0]
     kind = "the CPU" if device.platform == "cpu" else device.device_kind
     line = f"Training on {kind}" + (f" ({mesh.size} devices)" if mesh.size > 1 else "")
-    if vote_kernel_names(template):
-        line += f", implementation {_implementation(template, device.platform)}"
+    if any(isinstance(x, nn._RoutedLayer) for _, x in nnx.iter_modules(network.template)):
+        line += f", implementation {_implementation(network, device.platform)}"
     lines = [f"{line}."]
     if jax.process_count() > 1:
         lines.append(f"Of the {jax.process_count()} hosts, {socket.gethostname()} keeps the run.")
@@ -33,12 +34,15 @@ def describe_hardware(template: Classifier, mesh: Mesh) -> list[str]:
     return lines
 
 
-def _implementation(template: Classifier, platform: str) -> str:
+def _implementation(network: Network, platform: str) -> str:
     if kernels.is_declined() or isinstance(library := kernels.load_library(platform), str):
         return "jax"
     try:
         with kernels.implementation("native"):
-            jax.eval_shape(lambda model: model(jnp.zeros((1, *model.input_shape))), template)
+            jax.eval_shape(
+                lambda x: network.skeleton.fill(x)(jnp.zeros((1, *network.input_shape))),
+                network.shapes,
+            )
     except kernels.NoKernelError as error:
         return f"jax where the kernel does not apply ({error.reason})"
     return f"native ({library.name})"

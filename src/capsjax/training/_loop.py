@@ -1,35 +1,26 @@
-"""The training loop."""
+"""The training loop. It knows a model, an optimiser and a task, and none of them by name."""
 
 import collections
 import contextlib
 import dataclasses
-import os
 import time
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from capsjax.data import Dataset, Split, load
-from capsjax.models._classifier import Classifier
-from capsjax.training import _devices as devices
+from capsjax import _devices as devices
+from capsjax._analysis import Forward, map_examples, plot_curves
+from capsjax._runs import Arrays, RunFolder, State
+from capsjax._text import warn
+from capsjax.data import Dataset, Split
 from capsjax.training._batches import batches
-from capsjax.training._config import check_same_run, describe_run
-from capsjax.training._folder import RunFolder
-from capsjax.training._forward import class_activations
-from capsjax.training._hardware import describe_hardware
-from capsjax.training._memory import check_fits
-from capsjax.training._monitor import Monitor, check_tensorboard
-from capsjax.training._network import describe, with_arrays
-from capsjax.training._plots import plot_curves
-from capsjax.training._presets import with_preset
-from capsjax.training._run import Run, build_from, make_run, outline
-from capsjax.training._settings import Settings
+from capsjax.training._monitor import Monitor
 from capsjax.training._signals import Stopped, deferred_signals
-from capsjax.training._step import State, initial_state, is_correct, learning_rate, make_step
+from capsjax.training._step import Learner
+from capsjax.training._verdict import still_improving
 from capsjax.training._writer import Writer
 
 # Steps that may be queued on the devices. The loop waits only for one this far back, which keeps
@@ -38,120 +29,59 @@ _STEPS_IN_FLIGHT = 4
 # Drawing holds Python's interpreter, which the loop needs too, so it is done no more often.
 _SECONDS_BETWEEN_PLOTS = 30
 
-
-def train(
-    data: Any = "sample",
-    out: str | os.PathLike[str] | None = None,
-    *,
-    data_dir: str | os.PathLike[str] | None = None,
-    progress: bool = True,
-    tensorboard: bool = False,
-    **settings: Any,
-) -> Run:
-    """Train a network on all devices, or continue the run that `out` holds.
-
-    To train over several hosts, call `jax.distributed.initialize` on each first. The first host
-    alone reads and writes `out`.
-
-    Args:
-        data: Anything that `capsjax.data.load` takes, or what it returns.
-        out: The run folder; by default `runs/PRESET`.
-        data_dir: A folder with a named set's files, in place of downloading them.
-        progress: Whether to report on standard error.
-        tensorboard: Whether to log to `out/tensorboard` as well.
-        **settings: Any field of `Settings`.
-
-    Returns:
-        The run, at its best checkpoint by validation.
-
-    Raises:
-        ValueError: The data or settings are unusable, or `out` holds or is busy with another run.
-        MemoryError: The network would not fit.
-        FloatingPointError: The loss stopped being finite. The last good checkpoint is kept.
-        KeyboardInterrupt: After Ctrl-C or SIGTERM, once the run is saved.
-    """
-    requested = Settings._from_mapping(settings)
-    mesh = devices.make_mesh(jax.devices())
-    examples_at_once = _check_request(requested, mesh)
-    if tensorboard:
-        check_tensorboard()
-    folder = RunFolder(Path("runs", str(with_preset(requested).preset)) if out is None else out)
-
-    with devices.same_programs_on_all_hosts(), contextlib.ExitStack() as stack:
-        devices.on_first_host(folder.check_usable)
-        dataset = _dataset(data, data_dir, requested)
-        config = describe_run(requested, dataset, data, data_dir)
-        check_fits(outline(config)[0], examples_at_once)
-
-        def claim() -> dict[str, Any]:
-            stack.enter_context(folder.locked())
-            if not folder.is_run():
-                folder.write_config(config)
-            check_same_run(stored := folder.read_config(), config, folder.path)
-            return stored
-
-        trainer = _Trainer(folder, devices.share_json(devices.on_first_host(claim)), dataset, mesh)
-        trainer.run(progress, tensorboard)
-        return trainer.finish()
-
-
-def _check_request(requested: Settings, mesh: Mesh) -> int:
-    """Check what can be checked without the data; return the examples per device and part."""
-    settings: Any = with_preset(requested)
-    describe(settings, multi_label=False)
-    examples, rest = divmod(settings.batch_size, parts := mesh.size * settings.accumulate)
-    if rest:
-        raise ValueError(
-            f"The batch size, {settings.batch_size}, must be a multiple of {parts}: "
-            f"{mesh.size} device(s) times accumulate={settings.accumulate}."
-        )
-    return examples
-
-
-def _dataset(data: Any, data_dir: str | os.PathLike[str] | None, requested: Settings) -> Dataset:
-    if not isinstance(data, Dataset):
-        seed = requested.seed or 0
-        return load(data, data_dir=data_dir, image_size=requested.image_size, seed=seed)
-    if data_dir is not None or requested.image_size not in (None, data.preprocessing.size):
-        raise ValueError(
-            "For a loaded data set, give image_size and data_dir to capsjax.data.load."
-        )
-    return data
+Callback = Callable[[dict[str, Any]], object]
 
 
 @dataclasses.dataclass
-class _Trainer:
+class Trainer:
     """One process's part in a run. Every host makes the same calls in the same order."""
 
     folder: RunFolder
-    config: Mapping[str, Any]
-    dataset: Dataset
+    learner: Learner
+    shapes: Arrays
     mesh: Mesh
+    monitor: Monitor
+    callbacks: Sequence[Callback] = ()
+    rate_at: Callable[[int], Any] | None = None  # Only the built-in optimiser's is known.
 
     def __post_init__(self) -> None:
-        self.settings: Any = Settings._from_mapping(self.config["settings"])
-        self.template: Classifier
-        self.template, self.like = outline(self.config)
-        self.rate_at = jax.jit(learning_rate(self.settings))
+        self.settings, self.task = self.learner.settings, self.learner.task
+        self.like = jax.eval_shape(self.learner.first_state, self.shapes)
         self.writer, self.plotted = Writer(), time.monotonic()
 
-    def run(self, progress: bool, tensorboard: bool) -> None:
+    def resume(self, first_arrays: Callable[[], Arrays]) -> State:
+        """The last whole checkpoint, or else the first state, which is then saved."""
+
+        def read() -> State:
+            checkpoints = self.folder.checkpoints
+            for note in checkpoints.set_aside_damaged():
+                warn(note)
+                self.folder.write_result(None)
+            checkpoints.tidy()
+            if steps := checkpoints.steps():
+                state = checkpoints.restore(steps[-1], self.like)
+            else:
+                state = jax.device_get(jax.jit(self.learner.first_state)(first_arrays()))
+                checkpoints.save(state, {})
+            self.folder.rewind_metrics(int(state.step))
+            return state
+
+        return self._shared(devices.on_first_host(read))
+
+    def is_over(self, step: int, best: Any) -> bool:
+        """Whether the run has reached its length, or has run out of patience."""
+        settings = self.settings
+        if step == settings.steps or not settings.patience or step % settings.checkpoint_every:
+            return step == settings.steps
+        return step - float(np.asarray(best)[1]) >= settings.patience * settings.checkpoint_every
+
+    def run(self, state: State, dataset: Dataset) -> None:
         """Take the steps that are left."""
-        settings, first = self.settings, devices.is_first_host()
-        state = self._shared(devices.on_first_host(self._resume))
-        if (start := int(state.step)) == settings.steps:
-            return
+        settings, monitor, start = self.settings, self.monitor, int(state.step)
         state, seed = devices.replicate(self.mesh, (state, np.uint32(settings.seed)))
-        take_step = make_step(self.template, settings, self.dataset.preprocessing, self.mesh)
-        steps = range(start, settings.steps)
-        source = batches(self.dataset.train, settings.batch_size, settings.seed, steps, self.mesh)
-        board = self.folder.path / "tensorboard" if tensorboard and first else None
-        monitor = Monitor(
-            start, settings.steps, settings.batch_size, show=progress and first, tensorboard=board
-        )
+        take_step, steps = self.learner.make_step(self.mesh), range(start, settings.steps)
+        source = batches(dataset.train, settings.batch_size, settings.seed, steps, self.mesh)
         in_flight: collections.deque[tuple[int, jax.Array]] = collections.deque()
-        for line in describe_hardware(self.template, self.mesh):
-            monitor.say(line)
 
         def wait_for_steps(leaving: int) -> None:
             while len(in_flight) > leaving:
@@ -159,7 +89,8 @@ class _Trainer:
                 loss.block_until_ready()
                 monitor.finished(step)
 
-        with monitor, deferred_signals() as signals, contextlib.closing(source), self.writer:
+        following = monitor.following(start, settings.steps, settings.batch_size)
+        with following, deferred_signals() as signals, contextlib.closing(source), self.writer:
             for step, batch in enumerate(source, start + 1):
                 state, loss = take_step(state, batch, seed)
                 in_flight.append((step, loss))
@@ -168,83 +99,93 @@ class _Trainer:
                 validates = step % settings.checkpoint_every == 0 or step == settings.steps
                 if logs := validates or step % settings.log_every == 0:
                     wait_for_steps(0)
-                    state = self._log(state, step, validates, monitor)
+                    state = self._log(state, step, dataset.validation if validates else None)
                 # Hosts must stop at the same step, so they ask each other when they log.
                 asks = logs or jax.process_count() == 1
                 if asks and (number := devices.on_any_host(max(signals, default=0))):
                     if not validates:
-                        self._save(state, step, None)
+                        self._save(state, step, {})
                     devices.on_first_host(self.writer.wait)
                     raise Stopped(number, step)
+                if validates and step < settings.steps and self.is_over(step, state.best):
+                    monitor.say(
+                        f"Stopping early: {settings.patience} validation(s) without a gain."
+                    )
+                    break
             devices.on_first_host(self.writer.wait)
 
-    def finish(self) -> Run:
-        """Test the best checkpoint, once, and return it."""
+    def best(self) -> State:
+        """The best checkpoint by validation."""
         checkpoints = self.folder.checkpoints
-        best = self._shared(
+        return self._shared(
             devices.on_first_host(lambda: checkpoints.restore(checkpoints.best(), self.like))
         )
-        result = devices.share_json(devices.on_first_host(self.folder.read_result))
-        if result is None:
-            on_devices = devices.replicate(self.mesh, best)
-            result = {
-                "preset": self.settings.preset,
-                "data": self.config["data"]["name"] or "arrays",
-                "test_accuracy": self._accuracy(on_devices, self.dataset.test),
-                "test_examples": len(self.dataset.test),
-                "validation_accuracy": devices.share_json(
-                    devices.on_first_host(lambda: checkpoints.accuracy(int(best.step)))
-                ),
-                "best_step": int(best.step),
-                "steps": self.settings.steps,
-                "parameters": sum(x.size for x in best.params.values()),
-            }
-            devices.on_first_host(self._plot)
-            devices.on_first_host(lambda: self.folder.write_result(result))
-        return make_run(self.folder.path, self.config, self.template, best, result)
 
-    def _resume(self) -> State:
-        checkpoints = self.folder.checkpoints
-        checkpoints.tidy()
-        if steps := checkpoints.steps():
-            state = checkpoints.restore(steps[-1], self.like)
-        else:
-            state = jax.device_get(jax.jit(lambda: initial_state(build_from(self.config)))())
-            checkpoints.save(state, None)
-        self.folder.rewind_metrics(int(state.step))
-        return state
+    def finish(self, best: State, dataset: Dataset, about: Mapping[str, Any]) -> dict[str, Any]:
+        """Test the best checkpoint, once, and write the result."""
+        folder, step = self.folder, int(best.step)
+        figures, last, rows = devices.share_json(
+            devices.on_first_host(
+                lambda: (
+                    folder.checkpoints.figures(step),
+                    folder.checkpoints.steps()[-1],
+                    folder.read_metrics(),
+                )
+            )
+        )
+        split = dataset.test if (count := len(dataset.test)) else dataset.validation
+        tested, summaries = self._measure(devices.replicate(self.mesh, best), split)
+        warnings = self.task.verdict(summaries, split.labels, dataset.class_names)
+        if last == self.settings.steps:
+            warnings += still_improving(rows, self.task.metric, folder.path)
+        result = {
+            **about,
+            **{f"test_{name}": x if count else None for name, x in tested.items()},
+            "test_examples": count,
+            **{f"validation_{name}": x for name, x in ({self.task.metric: None} | figures).items()},
+            "best_step": step,
+            "steps": last,
+            "warnings": warnings,
+        }
+        devices.on_first_host(self._plot)
+        devices.on_first_host(lambda: folder.write_result(result))
+        return result
 
     def _shared(self, state: State | None) -> State:
         blank = state or jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self.like)
         return devices.from_first_host(blank)
 
-    def _log(self, state: State, step: int, validates: bool, monitor: Monitor) -> State:
+    def _log(self, state: State, step: int, validation: Split | None) -> State:
         """Write a row of metrics, and the checkpoint that goes with a validation."""
-        loss, accuracy, steps = np.asarray(state.totals).tolist()
+        loss, score, steps = np.asarray(state.totals).tolist()
         self._check_finite([loss], step)
-        row = {
-            "step": step,
-            "loss": loss / steps,
-            "accuracy": accuracy / steps,
-            "learning_rate": float(self.rate_at(step - 1)),
-        }
+        row = {"step": step, "loss": loss / steps, self.task.metric: score / steps}
+        if self.rate_at is not None:
+            row["learning_rate"] = float(self.rate_at(step - 1))
         state = state._replace(totals=devices.replicate(self.mesh, np.zeros(3, np.float32)))
-        if validates:
-            row["validation_accuracy"] = self._accuracy(state, self.dataset.validation)
+        if validation is not None:
+            figures = self._measure(state, validation)[0]
+            self._check_finite([*figures.values()], step)
+            row |= {f"validation_{name}": value for name, value in figures.items()}
+            reached = np.array([self.folder.checkpoints.score(figures), step], np.float32)
+            if reached[0] > np.asarray(state.best)[0]:
+                state = state._replace(best=devices.replicate(self.mesh, reached))
         devices.on_first_host(lambda: self.writer.submit(self.folder.append_metrics, row))
-        monitor.report(row)
-        if validates:
-            self._save(state, step, row["validation_accuracy"])
+        self.monitor.report(row)
+        if validation is not None:
+            self._save(state, step, figures)
             devices.on_first_host(self._plot_if_due)
+        if self.callbacks:
+            devices.on_first_host(lambda: [callback(dict(row)) for callback in self.callbacks])
         return state
 
-    def _save(self, state: State, step: int, validation_accuracy: float | None) -> None:
+    def _save(self, state: State, step: int, figures: Mapping[str, float]) -> None:
         on_host = jax.tree.map(np.array, state)
-        self._check_finite(jax.tree.leaves(on_host), step)
+        self._check_finite([*on_host.trained.values()], step)
 
         def save() -> None:
             self.writer.wait()  # So that a slow disk cannot fill the memory with states.
-            self.writer.submit(self.folder.checkpoints.save, on_host, validation_accuracy)
+            self.writer.submit(self.folder.checkpoints.save, on_host, figures)
 
         devices.on_first_host(save)
 
@@ -256,16 +197,16 @@ class _Trainer:
                 "with another --out."
             )
 
-    def _accuracy(self, state: State, split: Split) -> float:
-        activations = class_activations(
-            with_arrays(self.template, state.params | state.batch_stats),
-            split.images,
-            len(split),
-            self.dataset.preprocessing,
-            self.settings.batch_size // self.settings.accumulate,
-            mesh=self.mesh,
+    def _measure(self, state: State, split: Split) -> tuple[dict[str, float], np.ndarray]:
+        forward = Forward(
+            self.learner.skeleton, self.learner.preprocessing, self.task, "with losses"
         )
-        return float(is_correct(activations, split.labels).mean())
+        size = self.settings.batch_size // self.settings.accumulate
+        summaries, losses = map_examples(
+            forward, state.trained | state.others, split, size, self.mesh
+        )
+        figures = self.task.metrics(summaries, split.labels, self.settings.select_by)
+        return figures | {"loss": float(losses.mean())}, summaries
 
     def _plot_if_due(self) -> None:
         if time.monotonic() > self.plotted + _SECONDS_BETWEEN_PLOTS:
@@ -273,4 +214,4 @@ class _Trainer:
             self.writer.submit(self._plot)
 
     def _plot(self) -> None:
-        plot_curves(self.folder.read_metrics(), self.folder.path / "curves.png")
+        plot_curves({"": self.folder.read_metrics()}, self.folder.path / "curves.png")

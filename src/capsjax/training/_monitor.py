@@ -4,32 +4,31 @@ import contextlib
 import datetime
 import importlib.util
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from rich import progress
 from rich.console import Console
 
+from capsjax._checks import InputError
 from capsjax._text import printable
 
 
 def check_tensorboard() -> None:
     """Require the optional logging library."""
     if importlib.util.find_spec("tensorboardX") is None:
-        raise ValueError("TensorBoard logging needs tensorboardX: pip install tensorboardX")
+        raise InputError("TensorBoard logging needs tensorboardX: pip install tensorboardX")
 
 
-class Monitor(contextlib.ExitStack):
-    """Follows the steps `start` to `steps` on standard error."""
+class Monitor:
+    """Reports on standard error."""
 
-    def __init__(
-        self, start: int, steps: int, batch_size: int, *, show: bool, tensorboard: Path | None
-    ) -> None:
-        super().__init__()
-        self._start, self._steps, self._batch_size = start, steps, batch_size
+    def __init__(self, *, show: bool, tensorboard: Path | None = None) -> None:
         self._tensorboard, self._writer = tensorboard, None
-        self._console = Console(stderr=True, quiet=not show, markup=False, highlight=False)
+        self._console = Console(
+            stderr=True, quiet=not show, markup=False, highlight=False, emoji=False
+        )
         self._bar = progress.Progress(
             progress.BarColumn(None),
             progress.MofNCompleteColumn(),
@@ -38,25 +37,29 @@ class Monitor(contextlib.ExitStack):
             disable=not (show and self._console.is_terminal),
             refresh_per_second=2,
         )
-        self._task = self._bar.add_task("compiling", total=steps, completed=start)
         self._first: tuple[int, float] | None = None
         self._loss = self._pace = ""
 
-    def __enter__(self) -> Self:
-        if self._start:
-            self._console.print(f"Resuming from step {self._start}.")
-        if self._tensorboard is not None:
-            from tensorboardX import SummaryWriter
+    @contextlib.contextmanager
+    def following(self, start: int, steps: int, batch_size: int) -> Iterator[None]:
+        """Follow the steps from `start` to `steps`."""
+        self._steps, self._batch_size = steps, batch_size
+        self._task = self._bar.add_task("compiling", total=steps, completed=start)
+        if start:
+            self.say(f"Resuming from step {start}.")
+        with contextlib.ExitStack() as stack:
+            if self._tensorboard is not None:
+                from tensorboardX import SummaryWriter
 
-            writer = SummaryWriter(str(self._tensorboard), purge_step=self._start + 1)
-            self._writer = self.enter_context(writer)
-        if not self._bar.disable:
-            self.enter_context(self._bar)
-        return self
+                writer = SummaryWriter(str(self._tensorboard), purge_step=start + 1)
+                self._writer = stack.enter_context(writer)
+            if not self._bar.disable:
+                stack.enter_context(self._bar)
+            yield
 
-    def say(self, line: str) -> None:
-        """Show a line of text."""
-        self._console.print(printable(line), soft_wrap=True)
+    def say(self, text: str) -> None:
+        """Show some lines of text."""
+        self._console.print("\n".join(map(printable, text.split("\n"))), soft_wrap=True)
 
     def advance(self, step: int) -> None:
         """Note that a step is under way."""
@@ -75,12 +78,12 @@ class Monitor(contextlib.ExitStack):
         """Show a row of metrics."""
         self._loss = f"loss {row['loss']:.4f}"
         line = f"step {row['step']}/{self._steps}  {self._loss}"
-        if "validation_accuracy" in row:
-            line += f"  validation {row['validation_accuracy']:.2%}"
+        if score := next((key for key in row if key.startswith("validation_")), None):
+            line += f"  validation {row[score]:.2%} (loss {row['validation_loss']:.4f})"
         if self._bar.disable:
-            self._console.print(f"{line}  {self._pace}".rstrip(), soft_wrap=True)
-        elif "validation_accuracy" in row:
-            self._console.print(line)
+            self.say(f"{line}  {self._pace}".rstrip())
+        elif score:
+            self.say(line)
         if self._writer is not None:
             for name in row.keys() - {"step"}:
                 self._writer.add_scalar(name, row[name], row["step"])

@@ -10,6 +10,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 
+from capsjax._checks import InputError
+
 T = TypeVar("T")
 
 BATCH = "batch"
@@ -70,6 +72,11 @@ def on_any_host(flag: int) -> int:
     return flag if jax.process_count() == 1 else int(multihost_utils.process_allgather(flag).max())
 
 
+def is_same_on_all_hosts(value: Any) -> bool:
+    """Whether every host has the first host's JSON value."""
+    return not on_any_host(int(share_json(value) != value))
+
+
 def from_first_host(tree: T) -> T:
     """The first host's arrays, on all; the others pass arrays of the same shapes."""
     if jax.process_count() == 1:
@@ -85,7 +92,7 @@ def on_first_host(action: Callable[[], T]) -> T | None:
         on_any_host(1)
         raise
     if on_any_host(0):
-        raise ValueError("The first host stopped; its output says why.")
+        raise InputError("The first host stopped; its output says why.")
     return result
 
 

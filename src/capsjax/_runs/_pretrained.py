@@ -8,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from capsjax._checks import InputError
+
 PREFIX = "pretrained:"
 _FOLDER = Path(__file__).parents[1] / "pretrained"
 
@@ -16,7 +18,7 @@ def find(name: str) -> Path:
     """The folder of `pretrained:PRESET`."""
     folders = {PREFIX + path.parent.name: path.parent for path in _FOLDER.glob("*/weights.npz")}
     if name not in folders:
-        raise ValueError(f"There is no {name}. There are: {', '.join(sorted(folders))}.")
+        raise InputError(f"There is no {name}. There are: {', '.join(sorted(folders))}.")
     return folders[name]
 
 

@@ -8,9 +8,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from capsjax.data._augment import crops, network_input
-from capsjax.training._folder import json_bytes, write_atomically
-from capsjax.training._run import RunLike, as_run
+from capsjax import data, nn
+from capsjax._checks import InputError
+from capsjax._runs import (
+    RunLike,
+    Skeleton,
+    arrays_of,
+    as_run,
+    json_bytes,
+    local_path,
+    write_atomically,
+)
 
 FORMAT_VERSION = 1
 
@@ -21,9 +29,10 @@ def export(run: RunLike, out: str | os.PathLike[str] | None = None) -> Path:
     """Write a network, weights included, for `jax.export.deserialize` on CPU, CUDA or TPU.
 
     The function takes float32 `[batch, height, width, channels]` between 0 and 1, for any batch
-    size, and returns a dictionary of `activations` and `poses`. It crops and standardises as in
-    training; decoding and resizing are the caller's. A JSON file beside it, with `.json` added
-    to the name, holds the input's shape and the class names.
+    size, and returns a dictionary of `activations`, and `poses` or `logits`. It crops and
+    standardises as in training. Decoding, resizing and mapping the run's pixel range to 0 and 1
+    are the caller's. A JSON file beside it, with `.json` added to the name, holds the input's
+    shape, that range and the class names.
 
     Args:
         run: A run, or its folder.
@@ -34,15 +43,18 @@ def export(run: RunLike, out: str | os.PathLike[str] | None = None) -> Path:
         The file's path.
     """
     run = as_run(run)
-    path = run._outputs / "model.stablehlo" if out is None else Path(out).expanduser()
+    path = run._outputs / "model.stablehlo" if out is None else local_path(out)
     sidecar = path.with_name(f"{path.name}.json")
     is_export = sidecar.is_file() and b'"capsjax_export"' in sidecar.read_bytes()
     if path.is_dir() or ((path.exists() or sidecar.exists()) and not is_export):
-        raise ValueError(f"{path} or its .json exists and is no export. Choose another file name.")
+        raise InputError(f"{path} or its .json exists and is no export. Choose another file name.")
 
     def classify(images: Array) -> dict[str, Array]:
-        images = network_input(crops(images, run.preprocessing)[0], run.preprocessing)
-        return run.model(images)._asdict()
+        images = data._network_input(data._crops(images, run.preprocessing)[0], run.preprocessing)
+        output = Skeleton.of(run.model).fill(arrays_of(run.model))(images)
+        if isinstance(output, nn.Capsules):
+            return output._asdict()
+        return {"activations": run._task.activations(output), "logits": output}
 
     shape = (*run.preprocessing.size, run.preprocessing.channels)
     images = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), *shape), jnp.float32)
@@ -53,9 +65,9 @@ def export(run: RunLike, out: str | os.PathLike[str] | None = None) -> Path:
         "input_shape": [None, *shape],
         "class_names": run.class_names,
         "preprocessing": dataclasses.asdict(run.preprocessing),
+        "mask_values": run._data["mask_values"],
         "step": run.step,
     }
-    path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(sidecar, json_bytes(description))
     write_atomically(path, bytes(exported.serialize()))
     return path

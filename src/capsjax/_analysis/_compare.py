@@ -1,0 +1,87 @@
+"""Several runs side by side."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from capsjax._analysis._plots import plot_curves
+from capsjax._checks import InputError
+from capsjax._runs import Run, RunFolder, RunLike, local_path, open_folder
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """What `compare` found. Each list has one entry per run, and None where a run has none.
+
+    Attributes:
+        runs: The run folders.
+        settings: The settings that differ, by name.
+        metrics: The figures of `result.json`, by name.
+        notes: Why the figures may not be comparable.
+        picture: The file with the curves, if it was written.
+    """
+
+    runs: Sequence[Path]
+    settings: dict[str, list[Any]]
+    metrics: dict[str, list[Any]]
+    notes: Sequence[str]
+    picture: Path | None
+
+
+def compare(runs: Sequence[RunLike], *, out: str | os.PathLike[str] | None = None) -> Comparison:
+    """List the settings in which runs differ, and their figures. It needs no model's code.
+
+    Args:
+        runs: Runs or their folders, finished or not.
+        out: A PNG file for their curves, laid over each other. By default nothing is written.
+    """
+    if isinstance(runs, Run | str | os.PathLike) or not runs:
+        raise InputError("Give a list of the runs to compare.")
+    folders: list[RunFolder] = [open_folder(x.path if isinstance(x, Run) else x) for x in runs]
+    configs = [folder.read_config() for folder in folders]
+    results = [folder.read_result() or {} for folder in folders]
+    settings = _columns(
+        [
+            {"data": x["data"]["name"] or "arrays", "model": x["model"].get("class")}
+            | x["settings"]
+            | {"image_size": x["preprocessing"]["size"]}
+            | {
+                f"routing.{k}": v
+                for k, v in x["model"].get("routing", {}).get("options", {}).items()
+            }
+            | {f"own {name}": value for name, value in x["own"].items()}
+            for x in configs
+        ]
+    )
+    metrics = _columns([{k: v for k, v in x.items() if type(v) in (int, float)} for x in results])
+    notes = [f"{x.path} has not finished." for x, y in zip(folders, results, strict=True) if not y]
+    splits = ("fold", "validation_share", "test_share")
+    if (
+        len(
+            {
+                repr([x["data"]["fingerprint"], *map(x["data"]["options"].get, splits)])
+                for x in configs
+            }
+        )
+        > 1
+    ):
+        notes.append(
+            "The runs' data or splits differ, so they were measured on different examples."
+        )
+    picture = None
+    if out is not None:
+        picture = plot_curves({str(x.path): x.read_metrics() for x in folders}, local_path(out))
+    return Comparison(
+        runs=[folder.path for folder in folders],
+        settings={k: row for k, row in settings.items() if any(x != row[0] for x in row)},
+        metrics=metrics,
+        notes=notes,
+        picture=picture,
+    )
+
+
+def _columns(records: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
+    names = dict.fromkeys(name for record in records for name in record)
+    return {name: [record.get(name) for record in records] for name in names}

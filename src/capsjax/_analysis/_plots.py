@@ -1,0 +1,231 @@
+"""Every picture that a run makes. Figures are drawn without pyplot, so no window opens."""
+
+import io
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
+from matplotlib.figure import Figure
+
+from capsjax._analysis._labels import shortened, text_style
+from capsjax._runs import write_atomically
+from capsjax.data import Dataset
+
+_MAX_CLASSES_SHOWN = 10
+_MAX_ROWS = 30
+_COLOURS = np.array(colormaps["tab10"](range(10)))[:, :3]
+
+
+def _save(figure: Figure, path: Path) -> Path:
+    buffer = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
+        figure.savefig(buffer, format="png", dpi=110)
+    write_atomically(path, buffer.getvalue())
+    return path
+
+
+def _titles(names: Sequence[str]) -> Callable[..., None]:
+    """A function that puts a class's name above a panel."""
+    short, style = shortened(names, 14), text_style(names)
+    return lambda axes, k, **more: axes.set_title(short[k], fontsize=8, pad=2, **style, **more)
+
+
+def _panels(rows: int, columns: int, title: str, side: float) -> tuple[Figure, np.ndarray]:
+    figure = Figure((max(6, side * columns + 0.5), side * 1.15 * rows + 0.6), layout="constrained")
+    figure.suptitle(title, fontsize=10, parse_math=False, usetex=False)
+    panels = figure.subplots(rows, columns, squeeze=False, subplot_kw={"xticks": [], "yticks": []})
+    return figure, panels
+
+
+def _show(axes: Any, image: Any) -> None:
+    image = np.asarray(image).clip(0, 1)
+    axes.imshow(image if image.shape[-1] == 3 else image[..., 0], cmap="gray", vmin=0, vmax=1)
+
+
+def overlay(image: np.ndarray, class_ids: np.ndarray) -> np.ndarray:
+    """An image in colour, with each class but the background tinted."""
+    image = image if image.shape[-1] == 3 else image[..., :1]
+    tints = _COLOURS.astype(np.float32)[(class_ids.astype(int) - 1) % len(_COLOURS)]
+    return np.where(class_ids[..., None] > 0, (image + tints) / 2, image)
+
+
+def plot_curves(runs: Mapping[str, Sequence[Mapping[str, Any]]], path: Path) -> Path:
+    """The loss and the task's figure against the step, for each named run."""
+    figure = Figure((9, 3.6), layout="constrained")
+    metric = "dice" if any("dice" in row for rows in runs.values() for row in rows) else "accuracy"
+    names = shortened(list(runs), 40)
+    for axes, key in zip(figure.subplots(1, 2), ("loss", metric), strict=True):
+        for k, rows in enumerate(runs.values()):
+            for prefix, style in (("", ".-" if len(rows) < 20 else "-"), ("validation_", "o-")):
+                points = [(row["step"], row[prefix + key]) for row in rows if prefix + key in row]
+                how: dict[str, Any] = {"label": prefix[:-1] or "training"}
+                if len(runs) > 1:
+                    how = {
+                        "color": f"C{k}",
+                        "alpha": 1 if prefix else 0.35,
+                        "label": f" {names[k]}" if prefix else None,
+                    }
+                axes.plot(*np.reshape(points, (-1, 2)).T, style, ms=4, **how)
+        faint = " (validation; faint: training)" * (len(runs) > 1)
+        axes.set(xlabel="step", title=key.title() + faint)
+        axes.grid(alpha=0.3)
+    for text in axes.legend(loc="lower right", fontsize=8).get_texts():
+        text.set(**text_style(names))
+    return _save(figure, path)
+
+
+def plot_examples(dataset: Dataset, path: Path) -> Path:
+    """A row of training images for each class, as the network gets them; with masks, overlays."""
+    split, names = dataset.train, dataset.class_names[:_MAX_ROWS]
+    if split.labels.ndim == 3:
+        rows = np.unique(np.linspace(0, len(split) - 1, 8, dtype=int))
+        return plot_masks(split.images(rows), {"mask": split.labels[rows]}, path)
+    part = f"the first {len(names)} classes" if len(names) < len(dataset.class_names) else "class"
+    figure, panels = _panels(len(names), 8, f"Training images by {part}", 0.8)
+    for k, (row, name) in enumerate(zip(panels, shortened(names, 28), strict=True)):
+        members = np.flatnonzero(
+            split.labels == k if split.labels.ndim == 1 else split.labels[:, k]
+        )
+        members = members[:: max(1, len(members) // len(row))][: len(row)]
+        row[0].set_ylabel(
+            name, rotation=0, ha="right", va="center", fontsize=8, **text_style(names)
+        )
+        for axes, image in zip(row, split.images(members) if len(members) else (), strict=False):
+            _show(axes, image)
+        for axes in row[max(1, len(members)) :]:
+            axes.set_visible(False)
+    return _save(figure, path)
+
+
+def plot_masks(images: np.ndarray, masks: Mapping[str, np.ndarray], path: Path) -> Path:
+    """Images above their overlays with each named set of masks."""
+    figure, panels = _panels(1 + len(masks), len(images), "Images and their masks", 1.3)
+    rows = {"image": images} | {name: [*map(overlay, images, x)] for name, x in masks.items()}
+    for row, (name, pictures) in zip(panels, rows.items(), strict=True):
+        row[0].set_ylabel(name)
+        for axes, picture in zip(row, pictures, strict=True):
+            _show(axes, picture)
+    return _save(figure, path)
+
+
+def plot_confusion(confusion: np.ndarray, names: Sequence[str], path: Path) -> Path:
+    """The counts, shaded by their share of each true class."""
+    side = min(3.5 + 0.35 * len(names), 11)
+    axes = (figure := Figure((side + 1, side), layout="constrained")).subplots()
+    shares = confusion / np.maximum(confusion.sum(1, keepdims=True), 1)
+    figure.colorbar(
+        axes.imshow(shares, cmap="Blues", vmin=0, vmax=1),
+        label="share of the true class",
+        shrink=0.7,
+    )
+    axes.set(xlabel="predicted class", ylabel="true class")
+    if len(names) <= _MAX_ROWS:
+        short, style = shortened(names, 24), text_style(names) | {"fontsize": 8}
+        axes.set_xticks(range(len(names)), short, rotation=45, ha="right", **style)
+        axes.set_yticks(range(len(names)), short, **style)
+        for (row, column), count in np.ndenumerate(confusion):
+            colour = "white" if shares[row, column] > 0.5 else "black"
+            axes.text(column, row, str(count), ha="center", va="center", color=colour, fontsize=8)
+    return _save(figure, path)
+
+
+def plot_roc(
+    truth: np.ndarray, scores: np.ndarray, areas: np.ndarray, names: Sequence[str], path: Path
+) -> Path:
+    """Each class's ROC curve against the rest; of many classes, those with the smallest areas."""
+    from sklearn.metrics import roc_curve
+
+    axes = (figure := Figure((5.5, 5), layout="constrained")).subplots()
+    shown, short = (
+        np.argsort(areas)[: min(_MAX_CLASSES_SHOWN, np.isfinite(areas).sum())],
+        shortened(names, 28),
+    )
+    for k in sorted(shown):
+        axes.plot(*roc_curve(truth[:, k], scores[:, k])[:2], label=f"{areas[k]:.3f}  {short[k]}")
+    axes.plot([0, 1], [0, 1], ":", color="grey", label="0.500  chance")
+    title = "ROC curves" + (
+        f" of the {len(shown)} hardest classes" if len(names) > _MAX_CLASSES_SHOWN else ""
+    )
+    axes.set(xlabel="false positive rate", ylabel="true positive rate", title=title)
+    for text in axes.legend(loc="lower right", fontsize=8, title="area").get_texts():
+        text.set(**text_style(names))
+    return _save(figure, path)
+
+
+def plot_reconstructions(
+    images: Any, drawn: Any, class_ids: np.ndarray, names: Sequence[str], path: Path
+) -> Path:
+    """Images `[n, ...]` above what the decoder draws for their predicted classes `[n, k, ...]`."""
+    title, label = (
+        "Images, and below them the reconstruction from each predicted class",
+        _titles(names),
+    )
+    figure, panels = _panels(1 + drawn.shape[1], len(images), title, 1.0)
+    for column, image, parts, ids in zip(panels.T, images, drawn, class_ids, strict=True):
+        _show(column[0], image)
+        for axes, part, k in zip(column[1:], parts, ids, strict=True):
+            _show(axes, part)
+            label(axes, k)
+    return _save(figure, path)
+
+
+def plot_sweeps(sweeps: np.ndarray, nudges: np.ndarray, name: str, path: Path) -> Path:
+    """Reconstructions `[entries, nudges, ...]` with one pose entry changed at a time."""
+    entries, count, height, width, channels = sweeps.shape
+    figure, panels = _panels(1, 1, "One pose entry changed at a time", 7.0)
+    panels[0, 0].set_title(shortened([name], 60)[0], fontsize=9, **text_style([name]))
+    _show(axes := panels[0, 0], sweeps.swapaxes(1, 2).reshape(entries * height, -1, channels))
+    axes.set_xticks((np.arange(count) + 0.5) * width, [f"{x:+.2f}" for x in nudges], fontsize=7)
+    axes.set_yticks((np.arange(entries) + 0.5) * height, map(str, range(entries)), fontsize=7)
+    axes.set(xlabel="change, in units of the pose's length if that exceeds 1", ylabel="pose entry")
+    return _save(figure, path)
+
+
+def plot_routing(
+    images: Any,
+    maps: np.ndarray,
+    extent: Sequence[float],
+    ranked: np.ndarray,
+    truths: Sequence[Sequence[int]] | None,
+    names: Sequence[str],
+    path: Path,
+) -> Path:
+    """Each image under the activation `[n, classes, rows, columns]` that its regions send up."""
+    shown, label, short = (
+        np.sort(ranked[:, :_MAX_CLASSES_SHOWN]),
+        _titles(names),
+        shortened(names, 18),
+    )
+    title = "The activation that each region routes to each class"
+    figure, panels = _panels(len(images), shown.shape[1], title, 0.9)
+    figure.set_figwidth(figure.get_figwidth() + 2)
+    for n, (row, image, sent) in enumerate(zip(panels, images, maps, strict=True)):
+        excess = sent - sent.mean(0)
+        limit = max(np.abs(excess).max(), 1e-4 * sent.max(), 1e-12)
+        for axes, k in zip(row, shown[n], strict=True):
+            _show(axes, 1 - 0.6 * np.asarray(image).mean(-1, keepdims=True))
+            limits = {"xlim": axes.get_xlim(), "ylim": axes.get_ylim()}
+            axes.imshow(excess[k] / limit, extent=extent, cmap="bwr", vmin=-1, vmax=1, alpha=0.6)
+            axes.set(**limits)
+            label(axes, k, fontweight="bold" if k == ranked[n, 0] else "normal")
+        text = f"predicted: {short[ranked[n, 0]]}"
+        if truths is not None:
+            text = f"true: {', '.join(short[k] for k in truths[n])}\n{text}"
+        row[0].set_ylabel(
+            text, rotation=0, ha="right", va="center", fontsize=8, **text_style(names)
+        )
+    bar = figure.colorbar(
+        ScalarMappable(Normalize(-1, 1), "bwr"),
+        ax=panels,
+        alpha=0.6,
+        ticks=[-1, 0, 1],
+        aspect=12 + 4 * len(images),
+    )
+    bar.set_label("against the classes' mean\n(each row's largest is 1)", fontsize=8)
+    return _save(figure, path)

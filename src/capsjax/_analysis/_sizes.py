@@ -1,0 +1,63 @@
+"""The sizes of any network's layers, worked out from shapes before anything is allocated."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from capsjax import nn
+from capsjax._kernels import memory_budget
+
+# A step holds the parameters, Adam's two moments, the gradients and about two working copies.
+_COPIES_OF_PARAMETERS = 6
+# It holds each layer's output, a rearranged copy and the gradients of both.
+_COPIES_OF_OUTPUTS = 4
+_COPIES_OF_VOTES = 3
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Layer:
+    """One layer's sizes. Bytes are per example, in float32."""
+
+    name: str
+    shape: tuple[int, ...]
+    parameters: int
+    output_bytes: int
+    vote_bytes: int
+    entropy: float | None = None
+
+
+def sizes_of(model: nnx.Module, input_shape: Sequence[int]) -> list[Layer]:
+    """The layers of a network, which may be abstract: those that it calls, and then the rest."""
+    traced = jax.eval_shape(lambda m: nn._trace(m, jnp.zeros((1, *input_shape)))[1], model)
+    calls = {name: call for each in traced for name, call in each.items()}
+    modules, layers = dict(nn._layers_of(model)), []
+    for name in [*calls, *(name for name in modules if name not in calls)]:
+        output, _, couplings = calls.get(name, (None,) * 3)
+        if isinstance(module := modules[name], nn.Decoder) and output is None:
+            output = jax.ShapeDtypeStruct((1, *module.output_shape), float)
+        arrays = jax.tree.leaves(output)
+        shape = arrays[0].shape[1:] if arrays else ()
+        layers.append(
+            Layer(
+                name=name,
+                shape=shape,
+                parameters=sum(x.size for x in jax.tree.leaves(nnx.state(module, nnx.Param))),
+                output_bytes=4 * sum(x.size for x in arrays),
+                vote_bytes=0 if couplings is None else 4 * couplings.size * math.prod(shape[-2:]),
+            )
+        )
+    return layers
+
+
+def training_bytes(layers: Sequence[Layer], examples: int) -> int:
+    """Roughly the memory of a training step with `examples` on one device at a time."""
+    votes = max((layer.vote_bytes for layer in layers), default=0)
+    return (
+        _COPIES_OF_PARAMETERS * 4 * sum(layer.parameters for layer in layers)
+        + _COPIES_OF_OUTPUTS * examples * sum(layer.output_bytes for layer in layers)
+        + _COPIES_OF_VOTES * max(votes, min(memory_budget(), votes * examples))
+    )

@@ -1,0 +1,182 @@
+"""Checkpoints that are whole or absent wherever the process is killed, and that show damage.
+
+Each is one .npz file, whose format keeps a CRC-32 of every array and checks it on reading.
+"""
+
+import contextlib
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from capsjax._checks import InputError
+from capsjax._runs._arrays import Arrays
+from capsjax._runs._files import synced
+from capsjax._runs._migrations import migrate_arrays, read_orbax
+from capsjax._text import warn
+
+_FILE = "state.npz"
+
+
+class State(NamedTuple):
+    """All that a run needs to go on; a checkpoint stores this and its validation figures."""
+
+    step: Any
+    trained: Arrays
+    others: Arrays  # The rest of the model: statistics, random keys and frozen weights.
+    optimizer: Any
+    totals: Any  # The loss, the task's metric and the steps, summed since the last row.
+    best: Any  # The best score by validation so far, and the step that first reached it.
+
+
+class DamagedError(InputError):
+    """A checkpoint cannot be read, or is not what was written."""
+
+
+def named_arrays(state: State) -> dict[str, Any]:
+    """A state's arrays by names such as `trained/primary/conv/kernel`."""
+    leaves = jax.tree.leaves_with_path(state)
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in leaves}
+
+
+class Checkpoints:
+    """One folder per saved step. Two are kept: the latest, and the best or else the one before."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.select_by = folder.absolute(), "accuracy"
+        self._older: dict[int, tuple[Arrays, dict[str, float]]] = {}
+
+    def steps(self) -> list[int]:
+        """The saved steps, in order. Unfinished saves have other names."""
+        entries = self.folder.iterdir() if self.folder.is_dir() else ()
+        return sorted(int(entry.name) for entry in entries if entry.name.isdecimal())
+
+    def score(self, figures: Mapping[str, float]) -> float:
+        """The validation figure that picks the best checkpoint, signed so that higher is better."""
+        if (value := figures.get(self.select_by)) is None:
+            return -np.inf
+        return -value if self.select_by == "loss" else value
+
+    def best(self) -> int:
+        """The step with the best score; the latest of equals, or if none has a score."""
+        scores, errors = {}, []
+        for step in self.steps():
+            try:
+                scores[step] = self.score(self.figures(step))
+            except DamagedError as error:
+                errors.append(error)
+        if not scores:
+            raise errors[-1]
+        for each in errors:
+            warn(f"{each} The best of the others is used.")
+        return max(scores, key=lambda step: (scores[step], step))
+
+    def figures(self, step: int) -> dict[str, float]:
+        """A checkpoint's validation figures; none if it was saved between validations."""
+        with self._opened(step) as arrays:
+            return (
+                self._older[step][1] if step in self._older else json.loads(str(arrays["figures"]))
+            )
+
+    def save(self, state: State, figures: Mapping[str, float]) -> None:
+        """Save a state that is on the host, then drop the checkpoints that it supersedes."""
+        (unfinished := self.folder / f"{state.step}.unfinished").mkdir(parents=True, exist_ok=True)
+        try:
+            with synced(unfinished / _FILE, "wb") as file:
+                np.savez(file, figures=json.dumps(figures), **named_arrays(state))
+        except OSError:
+            shutil.rmtree(unfinished, ignore_errors=True)
+            raise
+        unfinished.rename(self.folder / str(state.step))
+        self.tidy()
+
+    def read(self, step: int, like: Mapping[str, Any] | None = None) -> Arrays:
+        """All of a step's arrays by name, checked. `like` has the names for an older format."""
+        with self._opened(step) as arrays:
+            if step in self._older:
+                return migrate_arrays(arrays, like or ())
+            return {name: arrays[name] for name in arrays if name != "figures"}
+
+    def restore(self, step: int, like: State) -> State:
+        """Load a step into NumPy arrays; `like` gives their names and shapes."""
+        saved = self.read(step, wanted := named_arrays(like))
+        return jax.tree.structure(like).unflatten(self._fitted(step, saved, wanted).values())
+
+    def restore_model(self, step: int, like: Arrays) -> Arrays:
+        """Load a step's model alone, whatever its optimiser was."""
+        saved = self.read(step, {f"others/{name}": x for name, x in like.items()})
+        pairs = (name.partition("/") for name in saved)
+        model = {
+            rest: saved[f"{kind}/{rest}"]
+            for kind, _, rest in pairs
+            if kind in ("trained", "others")
+        }
+        return self._fitted(step, model, like)
+
+    def _fitted(self, step: int, saved: Arrays, like: Arrays) -> Arrays:
+        for name in sorted(saved.keys() | like.keys()):
+            there, here = (x[name].shape if name in x else "absent" for x in (saved, like))
+            if there != here:
+                raise InputError(
+                    f"The checkpoint {self.folder / str(step)} does not fit this model, optimiser "
+                    f"or config.json: {name} is {there} there and {here} here."
+                )
+        return {name: _as_type(saved[name], x.dtype) for name, x in like.items()}
+
+    def last_whole(self) -> int | None:
+        """The latest step that can be read."""
+        for step in reversed(self.steps()):
+            with contextlib.suppress(DamagedError):
+                self.read(step)
+                return step
+        return None
+
+    def set_aside_damaged(self) -> list[str]:
+        """Rename the damaged checkpoints, so that the run goes on without them, and say so."""
+        notes = []
+        for step in self.steps():
+            try:
+                self.read(step)
+            except DamagedError as error:
+                count = len(list(self.folder.glob(f"{step}.damaged*")))
+                kept = (self.folder / str(step)).rename(
+                    self.folder / f"{step}.damaged{count or ''}"
+                )
+                notes.append(f"{error} It is now {kept.name}, and the run goes on without it.")
+        return notes
+
+    def tidy(self) -> None:
+        """Remove superseded checkpoints, and what an interrupted save or removal left."""
+        if len(steps := self.steps()) > 2:
+            best = self.best()
+            for step in set(steps[:-1]) - {steps[-2] if best == steps[-1] else best}:
+                (self.folder / str(step)).rename(self.folder / f"{step}.superseded")
+        for pattern in ("*.superseded", "*.unfinished", "*.orbax-checkpoint-tmp*"):
+            for leftover in self.folder.glob(pattern):
+                shutil.rmtree(leftover)
+
+    @contextlib.contextmanager
+    def _opened(self, step: int) -> Iterator[Any]:
+        path = self.folder / str(step)
+        try:
+            if (path / _FILE).exists() or not any(path.iterdir()):
+                self._older.pop(step, None)
+                with (path / _FILE).open("rb") as file, np.load(file) as arrays:
+                    yield arrays
+            else:
+                if step not in self._older:
+                    self._older[step] = read_orbax(path)
+                yield self._older[step][0]
+        except (PermissionError, MemoryError, ImportError):
+            raise
+        except Exception as error:  # The readers raise many kinds, even bare ones.
+            raise DamagedError(f"The checkpoint {path} is damaged.") from error
+
+
+def _as_type(x: np.ndarray, dtype: Any) -> np.ndarray:
+    """NumPy stores the types that are JAX's own, such as bfloat16, as raw bytes."""
+    return x.view(dtype) if x.dtype.kind == "V" else x.astype(dtype, copy=False)

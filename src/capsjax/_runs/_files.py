@@ -1,0 +1,51 @@
+"""Writes files so that a kill or a full disk leaves the old ones whole."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from capsjax._checks import InputError
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """A path to write to. An address such as `gs://bucket` would become a folder `gs:`."""
+    if re.match(r"[a-zA-Z][a-zA-Z0-9+]+:/", text := os.fspath(path)):
+        raise InputError(
+            f"{text} is an address, and capsjax reads and writes only local folders. Choose a "
+            "local or mounted one for --out, and copy it afterwards."
+        )
+    return Path(text).expanduser()
+
+
+@contextlib.contextmanager
+def synced(path: Path, mode: str) -> Iterator[BinaryIO]:
+    """Open a file whose content is on the disk after the block. An error names the file."""
+    try:
+        with path.open(mode) as file:
+            yield file  # type: ignore[misc]
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from None
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Replace a file in one step."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.tmp")
+    try:
+        with synced(temporary, "wb") as file:
+            file.write(content)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def json_bytes(value: Any) -> bytes:
+    """Readable JSON in UTF-8; the bytes of an undecodable file name become JSON escapes."""
+    text = json.dumps(value, indent=2, ensure_ascii=False) + "\n"
+    return text.encode(errors="backslashreplace")
