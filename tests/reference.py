@@ -35,7 +35,7 @@ def conv_problem(poses, kernel, strides, padding, dilation=1):
 
 
 def transposed_problem(poses, kernel, strides, padding):
-    """As `conv_problem`: each child votes into a window of a finer grid, with the slots mirrored."""
+    """As `conv_problem`: each child votes into a mirrored window of a finer grid."""
     rank = kernel.ndim - 4
     grid, window = poses.shape[:rank], kernel.shape[:rank]
     out, cut = [], []

@@ -19,7 +19,7 @@ from capsjax._kernels._rows import Sliding
 _POSITIONS = 256  # Routed side by side, as the lanes of one array.
 
 
-def convolve_planes(x: Array, kernel: Array, sliding: Sliding) -> Array:
+def convolve_planes(x: Array, kernel: Array, sliding: Sliding, in_loop: bool) -> Array:
     """Convolve `[E, *grid, B, P, Q]` with one kernel for all types and rows.
 
     Returns:
@@ -27,24 +27,25 @@ def convolve_planes(x: Array, kernel: Array, sliding: Sliding) -> Array:
     """
     examples, *grid, types, rows, columns = x.shape
     planes = jnp.moveaxis(x, (-3, -2), (1, 2)).reshape(examples * types * rows, *grid, columns)
-    y = (_by_phase if sliding.transposed else _forward)(planes, kernel, sliding)
+    y = (_by_phase if sliding.transposed else _forward)(planes, kernel, sliding, in_loop)
     y = y.reshape(examples, types, rows, *sliding.out, kernel.shape[-1])
     return jnp.moveaxis(y, (1, 2), (-3, -2))
 
 
-def _forward(x: Array, kernel: Array, sliding: Sliding) -> Array:
+def _forward(x: Array, kernel: Array, sliding: Sliding, in_loop: bool) -> Array:
     letters = "HWD"[: len(sliding.grid)]
     return convolve(
         jnp.pad(x, [(0, 0), *sliding.pads, (0, 0)]),
         kernel,
         sliding.strides,
         "VALID",
+        in_loop=in_loop,
         rhs_dilation=sliding.dilation,
         dimension_numbers=(f"N{letters}C", f"{letters}IO", f"N{letters}C"),
     )
 
 
-def _by_phase(x: Array, kernel: Array, sliding: Sliding) -> Array:
+def _by_phase(x: Array, kernel: Array, sliding: Sliding, in_loop: bool) -> Array:
     """A transposed convolution is a plain one for each remainder of a position by the strides."""
     rank, strides = len(sliding.grid), sliding.strides
     gaps = [(0, 0, step - 1) for step in sliding.dilation or (1,) * rank]
@@ -63,7 +64,7 @@ def _by_phase(x: Array, kernel: Array, sliding: Sliding) -> Array:
         pads = [(int(a), int(b), 0) for a, b in zip(before, after, strict=True)]
         padded = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *pads, (0, 0, 0)])
         plain = Sliding(padded.shape[1:-1], taps.shape[:rank], (1,) * rank, "VALID")
-        phases.append(_forward(padded, taps, plain))
+        phases.append(_forward(padded, taps, plain, in_loop))
     y = jnp.stack(phases, -2).reshape(x.shape[0], *sizes, *strides, kernel.shape[-1])
     y = jnp.moveaxis(y, range(rank + 1, 2 * rank + 1), range(2, 2 * rank + 1, 2))
     y = y.reshape(x.shape[0], *np.multiply(sizes, strides).tolist(), kernel.shape[-1])

@@ -7,6 +7,7 @@ from flax import nnx
 from jax import lax
 
 from capsjax._kernels import convolve
+from capsjax.nn._routed import RoutedLayer
 
 _PLAIN = (convolve, lax.conv_general_dilated)
 
@@ -21,3 +22,5 @@ def suit_to_loop(model: nnx.Module) -> None:
     for _, layer in nnx.iter_modules(model):
         if isinstance(layer, nnx.Conv) and layer.conv_general_dilated in _PLAIN:
             layer.conv_general_dilated = functools.partial(convolve, in_loop=True)
+        elif isinstance(layer, RoutedLayer):
+            layer._shape = nnx.static(layer._shape._replace(in_loop=True))

@@ -24,6 +24,7 @@ class Shape(NamedTuple):
     grid_rank: int
     window: Window | None = None
     sum_window: bool = False
+    in_loop: bool = False  # Whether a summed window's gradient must be fast inside a loop.
 
 
 def check_rule(routing: object) -> None:
@@ -69,7 +70,8 @@ def _rule_of(routing: Routing, params: Params) -> tuple[Rule, Any]:
     return Unfused(_Checked(routing), reason), params
 
 
-@functools.partial(jax.jit, static_argnames=("routing", "shape", "request"))
+# Inlined, because XLA's CPU gradient of a convolution is ten times slower inside a call.
+@functools.partial(jax.jit, static_argnames=("routing", "shape", "request"), inline=True)
 def apply_rule(
     routing: Routing, shape: Shape, request: Request, weights: Weights, children: Children
 ) -> tuple[Array, Array, Array | None]:
@@ -83,8 +85,10 @@ def apply_rule(
     layer = (rule, weights._replace(params=params), children, request)
     if shape.window is None:
         parents = route_all(*layer, grid_rank=shape.grid_rank)
+    elif shape.sum_window:
+        parents = route_summed(*layer, shape.window, shape.in_loop)
     else:
-        parents = (route_summed if shape.sum_window else route_windows)(*layer, shape.window)
+        parents = route_windows(*layer, shape.window)
     activations = parents.logits if isinstance(rule, Unfused) else rule.activations(parents)
     poses = parents.poses.reshape(*activations.shape, poses.shape[-2], weights.kernel.shape[-1])
     return poses, activations, parents.couplings

@@ -50,7 +50,12 @@ def _as_examples(children: Children, windows: Windows) -> Children:
 
 
 def route_summed(
-    rule: Rule, weights: Weights, children: Children, request: Request, window: Window
+    rule: Rule,
+    weights: Weights,
+    children: Children,
+    request: Request,
+    window: Window,
+    in_loop: bool,
 ) -> Parents:
     """`route_windows` with one vote for each child type: the sum of those of a window's cells.
 
@@ -63,7 +68,7 @@ def route_summed(
     poses, activations, mask = _flatten(children, (math.prod(batch), *windows.grid, types))
     dtype = request.dtype or jnp.result_type(poses, weights.kernel)
     kernel = weights.kernel.swapaxes(-3, -2).reshape(*window.size, columns, -1)
-    votes = convolve_planes(poses.astype(dtype), kernel.astype(dtype), windows)
+    votes = convolve_planes(poses.astype(dtype), kernel.astype(dtype), windows, in_loop)
     count = poses.shape[0] * math.prod(windows.out)
     votes = votes.reshape(count, types, rows, parent_types, out_columns).swapaxes(2, 3)
     votes = at_least_float32(votes).reshape(count, types, parent_types, rows * out_columns)
