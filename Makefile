@@ -11,7 +11,7 @@ comma := ,
 # One stamp file per installed extra, so that each target installs only what it needs, once.
 installed = $(foreach extra,base $(subst $(comma), ,$(EXTRAS)) $(1),$(VENV)/.installed-$(extra))
 
-.PHONY: install demo test test-sanitized test-h100 lint docs bench model-h100 device-check
+.PHONY: install demo test test-whole test-sanitized test-h100 lint docs bench model-h100 device-check
 .NOTPARALLEL:
 
 install: $(call installed)
@@ -20,7 +20,10 @@ demo: $(call installed)
 	$(BIN)/capsjax train $(ARGS)
 
 test: $(call installed,test)
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m 'not whole' $(ARGS)
+
+test-whole: $(call installed,test)
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m whole $(ARGS)
 
 # The kernel's tests under AddressSanitizer and UBSan. It needs GCC on Linux.
 test-sanitized: export CAPSJAX_KERNELS := $(abspath $(VENV))/sanitized
@@ -52,6 +55,7 @@ lint: $(call installed,dev)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror $(KERNEL_SOURCES)
 	$(BIN)/clang-tidy --quiet $(KERNEL)/cpu.cc -- -std=c++17 -Wall -Wextra \
 		-isystem $$($(BIN)/python -c 'import jax; print(jax.ffi.include_dir())')

@@ -7,8 +7,10 @@ theme:
 nav:
   - Tour: index.md
   - Guides:
+      - Your own images: own-images.md
       - Data: data.md
       - Training: training.md
+      - Segmentation: segmentation.md
       - Scaling: scaling.md
       - Using a model: using.md
       - In your own model: own-models.md

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from capsjax import Votes, nn
+from capsjax import Votes, nn, testing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +27,7 @@ class SoftKMeans(nn.Routing):
         return centres, jax.nn.sigmoid(mass + params["bias"]), jnp.exp(log_couplings)
 
 
+testing.check_routing(SoftKMeans())
 layer = nn.ConvCapsules(4, 6, (3, 3), padding="SAME", routing=SoftKMeans(), rngs=nnx.Rngs(0))
 poses = jax.random.normal(jax.random.key(0), (2, 5, 5, 4, 4, 4))
 parents, couplings = layer(nn.Capsules(poses, jnp.ones((2, 5, 5, 4))), return_couplings=True)

@@ -91,6 +91,35 @@ def write_folder(root, images, labels, names=("a", "b", "c"), save=None):
     return root
 
 
+def read_back(dataset, *splits):
+    """Each image's bytes, and the names of its classes."""
+    found, names = {}, np.array(dataset.class_names)
+    for split in (getattr(dataset, x) for x in splits or ("train", "validation", "test")):
+        for image, label in zip(split.images(range(len(split))), split.labels, strict=True):
+            ids = np.flatnonzero(label) if label.ndim else [label]
+            found[np.uint8(np.round(255 * image)).tobytes()] = set(names[ids].tolist())
+    return found
+
+
+def discs(count=30, shape=(15, 18), seed=0):
+    """Noisy uint8 images of a grey disc with a bright middle, and masks of 0, 1 and 2."""
+    random = np.random.default_rng(seed)
+    centres = random.uniform(0.3, 0.7, (count, 2, 1, 1)) * np.reshape(shape, (2, 1, 1))
+    distances = np.linalg.norm(np.indices(shape) - centres, axis=1) / min(shape)
+    masks = np.uint8(distances < 0.35) + np.uint8(distances < 0.18)
+    return 100 * masks + random.integers(0, 50, masks.shape, dtype=np.uint8), masks
+
+
+def write_pairs(root, images, masks, ending=".png"):
+    """Save arrays as images and pictures as their masks; return the two folders."""
+    for name in ("images", "masks"):
+        (root / name).mkdir(parents=True)
+    for k, (image, mask) in enumerate(zip(images, masks, strict=True)):
+        Image.fromarray(image).save(root / "images" / f"{k}.png")
+        mask.save(root / "masks" / f"{k}{ending}")
+    return root / "images", root / "masks"
+
+
 def flags(settings):
     return [word for k, v in settings.items() for word in (f"--{k.replace('_', '-')}", str(v))]
 

@@ -8,6 +8,8 @@ import pytest
 
 from tests.helpers import assert_close
 
+pytestmark = pytest.mark.whole
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -16,8 +18,11 @@ def run(name):
         return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
 
 
-@pytest.mark.parametrize("name", ["nnx_backbone", "plain_jax", "linen", "equinox_module"])
-def test_example_learns(name):
+@pytest.mark.parametrize(
+    "name", ["nnx_backbone", "plain_jax", "linen", "equinox_module", "own_trainer"]
+)
+def test_example_learns(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     losses = run(name)["losses"]
     assert losses[-1] < losses[0] / 2
 

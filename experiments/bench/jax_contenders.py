@@ -25,6 +25,8 @@ def _module(work: Work) -> Any:
         return nnx.Dict(layer=layer)
     if work.network == "capsnet":
         return models.CapsNet((28, 28, 1), 10, rngs=rngs)
+    if work.network == "segcaps":
+        return models.SegCaps((work.side, work.side, 1), 1, rngs=rngs)
     channels, types = MATRIX_SIZES[work.network]
     shape = (work.side, work.side, 1)
     return models.MatrixCapsNet(shape, 10, channels=channels, types=types, rngs=rngs)
@@ -41,6 +43,8 @@ def make_inputs(work: Work) -> tuple[dict[str, np.ndarray], tuple[np.ndarray, ..
         params["activations"] = random.random(shape, np.float32)
         return params, ()
     images = random.random((work.batch, work.side, work.side, 1), np.float32)
+    if work.network == "segcaps":
+        return params, (images, np.float32(images > 0.5))
     return params, (images, np.eye(10, dtype=np.float32)[random.integers(10, size=work.batch)])
 
 
@@ -57,6 +61,8 @@ def _capsjax_function(work: Work) -> Callable[..., Any]:
         classes = module(images)
         if work.mode == "inference":
             return classes.activations
+        if work.network == "segcaps":
+            return jnp.square(classes.activations - targets).mean()
         if work.network != "capsnet":
             return capsjax.spread_loss(classes.activations, targets, 0.5).mean()
         error = capsjax.reconstruction_loss(module.decoder(classes, targets), images)

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from experiments.bench.geometry import ITERATIONS, LAMBDAS
+from experiments.bench.workloads import SEGCAPS_LAYERS
 
 Params = Mapping[str, Tensor]
 
@@ -140,3 +141,37 @@ def capsnet_loss(params: Params, images: Tensor, targets: Tensor) -> Tensor:
     for k, activate in enumerate((torch.relu, torch.relu, torch.sigmoid)):
         x = activate(x @ params[f"decoder/layers/{k}/kernel"] + params[f"decoder/layers/{k}/bias"])
     return (margin.sum(-1) + 0.0005 * (x - images.flatten(1)).square().sum(-1)).mean()
+
+
+def _summed_layer(
+    params: Params, name: str, poses: Tensor, stride: int, transposed: bool, iterations: int
+) -> Tensor:
+    """A SegCaps layer on `[batch, types, height, width, length]`, whose grid is even."""
+    kernel = params[f"{name}/kernel"][:, :, 0]  # [window, window, parents, length, out]
+    weights, window = kernel.permute(2, 4, 3, 0, 1).flatten(0, 1), len(kernel)
+    x = poses.flatten(0, 1).permute(0, 3, 1, 2)
+    if transposed:
+        x = functional.conv_transpose2d(x, weights.transpose(0, 1).flip(2, 3), None, stride, 1)
+    else:
+        before = (window - stride) // 2
+        x = functional.pad(x, (before, window - stride - before) * 2)
+        x = functional.conv2d(x, weights, None, stride)
+    votes = x.permute(0, 2, 3, 1).unflatten(-1, (kernel.shape[2], -1)).unflatten(0, poses.shape[:2])
+    logits = votes.new_zeros(votes.shape[:-1])
+    for t in range(iterations):
+        total = (logits.softmax(-1)[..., None] * votes).sum(1)
+        parents = _squash(total + params[f"{name}/routing_params/bias"])
+        if t < iterations - 1:
+            logits = logits + (votes * parents[:, None]).sum(-1)
+    return parents.movedim(3, 1)
+
+
+def segcaps_loss(params: Params, images: Tensor, targets: Tensor) -> Tensor:
+    """The squared error of `SegCaps`' foreground capsule's length."""
+    padded = functional.pad(images, (0, 0, 2, 2, 2, 2))
+    outputs = [_squash(_conv(params, "conv", padded, 1).relu())[:, None]]
+    for k, (window, stride, _, _, skip) in enumerate(SEGCAPS_LAYERS):
+        name, iterations = "classes" if window == 1 else f"layers/{k}", ITERATIONS if k else 1
+        poses = _summed_layer(params, name, outputs[-1], stride, skip > 0, iterations)
+        outputs.append(torch.cat([poses, outputs[skip - 1]], 1) if skip else poses)
+    return (outputs[-1].norm(dim=-1).movedim(1, -1) - targets).square().mean()

@@ -21,7 +21,7 @@ from flax import nnx
 import capsjax
 from capsjax import data, models, training
 from capsjax._kernels import load_library
-from capsjax.training._loop import _Trainer
+from capsjax.training._loop import Trainer
 from capsjax.training._monitor import Monitor
 from experiments.bench.processes import peak_bytes
 
@@ -111,7 +111,7 @@ def whole_loop(images: Path | None, steps: int = 200) -> dict[str, Any]:
     with (
         tempfile.TemporaryDirectory() as out,
         noting(Monitor, "finished"),
-        noting(_Trainer, "finish"),
+        noting(Trainer, "finish"),
     ):
         training.train(dataset, out, preset="matrix-small", steps=steps, progress=False)
     return {

@@ -13,21 +13,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+from capsjax import routing
 from experiments.bench.processes import in_new_process, take_turns
 from experiments.bench.tables import render
-from experiments.bench.workloads import COMPARED, TORCH, Work, operations
+from experiments.bench.workloads import COMPARED, SEGMENTING, TORCH, Work, operations
 
-Part = Literal["compare", "rules", "scaling", "presets", "loop", "demo", "demo-jax"]
+Part = Literal["compare", "segmentation", "rules", "scaling", "presets", "loop", "demo", "demo-jax"]
 
-RULES = (
-    "Uniform",
-    "Dynamic",
-    "EM",
-    "VariationalBayes",
-    "SelfAttention",
-    "InvertedAttention",
-    "Self",
-)
+RULES = tuple(rule.__name__.removesuffix("Routing") for rule in routing.RULES.values())
 # `demo` has the network of `matrix-small`.
 PRESETS = ("matrix-small", "matrix", "capsnet", "efficient", "cnn")
 
@@ -133,6 +126,7 @@ def main(
     }
     measure = {
         "compare": functools.partial(compare, COMPARED),
+        "segmentation": functools.partial(compare, SEGMENTING),
         "rules": _rules,
         "scaling": _scaling,
         "presets": _presets,

@@ -27,9 +27,9 @@ def _figures(result: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def _compare(results: Mapping[str, Any]) -> str:
+def _compare(results: Mapping[str, Any], part: str = "compare") -> str:
     rows = []
-    for name, work in results["compare"].items():
+    for name, work in results[part].items():
         ours = work["contenders"]["capsjax"]["median_seconds"]
         for contender, result in work["contenders"].items():
             seconds = result["median_seconds"]
@@ -110,4 +110,5 @@ def render(results: Mapping[str, Any]) -> str:
     )
     parts = {"compare": _compare, "rules": _rules, "scaling": _scaling, "presets": _presets}
     parts |= {"loop": _loop, "demo": _demo, "sweep": _sweep}
+    parts["segmentation"] = lambda results: _compare(results, "segmentation")
     return "\n".join([heading, *(make(results) for part, make in parts.items() if part in results)])

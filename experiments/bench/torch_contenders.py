@@ -18,6 +18,8 @@ def _function(work: Work) -> Callable[..., torch.Tensor]:
 
     if work.network == "layer":
         return layer_loss
+    if work.network == "segcaps":
+        return plain_torch.segcaps_loss
     is_capsnet = work.network == "capsnet"
     if work.mode == "train":
         return plain_torch.capsnet_loss if is_capsnet else plain_torch.matrix_loss

@@ -10,7 +10,7 @@ from experiments.bench.geometry import ITERATIONS
 class Work:
     """One layer's forward and backward pass, or a network's training step or inference."""
 
-    network: str  # "layer", "matrix-small", "matrix" or "capsnet"
+    network: str  # "layer", "matrix-small", "matrix", "capsnet" or "segcaps"
     batch: int
     mode: str = "train"  # or "inference"
     rule: str = "EMRouting"
@@ -54,6 +54,15 @@ COMPARED = {
     Work("capsnet", 128): (*OURS, *TORCH),
     Work("matrix-small", 32, "inference"): EVERYONE,
 }
+SEGMENTING = {Work("segcaps", 1, side=512): ("capsjax", *TORCH)}
+
+# SegCaps' capsule layers: the window, the stride, the parents' types and length, and the number of
+# the layer whose capsules a transposed one appends.
+SEGCAPS_LAYERS = (
+    (5, 2, 2, 16, 0), (5, 1, 4, 16, 0), (5, 2, 4, 32, 0), (5, 1, 8, 32, 0), (5, 2, 8, 64, 0),
+    (5, 1, 8, 32, 0), (4, 2, 8, 32, 5), (5, 1, 4, 32, 0), (4, 2, 4, 16, 3), (5, 1, 4, 16, 0),
+    (4, 2, 2, 16, 1), (1, 1, 1, 16, 0),
+)  # fmt: skip
 
 
 def operations(work: Work) -> int:
@@ -70,6 +79,15 @@ def operations(work: Work) -> int:
 
     if work.network == "layer":
         count = routed(math.prod(side - 2 for side in work.grid), 144, 16)
+    elif work.network == "segcaps":
+        count, sizes = work.side**2 * 25 * 16, [(work.side**2, 1, 16)]
+        for window, stride, types, length, skip in SEGCAPS_LAYERS:
+            below, children, columns = sizes[-1]
+            cells = below * stride**2 if skip else below // stride**2
+            passes = 1 if len(sizes) == 1 else 2 * ITERATIONS - 1
+            each = (below if skip else cells) * window**2 * columns + cells * passes
+            count += each * children * types * length
+            sizes.append((cells, types + (sizes[skip - 1][1] if skip else 0), length))
     elif work.network == "capsnet":
         count = 400 * 81 * 256 + 36 * 81 * 256 * 256 + 1152 * 160 * (8 + 2 * ITERATIONS - 1)
         count += (work.mode == "train") * (160 * 512 + 512 * 1024 + 1024 * 784)

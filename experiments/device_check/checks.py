@@ -9,11 +9,11 @@ from unittest import mock
 
 import jax
 import numpy as np
-from capsjax.training._folder import RunFolder
 from flax import nnx
 
 import capsjax
 from capsjax import nn, training
+from capsjax._runs import RunFolder
 from capsjax.training._monitor import Monitor
 from experiments.bench.processes import difference
 

@@ -33,7 +33,7 @@ class Lab:
     only: tuple[str, ...] = ()
     """Do only the runs whose names start with one of these."""
     data_dir: Path | None = None
-    """A folder with the subfolders mnist, fashion_mnist or tfds, in place of downloading."""
+    """A folder with the subfolders mnist, fashion_mnist, tfds, brain, cifar or cells."""
     runs: Path = Path("runs/studies")
     """Where to keep the run folders. Studies share the runs that they have in common."""
     out: Path | None = None
@@ -59,9 +59,24 @@ class Lab:
         """A named data set, as `train` reads it with seed 0."""
         return _load(*self._source(name))
 
-    def train(self, name: str, **settings: Any) -> tuple[training.Run, Result]:
-        """Train on a named data set; return the run and what every result says about one."""
-        name, data_dir = self._source(name)
+    def data_folder(self, name: str) -> Path:
+        """The folder of a set that capsjax cannot download."""
+        if self.data_dir is None:
+            raise ValueError(f"This study needs --data-dir, with the subfolder {name}.")
+        return self.data_dir / name
+
+    def load_folder(self, name: str, **options: Any) -> data.Dataset:
+        """Such a set; if quick, a few digits in its place."""
+        if self.budget != "quick":
+            return data.load(self.data_folder(name), **options)
+        digits = _load("sample", None).train
+        return data.load((digits.images(range(100)), digits.labels[:100]), **options)
+
+    def train(
+        self, name: str, dataset: data.Dataset | None = None, **settings: Any
+    ) -> tuple[training.Run, Result]:
+        """Train on a named set, or on `dataset`; return the run and what every result says."""
+        name, data_dir = self._source(name) if dataset is None else (name, None)
         settings = {"seed": 0} | settings
         key = hashlib.sha256(json.dumps([name, settings], sort_keys=True).encode()).hexdigest()
         folder = self.runs / f"{settings['preset']}-{key[:10]}"
@@ -73,13 +88,17 @@ class Lab:
             known = {"seconds": 0, "cpu_seconds": 0} | known | origin()
             wall, cpu = time.perf_counter(), time.process_time()
             try:
-                run = training.train(name, folder, data_dir=data_dir, **settings)
+                run = training.train(dataset or name, folder, data_dir=data_dir, **settings)
             finally:  # An interrupted run's time counts when it is resumed.
                 known["seconds"] += round(time.perf_counter() - wall)
                 known["cpu_seconds"] += round(time.process_time() - cpu)
                 if folder.exists():
                     record.write_text(json.dumps(known))
-        about = {"settings": dataclasses.asdict(run.settings), "seed": run.settings.seed}
+        about = {
+            "data": name,
+            "settings": dataclasses.asdict(run.settings),
+            "seed": run.settings.seed,
+        }
         return run, dict(run.result or {}) | about | known
 
     def folder(self, study: str) -> Path:

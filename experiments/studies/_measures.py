@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from capsjax.training._inspect import coupling_entropies
 
 from capsjax import data, training
+from capsjax._analysis import coupling_entropies
 from experiments.studies._lab import Lab, Result
 from experiments.studies._recipes import Recipe, short
 

@@ -1,8 +1,7 @@
-"""The seven routing rules in one small network on MNIST: accuracy, speed and memory."""
+"""The routing rules in one small network on MNIST: accuracy, speed and memory."""
 
 import statistics
 import time
-import typing
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,13 +9,13 @@ import jax
 
 import capsjax
 from capsjax import data, training
+from capsjax.routing import RULES
 from experiments.bench.tables import table
 from experiments.studies import _measures as measures
 from experiments.studies._lab import Lab, command, origin
 from experiments.studies._recipes import stack
 from experiments.studies._tables import Result, Results, by_model, entropies, spread
 
-RULES = typing.get_args(typing.get_args(typing.get_type_hints(training.Settings)["routing"])[0])
 _ROUNDS = 30
 
 

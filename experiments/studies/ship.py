@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import tyro
-from capsjax.training._network import arrays_of
 
 from capsjax import training
+from capsjax._runs import arrays_of
 from experiments.studies import accuracy
 from experiments.studies._lab import Lab
 

@@ -120,7 +120,9 @@ class _Layer:
 
     def route(self, weights: Weights, inputs: Any, mask: Any, rule: Routing | None = None) -> Any:
         request = Request(couplings=True)
-        return apply_rule(rule or self.rule, self.shape, request, weights, Children(*inputs, mask))
+        return apply_rule(
+            rule or self.rule, self.shape, request, weights, Children(inputs[0], inputs[1], mask)
+        )
 
     def _score(self, weights: Weights, inputs: Any, mask: Any) -> Any:
         results = self.route(weights, inputs, mask)
@@ -162,7 +164,7 @@ def _order(whole: _Layer, _: _Layer) -> None:
 
 def _batch_mates(_: _Layer, windows: _Layer) -> None:
     others = windows(np.concatenate([x[:1], x[:0:-1] / 2]) for x in windows.inputs)
-    _assert_close(*([x[0] for x in found["parents"]] for found in (others, windows())))
+    _assert_close([x[0] for x in others["parents"]], [x[0] for x in windows()["parents"]])
 
 
 def _chunks(whole: _Layer, _: _Layer) -> None:
@@ -185,7 +187,7 @@ def _finite(whole: _Layer, windows: _Layer) -> None:
     for layer in (whole, windows):
         (poses, activations), mask = (x.copy() for x in layer.inputs), layer.mask.copy()
         poses[0], poses[1], activations[1], activations[2], mask[3] = 0, 1, 1, 0, False
-        alike = layer.weights._replace(kernel=np.ones_like(layer.weights.kernel))
+        alike = layer.weights._replace(kernel=jax.numpy.ones_like(layer.weights.kernel))
         for weights in (layer.weights, alike):
             chex.assert_tree_all_finite(layer((poses, activations), mask, weights))
 
@@ -198,7 +200,7 @@ def _differences(_: _Layer, windows: _Layer) -> None:
     for k, gradient in enumerate(jax.tree.leaves(windows()["gradients"])):
         direction, scores = random.standard_normal(gradient.shape), []
         for moved in (leaves[k] + step * direction, leaves[k] - step * direction):
-            weights, inputs = tree.unflatten([*leaves[:k], moved, *leaves[k + 1 :]])
+            weights, inputs = jax.tree.unflatten(tree, [*leaves[:k], moved, *leaves[k + 1 :]])
             scores.append(windows(inputs, weights=weights)["score"])
         _assert_close((gradient * direction).sum(), (scores[0] - scores[1]) / (2 * step), 1e-4)
 

@@ -3,11 +3,13 @@ import json
 import re
 
 import jax
+import numpy as np
 import pytest
-from capsjax.data._builtin import cache_folder
 
 from capsjax import training
 from capsjax.cli import main
+from capsjax.cli._flags import read_config_file
+from capsjax.data._sources._builtin import cache_folder
 from tests.helpers import TINY
 
 
@@ -27,6 +29,9 @@ def test_flags_override_a_config_file(capsjax, stripes_file, tmp_path):
     (tmp_path / "run.toml").write_text(f"data = '{stripes_file}'\n" + "".join(lines))
     output = capsjax(
         "train", "--config", tmp_path / "run.toml", "--out", tmp_path / "run", "--seed", 0
+    )
+    assert re.search(
+        r"3 classes, one label.*\n  class +train +validation +test\n  0 +16", output.err
     )
     assert "images/s" in output.err and "left" in output.err
     assert re.match(r"Training on .*, implementation (native|jax)", output.err)
@@ -51,6 +56,55 @@ def test_predict_in_every_format(capsjax, trained):
     assert [row["label"] for row in rows] == ["'=1+1"] * 30
 
 
+def test_every_classs_score_as_csv(capsjax, trained):
+    image = trained.path.parent / "data/=1+1/000.png"
+    output = capsjax("predict", trained.path, image, "--format", "csv", "--scores").out
+    (row,) = csv.DictReader(output.splitlines())
+    assert len(row) == 6 and row["score =1+1"] == row["activation"]
+
+
+def test_data_describes_and_draws(capsjax, trained, tmp_path):
+    arguments = ("--image-size", 20, "--test-share", 0, "--out", tmp_path / "sheet.png")
+    output = capsjax("data", trained.path.parent / "data", *arguments).out
+    assert "20x20x1" in output and "Test: none." in output and "\x1b" not in output
+    assert (tmp_path / "sheet.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_embed_and_compare(capsjax, trained, tmp_path):
+    capsjax("embed", trained.path, trained.path.parent / "data", "--out", tmp_path / "poses.npz")
+    with np.load(tmp_path / "poses.npz") as file:
+        assert (file["poses"].shape, len(file["paths"])) == ((90, 3, 1, 16), 90)
+    output = capsjax(
+        "compare", trained.path, "pretrained:efficient", "--out", tmp_path / "c.png"
+    ).out
+    assert re.search(r"preset +capsnet +efficient", output)
+
+
+@pytest.mark.parametrize(
+    ("args", "expected"),
+    [
+        (["--flip", "True", "--coordinate-addition", "False"], (True, False, None)),
+        (["--no-flip", "--coordinate-addition=true"], (False, True, None)),
+        (["--flip", "--class-weights", "balanced"], (True, None, "balanced")),
+        (["--class-weights", "1,2", "0.5"], (None, None, [1, 2, 0.5])),
+    ],
+)
+def test_switches_and_weights_as_people_type_them(args, expected, capsjax, trained, monkeypatch):
+    seen = {}
+    monkeypatch.setattr(training, "train", lambda **options: seen.update(options) or trained)
+    capsjax("train", *args)
+    assert tuple(map(seen.get, ("flip", "coordinate_addition", "class_weights"))) == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    ("name", "text"), [("a.toml", "data = 'café'\r\n"), ("a.JSON", '{"data": "café"}')]
+)
+def test_a_config_file_in_any_usual_encoding(name, text, encoding, tmp_path):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    assert read_config_file(tmp_path / name) == {"data": "café"}
+
+
 def test_inspect_and_export(capsjax, trained, tmp_path):
     assert "coupling entropy" in capsjax("inspect", trained.path, "--out", tmp_path).out
     assert "Wrote" in capsjax("export", trained.path, "--out", tmp_path / "m").out
@@ -62,6 +116,9 @@ def test_inspect_and_export(capsjax, trained, tmp_path):
     [
         (["train", "--data", "no [red]such\x1b"], r"no file or folder 'no [red]such\x1b'"),
         (["train", "--steps", "-1"], "steps must be"),
+        (["train", "--iterations", "1000000000"], "iterations can be at most 1,000"),
+        (["train", "--epochs", "1e308"], "epochs must be at most 1,000,000"),
+        (["train", "--out", "gs://bucket/run"], "only local folders"),
         (["train", "--config", "missing.toml"], "missing.toml"),
         (["train", "--memory-budget", "0"], "memory_budget must be"),
         (["train", "--process-id", "0"], "go together"),
@@ -85,6 +142,8 @@ def test_help_lists_the_flags(capsys):
         main(["train", "--help"])
     output = capsys.readouterr().out
     assert all(flag in output for flag in ("--preset", "--checkpoint-every", "--routing"))
+    words = " ".join(re.findall(r"[\w():]+", output))
+    assert "(default: None)" not in words and "(default: float32)" in words
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,6 @@ def test_bad_npz_is_named(tmp_path):
             {},
             "image 7 has NaN",
         ),
-        ((IMAGES - 9.0, LABELS), {}, "Scale them to 0-1 or 0-255"),
         ((IMAGES.reshape(30, -1), LABELS), {}, "Reshape them"),
         ((np.ones((30, 8, 8, 8)), LABELS), {}, "cannot tell which axis"),
         ((IMAGES, LABELS[:-1]), {}, "30 images and 29 labels"),

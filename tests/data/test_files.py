@@ -211,6 +211,6 @@ def test_a_file_is_decoded_once_and_gives_what_a_second_decoding_would(tmp_path,
             x.images(range(3)) for x in (uncached.train, uncached.validation, uncached.test)
         ]
     dataset = data.load(tmp_path)
-    monkeypatch.setattr("capsjax.data._images.read_image", None)
+    monkeypatch.setattr("capsjax.data._pixels.decode", None)
     found = [x.images(range(3)) for x in (dataset.train, dataset.validation, dataset.test)]
     np.testing.assert_array_equal(found, expected)

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from capsjax import data
-from capsjax.data import _builtin
 from capsjax.data._augment import Augmentation, augment, crops, network_input
+from capsjax.data._sources import _builtin
 from tests.data.formats import write_idx
 from tests.helpers import assert_close, stripes
 

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 import scipy.io
 import tensorflow_datasets as tfds
-from capsjax.data._builtin import read_sample
 
 from capsjax import data, training
+from capsjax.data._sources._builtin import read_sample
 from tests.data.formats import everything, write_idx
 from tests.data.tfds_files import accept_files, needs_tensorflow, url_infos, write_smallnorb
 from tests.helpers import TINY
@@ -43,7 +43,7 @@ def test_mnist_digits_and_no_tensorflow_once_prepared(tmp_path, monkeypatch):
     monkeypatch.setattr(module, "_TRAIN_EXAMPLES", 100)
     monkeypatch.setattr(module, "_TEST_EXAMPLES", 20)
     assert_holds(data.load("tfds:mnist", data_dir=tmp_path).test, images[:20], labels[:20])
-    monkeypatch.setattr("capsjax.data._tfds._prepare", None)
+    monkeypatch.setattr("capsjax.data._sources._tfds._prepare", None)
     assert len(data.load("tfds:mnist", data_dir=tmp_path).test) == 20
 
 

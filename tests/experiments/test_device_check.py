@@ -5,6 +5,8 @@ from tests.helpers import finish, start_python
 # As on a machine that has JAX and Flax, but not the packages for flags and downloads.
 BARE = """
 import sys
+
+pytestmark = pytest.mark.whole
 sys.modules.update(dict.fromkeys(["tyro", "pooch", "tensorflow_datasets", "torch"]))
 """
 

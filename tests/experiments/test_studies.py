@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from capsjax import models
+from capsjax import data, models
 from experiments.studies import (
     accuracy,
+    backbone,
+    cells,
     digits,
     fgsm,
     heads,
@@ -21,6 +23,7 @@ from experiments.studies import (
     parts,
     report,
     rules,
+    scratch,
     smallnorb,
     viewpoint,
 )
@@ -28,8 +31,11 @@ from experiments.studies._lab import RESULTS, Lab, command
 from experiments.studies._measures import matched_cnn
 from experiments.studies._tables import read, spread
 from tests.data.tfds_files import needs_tensorflow, write_smallnorb
+from tests.helpers import read_back, stripes
 
-RECORD = {"preset", "data", "test_accuracy", "settings", "seed", "commit", "hardware", "seconds"}
+pytestmark = pytest.mark.whole
+
+RECORD = {"preset", "data", "test_examples", "settings", "seed", "commit", "hardware", "seconds"}
 
 
 @pytest.fixture(scope="module")
@@ -114,6 +120,26 @@ def test_heads(quick):
     results, rows = quick(heads, "--only", "max-pool")
     assert results["max-pool"]["settings"]["head"] == "max_pool"
     assert len(rows) == 1
+
+
+def test_scratch(quick):
+    results, rows = quick(scratch, "--only", "cifar-cnn")
+    assert results["cifar-cnn"]["data"] == "cifar"
+    assert len(rows) == 1
+
+
+def test_cells(quick):
+    results, rows = quick(cells, "--only", "unet")
+    assert len(results["unet"]["dice"]) == 3
+    assert f"{results['unet']['test_dice']:.3f}" in rows[0]
+
+
+def test_the_few_images_of_the_backbone_study_leave_the_other_splits_alone():
+    whole = data.load(stripes(120))
+    first, second = (backbone.few(whole, seed) for seed in (0, 1))
+    assert np.bincount(first.train.labels).tolist() == [25] * 3
+    assert read_back(first, "train") != read_back(second, "train")
+    assert read_back(first, "validation", "test") == read_back(whole, "validation", "test")
 
 
 @needs_tensorflow

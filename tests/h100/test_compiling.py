@@ -5,8 +5,8 @@ import re
 
 import jax
 import pytest
-from capsjax.training._devices import BATCH, make_mesh
 
+from capsjax._devices import BATCH, make_mesh
 from capsjax.training._presets import PRESETS
 from experiments import h100
 from experiments.bench.workloads import OURS, Work

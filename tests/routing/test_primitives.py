@@ -38,6 +38,7 @@ def test_bad_chunking_is_named():
         pass
 
 
+@pytest.mark.whole
 def test_importing_is_light():
     code = (
         "import sys, capsjax, jax._src.xla_bridge as bridge;"
@@ -47,5 +48,6 @@ def test_importing_is_light():
     assert run_python("-c", code).strip() == "[] False"
 
 
+@pytest.mark.whole
 def test_two_devices_give_the_one_device_values_and_gradients():
     assert "all equal" in run_python("-m", "tests.routing.sharded", devices=2)

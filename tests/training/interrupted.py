@@ -5,7 +5,7 @@ import shutil
 import signal
 import sys
 
-import orbax.checkpoint as ocp
+import numpy as np
 
 from capsjax.cli import main
 from capsjax.training._monitor import Monitor
@@ -28,7 +28,7 @@ def signal_after(owner, attribute, condition):
 if moment == "between rows":
     signal_after(Monitor, "advance", lambda _, step: step % 2 and step > 2)
 elif moment == "during a save":  # The arrays are written, but the folder has no name yet.
-    signal_after(ocp.StandardCheckpointHandler, "save", lambda *_: True)
+    signal_after(np, "savez", lambda *_: True)
 else:
     shutil.rmtree = lambda *_, **__: None
     signal_after(shutil, "rmtree", lambda path: str(path).endswith(".superseded"))

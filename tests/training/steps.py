@@ -2,23 +2,36 @@
 
 import functools
 
+import jax
 import numpy as np
-from capsjax.training._run import outline
 
-from capsjax import data, training
+from capsjax import data
+from capsjax._runs import Code
+from capsjax._tasks import Batch
 from capsjax.training._config import describe_run
-from capsjax.training._step import Batch, make_step
+from capsjax.training._presets import PRESETS
+from capsjax.training._request import Request
+from capsjax.training._train import make_learner
 
-_digits = functools.cache(data.load)
+
+@functools.cache
+def _digits(with_masks):
+    if not with_masks:
+        return data.load()
+    images = _digits(False).train.images(range(30))
+    return data.load(images, masks=images[..., 0] > 0.5)
 
 
-def configure(**settings):
-    return _digits(), describe_run(training.Settings(**settings), _digits(), "sample", None)
+def configure(dataset=None, **settings):
+    """The data, the network and the learner."""
+    dataset = dataset or _digits(PRESETS[settings.get("preset", "demo")].segments)
+    config, network = describe_run(Request.of(dataset, None, None, Code(), settings), dataset)
+    return dataset, network, make_learner(config, network, Code())
 
 
 def step_and_arguments(mesh, **settings):
-    digits, config = configure(**settings)
-    settings, (template, state) = training.Settings(**config["settings"]), outline(config)
-    rows = range(settings.batch_size)
+    digits, network, learner = configure(**settings)
+    rows = range(learner.settings.batch_size)
     batch = Batch(digits.train.images(rows), digits.train.labels[rows])
-    return make_step(template, settings, digits.preprocessing, mesh), (state, batch, np.uint32(0))
+    state = jax.eval_shape(learner.first_state, network.shapes)
+    return learner.make_step(mesh), (state, batch, np.uint32(0))

@@ -55,7 +55,7 @@ def test_an_unknown_name_lists_the_known():
 
 def test_packing_keeps_the_classifier_exactly_and_the_decoder_closely(tmp_path, monkeypatch):
     run = training.train(stripes(), tmp_path / "run", progress=False, **TINY)
-    monkeypatch.setattr("capsjax.training._pretrained._FOLDER", tmp_path)
+    monkeypatch.setattr("capsjax._runs._pretrained._FOLDER", tmp_path)
     ship.pack(run, tmp_path / "tiny")
     packed = training.load_run("pretrained:tiny")
     images = stripes(4)[0][..., None] / np.float32(255)

@@ -3,12 +3,11 @@ from types import SimpleNamespace
 
 import jax
 import pytest
-from capsjax.training._checkpoints import Checkpoints
-from capsjax.training._devices import make_mesh
-from capsjax.training._run import outline
 
 import capsjax
 from capsjax import training
+from capsjax._devices import make_mesh
+from capsjax._runs import Checkpoints
 from capsjax.training import _hardware, _monitor
 from capsjax.training._writer import Writer
 from tests.helpers import TINY
@@ -17,7 +16,7 @@ from tests.training.steps import configure
 
 def test_the_rate_counts_finished_steps(monkeypatch, capsys):
     monkeypatch.setattr(_monitor, "time", SimpleNamespace(perf_counter=iter([5, 9]).__next__))
-    with _monitor.Monitor(0, 9, 32, show=True, tensorboard=None) as monitor:
+    with (monitor := _monitor.Monitor(show=True)).following(0, 9, 32):
         for step in range(1, 8):
             monitor.advance(step)
         monitor.finished(1)
@@ -27,8 +26,7 @@ def test_the_rate_counts_finished_steps(monkeypatch, capsys):
 
 
 def describe(**settings):
-    template = outline(configure(**settings)[1])[0]
-    return _hardware.describe_hardware(template, make_mesh(jax.devices("cpu")[:1]))
+    return _hardware.describe_hardware(configure(**settings)[1], make_mesh(jax.devices("cpu")[:1]))
 
 
 def test_the_device_and_the_implementation_are_named():
@@ -51,9 +49,9 @@ def test_steps_go_on_during_a_save_and_its_failure_stops_the_run(
 ):
     later, save, advance = threading.Event(), Checkpoints.save, _monitor.Monitor.advance
 
-    def slow_save(self, state, accuracy):
+    def slow_save(self, state, figures):
         if state.step == 0:
-            return save(self, state, accuracy)
+            return save(self, state, figures)
         raise OSError("the disk is full" if later.wait(20) else "the loop waited")
 
     def note(self, step):

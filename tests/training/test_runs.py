@@ -7,11 +7,9 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from capsjax.training._folder import RunFolder
-from capsjax.training._network import arrays_of
-from capsjax.training._run import build_from
 
 from capsjax import training
+from capsjax._runs import Code, Network, RunFolder, arrays_of
 from tests.helpers import TINY, assert_close, finish, flags, run_python, start_python, stripes
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -37,7 +35,7 @@ def test_the_folder_holds_what_the_manual_says(unbroken):
     assert [row["step"] for row in rows] == [2, 4, 6, 8, 10, 12]
     best = max((x["validation_accuracy"], x["step"]) for x in rows if "validation_accuracy" in x)
     assert (unbroken.result["validation_accuracy"], unbroken.step) == best
-    assert set(folder.checkpoints.steps()) == {best[1], 12}
+    assert folder.checkpoints.steps() == [min(best[1], 8), 12]
     assert folder.read_result() == unbroken.result
     assert {"preset", "data", "test_accuracy"} <= unbroken.result.keys()
     assert (unbroken.path / "curves.png").read_bytes().startswith(b"\x89PNG")
@@ -46,12 +44,14 @@ def test_the_folder_holds_what_the_manual_says(unbroken):
 
 def test_an_earlier_best_is_kept_beside_the_latest(stripes_file, tmp_path, monkeypatch):
     accuracies = iter([0.9, 0.5, 0.7, 0.1])
-    monkeypatch.setattr("capsjax.training._loop._Trainer._accuracy", lambda *_: next(accuracies))
+    figures = lambda *_: {"accuracy": next(accuracies)}  # noqa: E731
+    monkeypatch.setattr("capsjax._tasks.Classification.metrics", figures)
     assert train(stripes_file, tmp_path).step == 4
     assert RunFolder(tmp_path).checkpoints.steps() == [4, 12]
     assert [training.load_run(tmp_path, checkpoint=x).step for x in ("best", "latest")] == [4, 12]
 
 
+@pytest.mark.whole
 def test_every_kind_of_interruption_resumes_to_the_same_losses(stripes_file, unbroken, tmp_path):
     command = ["train", "--data", stripes_file, "--out", tmp_path, *flags(SETTINGS)]
     for moment, status in (
@@ -77,6 +77,7 @@ def test_repeating_a_finished_run_changes_nothing(stripes_file, unbroken):
     assert contents(unbroken.path) == before
 
 
+@pytest.mark.whole
 def test_other_settings_data_or_a_second_process_are_refused(stripes_file, unbroken):
     before = contents(unbroken.path)
     with pytest.raises(ValueError, match=r"learning_rate is 0\.001 there and 0\.5 here"):
@@ -104,6 +105,7 @@ def test_a_non_finite_loss_stops_and_keeps_the_last_good_checkpoint(stripes_file
     assert "NaN" not in (tmp_path / "metrics.jsonl").read_text()
 
 
+@pytest.mark.whole
 def test_a_moved_run_gives_identical_outputs_in_a_new_process(tmp_path):
     settings = {"preset": "efficient", "steps": 3, "batch_size": 8}  # It has batch statistics too.
     run = training.train(stripes(), tmp_path / "old", progress=False, **settings)
@@ -152,7 +154,7 @@ def test_the_capsule_rate_factor_speeds_up_the_vote_matrices_alone(stripes_file,
         train(stripes_file, tmp_path / str(factor), steps=1, capsule_rate_factor=factor)
         for factor in (1, 4)
     )
-    start = arrays_of(build_from(RunFolder(slow.path).read_config()))
+    start = Network(RunFolder(slow.path).read_config(), Code()).first_arrays()
     for name, x in arrays_of(slow.model).items():
         factor = 4 if name == "classes/kernel" else 1
         assert np.abs(x - start[name]).max() > 1e-4
@@ -161,10 +163,10 @@ def test_the_capsule_rate_factor_speeds_up_the_vote_matrices_alone(stripes_file,
 
 @pytest.mark.parametrize("checkpoint", ["latest", "best"])
 @pytest.mark.parametrize("files", ["manifest.ocdbt", "d/*", "_METADATA"])
-def test_a_damaged_checkpoint_gives_its_error_and_nothing_else(
-    files, checkpoint, unbroken, tmp_path, monkeypatch, caplog
+def test_a_damaged_older_checkpoint_gives_its_error_and_nothing_else(
+    files, checkpoint, tmp_path, monkeypatch, caplog
 ):
-    copy = shutil.copytree(unbroken.path, tmp_path / "run")
+    copy = shutil.copytree(FIXTURES / "run-format-2", tmp_path / "run")
     for path in (copy / "checkpoints").rglob(files):
         path.write_bytes(b"junk")
     stray = []
@@ -176,10 +178,10 @@ def test_a_damaged_checkpoint_gives_its_error_and_nothing_else(
     assert not caplog.records
 
 
-def test_damaged_and_future_runs_are_named(unbroken, tmp_path):
+def test_damaged_and_future_runs_are_named(tmp_path):
     with pytest.raises(ValueError, match="not a run folder"):
         training.load_run(tmp_path)
-    copy = shutil.copytree(unbroken.path, tmp_path / "run")
+    copy = shutil.copytree(FIXTURES / "run-format-2", tmp_path / "run")
     for path in (copy / "checkpoints").rglob("manifest.ocdbt"):
         path.write_bytes(b"junk")
     with pytest.raises(ValueError, match=r"The checkpoint .* is damaged"):

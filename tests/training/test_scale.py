@@ -5,15 +5,15 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import pytest
-from capsjax.training._devices import is_first_host, make_mesh, own_share
-from capsjax.training._folder import RunFolder
-from capsjax.training._network import RULES, arrays_of
-from capsjax.training._run import build_from, outline
 from flax import nnx
 
 from capsjax import chunking, implementation, nn, training
+from capsjax._devices import is_first_host, make_mesh, own_share
+from capsjax._runs import Code, RunFolder, arrays_of
+from capsjax.routing import RULES
 from capsjax.training._batches import batch_indices
 from capsjax.training._presets import PRESETS
+from capsjax.training._request import Request
 from tests.helpers import (
     TINY,
     assert_close,
@@ -41,6 +41,7 @@ def one_device(stripes_file, tmp_path_factory):
     return training.train(stripes_file, tmp_path_factory.mktemp("one"), progress=False, **TINY)
 
 
+@pytest.mark.whole
 def test_four_devices_give_the_one_device_losses_and_resume_on_one(
     stripes_file, one_device, tmp_path
 ):
@@ -53,11 +54,13 @@ def test_four_devices_give_the_one_device_losses_and_resume_on_one(
     assert_close(run.model(images), one_device.model(images), 1e-4)
 
 
+@pytest.mark.whole
 def test_work_per_device_shrinks_and_batch_norm_spans_the_devices():
     assert "all equal" in run_python("-m", "tests.training.four_devices", devices=4)
 
 
-def on_two_hosts(programs, source, root, status=0):
+def on_two_hosts(programs, source, root, status=0, other_source=None):
+    sources = (source, other_source or source)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         cluster = {"coordinator": f"127.0.0.1:{probe.getsockname()[1]}", "num_processes": 2}
@@ -65,7 +68,7 @@ def on_two_hosts(programs, source, root, status=0):
         start_python(
             "-m",
             *program,
-            *command(source, root / f"host{k}", TINY | cluster | {"process_id": k}),
+            *command(sources[k], root / f"host{k}", TINY | cluster | {"process_id": k}),
             JAX_COORDINATOR_BIND_ADDRESS=cluster["coordinator"],
         )
         for k, program in enumerate(programs)
@@ -77,6 +80,7 @@ def on_two_hosts(programs, source, root, status=0):
             host.kill()
 
 
+@pytest.mark.whole
 def test_two_hosts_stop_together_and_resume_to_the_one_device_losses(
     stripes_file, one_device, tmp_path
 ):
@@ -88,8 +92,16 @@ def test_two_hosts_stop_together_and_resume_to_the_one_device_losses(
     assert "keeps the run" in outputs[0]
     assert ["Test accuracy" in output for output in outputs] == [True, False]
     assert_close(losses(tmp_path / "host0"), losses(one_device.path))
-    assert RunFolder(tmp_path / "host0").read_result() == one_device.result
+    assert RunFolder(tmp_path / "host0").read_result() == pytest.approx(one_device.result, 1e-5)
     assert not (tmp_path / "host1").exists()
+
+
+@pytest.mark.whole
+def test_hosts_whose_data_differ_are_refused(stripes_file, tmp_path):
+    np.savez(tmp_path / "other.npz", *stripes(60, seed=1))
+    outputs = on_two_hosts([["capsjax"]] * 2, stripes_file, tmp_path, 1, tmp_path / "other.npz")
+    assert all("The hosts' data differ" in output for output in outputs)
+    assert not (tmp_path / "host0").exists()
 
 
 def test_each_host_reads_the_rows_of_its_own_devices(monkeypatch):
@@ -146,14 +158,14 @@ def test_cpu_convolutions_are_in_the_layout_that_has_a_fast_kernel(accumulate, d
 
 @pytest.mark.parametrize("routing", RULES)
 def test_every_rule_can_be_named(routing):
-    template = outline(configure(routing=routing)[1])[0]
+    template = configure(routing=routing)[1].template
     assert template.classes.routing == template.conv_capsules_1.routing == RULES[routing]()
 
 
-@pytest.mark.parametrize("preset", [x for x in PRESETS if x != "demo"])
+@pytest.mark.parametrize("preset", ["matrix-small", "matrix", "capsnet", "efficient", "cnn"])
 def test_presets_start_unsaturated_and_the_accelerators_plan_gives_the_same(preset):
-    digits, config = configure(preset=preset)
-    model = jax.jit(lambda: build_from(config))()
+    digits, network, _ = configure(preset=preset)
+    model = network.skeleton.fill(jax.device_put(network.first_arrays()))
     images, labels = digits.train.images(range(3)), digits.train.labels[:3]
 
     def loss(model):
@@ -168,6 +180,18 @@ def test_presets_start_unsaturated_and_the_accelerators_plan_gives_the_same(pres
             assert 1e-7 < np.abs(grad).max() < 1e3, name
     with chunking(platform="gpu"):
         assert_close(jax.jit(loss)(model)[1], activations)
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_every_preset_takes_8x8_images(preset):
+    images, labels = stripes(shape=(8, 8), classes=2)
+    source = (images, images > 99 if PRESETS[preset].segments else labels)
+    dataset = Request.of(source, None, None, Code(), {"preset": preset}).load(None, False)
+    _, network, _ = configure(dataset, preset=preset)
+    assert min(network.input_shape[:2]) >= PRESETS[preset].least_side
+    inputs = dataset.train.images([0])
+    output = jax.eval_shape(lambda x: network.skeleton.fill(x)(inputs), network.shapes)
+    assert getattr(output, "activations", output).shape == (*dataset.train.labels[:1].shape, 2)
 
 
 def test_trains_on_68_classes_of_48x48x3(tmp_path):

@@ -98,6 +98,7 @@ print(json.dumps([exported.platforms, "capsjax" in sys.modules, outputs]))
 
 
 @pytest.mark.parametrize("network", ["capsnet", "matrix"])
+@pytest.mark.whole
 def test_an_export_runs_any_batch_size_without_capsjax(network, trained, tmp_path):
     run = trained if network == "capsnet" else training.load_run(FIXTURE)
     path = training.export(run, tmp_path / "model.stablehlo")

@@ -56,7 +56,7 @@ def _on_devices(forward: Forward, mesh: Mesh, arrays: Arrays, batch: Batch) -> A
     def gathered(arrays: Arrays, batch: Batch) -> Any:
         return lax.all_gather(forward(arrays, batch), BATCH, tiled=True)
 
-    specs = {"in_specs": (jax.P(), jax.P(BATCH)), "out_specs": jax.P()}
+    specs: dict[str, Any] = {"in_specs": (jax.P(), jax.P(BATCH)), "out_specs": jax.P()}
     return jax.shard_map(gathered, mesh=mesh, **specs, check_vma=False)(arrays, batch)
 
 

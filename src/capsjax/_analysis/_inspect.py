@@ -61,8 +61,8 @@ def inspect(
         data_dir: A folder with a named set's files; by default the one used in training.
     """
     run = as_run(run)
-    model, (pixels, labels) = run.model, _choose(run, images, data_dir)
-    pixels = data._crops(jnp.asarray(pixels), run.preprocessing)[0]
+    model, (chosen, labels) = run.model, _choose(run, images, data_dir)
+    pixels = data._crops(jnp.asarray(chosen), run.preprocessing)[0]
     output, calls = _traced(model, data._network_input(pixels, run.preprocessing))
     entropies = {x.name: _entropy(x) for x in calls if x.couplings is not None}
     sizes = sizes_of(model, run.preprocessing.input_shape)
@@ -72,7 +72,10 @@ def inspect(
     activations = np.asarray(run._task.activations(output))
     if isinstance(run._task, Segmentation):
         masks = ({} if labels is None else {"true": labels}) | {"predicted": activations.argmax(-1)}
-        pictures, notes = [plots.plot_masks(np.asarray(pixels), masks, folder / "masks.png")], []
+        pictures, notes = (
+            [plots.plot_masks(np.asarray(pixels), masks, folder / "masks.png")],
+            list[str](),
+        )
     else:
         ranked = np.argsort(-activations, -1)
         pictures, notes = _draw_decodings(run, pixels, output, ranked, folder)
@@ -174,8 +177,10 @@ def _entropy(call: _Call) -> float:
 
 def _regions(calls: Sequence[_Call], classes: int) -> np.ndarray | None:
     """The activation that each lowest cell sends to each class: `[n, classes, rows, columns]`."""
-    *lower, top = [x for x in calls if isinstance(x.output, nn.Capsules)] or [None]
-    if top is None or top.couplings is None or top.output.activations.shape[1:] != (classes,):
+    if not (routed := [x for x in calls if isinstance(x.output, nn.Capsules)]):
+        return None
+    *lower, top = routed
+    if top.couplings is None or top.output.activations.shape[1:] != (classes,):
         return None
     below = (lower[-1].output if lower else top.children).activations
     if below.ndim != 4:
@@ -205,7 +210,7 @@ def _sweeps(decoder: nn.Decoder, classes: nn.Capsules, class_id: int) -> np.ndar
     nudges = _NUDGES * max(1.0, float(np.linalg.norm(poses[class_id])))
     changes = np.eye(entries).reshape(entries, 1, 1, *poses.shape[1:]) * nudges.reshape(-1, 1, 1, 1)
     nudged = poses[None, None] + changes
-    capsules = nn.Capsules(nudged, np.broadcast_to(activations, nudged.shape[:-2]))
+    capsules = nn.Capsules(nudged, jnp.broadcast_to(activations, nudged.shape[:-2]))
     return np.asarray(
         jax.jit(nn.Decoder.__call__)(decoder, capsules, np.full(nudged.shape[:2], class_id))
     )

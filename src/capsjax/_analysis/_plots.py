@@ -126,7 +126,7 @@ def plot_confusion(confusion: np.ndarray, names: Sequence[str], path: Path) -> P
     )
     axes.set(xlabel="predicted class", ylabel="true class")
     if len(names) <= _MAX_ROWS:
-        short, style = shortened(names, 24), text_style(names) | {"fontsize": 8}
+        short, style = shortened(names, 24), dict(text_style(names), fontsize=8)
         axes.set_xticks(range(len(names)), short, rotation=45, ha="right", **style)
         axes.set_yticks(range(len(names)), short, **style)
         for (row, column), count in np.ndenumerate(confusion):
@@ -192,7 +192,7 @@ def plot_routing(
     maps: np.ndarray,
     extent: Sequence[float],
     ranked: np.ndarray,
-    truths: Sequence[Sequence[int]] | None,
+    truths: Sequence[Any] | None,
     names: Sequence[str],
     path: Path,
 ) -> Path:

@@ -99,7 +99,7 @@ def _masks(run: Run, inputs: data._Inputs, out: Path | None) -> Iterator[MaskPre
     stems = [x if counts[x.casefold()] == 1 else f"{x}-{k}" for k, x in enumerate(stems, 1)]
     for k, scores in enumerate(outputs_of(run, inputs, "activations")):
         # The scores are enlarged, not the classes, so that edges are smooth and never blended.
-        size, ids, best = inputs.size(k)[::-1], np.uint8(0), -np.inf
+        size, ids, best = list(inputs.size(k)[::-1]), np.uint8(0), -np.inf
         for class_id, plane in enumerate(np.moveaxis(scores, -1, 0)):
             plane = np.asarray(Image.fromarray(plane).resize(size, Image.Resampling.BILINEAR))
             ids, best = np.where(plane > best, class_id, ids), np.maximum(plane, best)  # type: ignore[assignment]

@@ -44,7 +44,7 @@ def _numbers(holder: object) -> dict[str, Any]:
 
 def traits_of(model: nnx.Module) -> dict[str, Any]:
     """What tells apart two models whose arrays are alike: their rules, rates and own numbers."""
-    traits = {}
+    traits: dict[str, Any] = {}
     for path, module in nnx.iter_modules(model):
         numbers = {}
         if isinstance(module, nn._RoutedLayer):

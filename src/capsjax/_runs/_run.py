@@ -84,7 +84,7 @@ def task_of(config: Mapping[str, Any], loss: Loss | None = None) -> Task:
 
 def data_options(config: Mapping[str, Any]) -> data._Options:
     """The options that read and split a run's data as it was in training."""
-    stored = {
+    stored: dict[str, Any] = {
         k: tuple(x) if isinstance(x, list) else x for k, x in config["data"]["options"].items()
     }
     return data._Options(**stored, like=data.Preprocessing(**config["preprocessing"]))

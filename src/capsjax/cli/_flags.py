@@ -45,7 +45,8 @@ def _flags(name: str, names: Iterable[str]) -> Any:
 
 
 if TYPE_CHECKING:
-    Flags = DataFlags = training.Settings
+    Flags = training.Settings
+    DataFlags = training.Settings
 else:
     Flags, DataFlags = _flags("Flags", _TYPES), _flags("DataFlags", DATA_SETTINGS)
 

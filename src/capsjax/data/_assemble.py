@@ -64,7 +64,9 @@ class Pool:
         return Dataset(
             class_names=self.class_names,
             preprocessing=self.preprocessing,
-            **{name: splits[name] for name in SPLITS},
+            train=splits["train"],
+            validation=splits["validation"],
+            test=splits["test"],
             notes=(*notes, *_copies(splits, digests)),
             _fingerprint=self.fingerprint,
             _options=options,

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import os
 from collections.abc import Sequence
 from numbers import Real
@@ -102,17 +101,18 @@ def make_options(**given: Any) -> Options:
         )
     if (pixels := given.get("pixel_range")) is not None:
         values = list(pixels) if hasattr(pixels, "__len__") else []
-        is_pair = len(values) == 2 and all(isinstance(x, Real) and abs(x) < 1e30 for x in values)
-        if not is_pair or not values[0] < values[1]:
+        is_pair = len(values) == 2 and all(
+            isinstance(x, Real) and abs(float(x)) < 1e30 for x in values
+        )
+        if not is_pair or not float(values[0]) < float(values[1]):
             raise InputError(
                 "pixel_range must be two numbers, black and then a higher white, but is "
                 f"{pixels!r}."
             )
         given["pixel_range"] = tuple(map(float, values))
     shares = [given.get(name, 0.1) for name in ("validation_share", "test_share")]
-    if not all(isinstance(x, Real) for x in shares) or not (
-        shares[0] > 0 <= shares[1] and math.fsum(shares) < 1
-    ):
+    are_numbers = all(isinstance(x, Real) for x in shares)
+    if not (are_numbers and shares[0] > 0 and shares[1] >= 0 and sum(shares) < 1):
         raise InputError(
             "validation_share must be above 0, test_share 0 or more, and their sum below 1, but "
             f"they are {shares[0]!r} and {shares[1]!r}."

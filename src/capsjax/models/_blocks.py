@@ -45,7 +45,7 @@ class Block(nnx.Module):
         for k, shape in enumerate(shapes, 1):
             setattr(self, f"conv{k}", convolution(*shape, **options))
             setattr(self, f"bn{k}", Norm(shape[1], fixed=fixed, **options))
-        shortcut = []
+        shortcut: list[nnx.Module] = []
         if (inputs, stride) != (self.outputs, 1):
             shortcut.append(convolution(inputs, self.outputs, 1, stride, **options))
             shortcut.append(Norm(self.outputs, fixed=fixed, **options))

@@ -52,7 +52,8 @@ class ResidualCapsNet(Classifier):
         if head == "average_pool":
             self.classes = nnx.Linear(4 * channels, num_classes, **common)
         else:
-            (b, c), routed = types, common | {"routing": routing}
+            b, c = types
+            routed: dict[str, Any] = common | {"routing": routing}
             self.primary = nn.PrimaryCapsules(4 * channels, b, (1, 1), **common)
             self.strided = nn.ConvCapsules(b, c, (3, 3), 2, padding="SAME", **routed)
             self.skipped = nnx.List(

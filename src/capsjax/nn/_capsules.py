@@ -64,8 +64,10 @@ def concatenate(capsules: Sequence[Capsules]) -> Capsules:
         check_children(poses, activations, 0)
         expected = (*first[:-3], poses.shape[-3], *first[-2:])
         check_shape("poses", poses, expected, "..., *grid, types, rows, columns")
-    poses, activations = zip(*capsules, strict=True)
-    return Capsules(jnp.concatenate(poses, -3), jnp.concatenate(activations, -1))
+    return Capsules(
+        jnp.concatenate([x.poses for x in capsules], -3),
+        jnp.concatenate([x.activations for x in capsules], -1),
+    )
 
 
 def add_skip(capsules: Capsules, skip: Capsules) -> Capsules:

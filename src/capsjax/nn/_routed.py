@@ -83,9 +83,9 @@ class RoutedLayer(nnx.Module):
 
     def _children(self, capsules: Any, activations: Array | None, mask: Array | None) -> Children:
         """Check the input, and give the mask one flag per capsule."""
-        capsules = gathered(capsules, activations)
-        check_children(*capsules, self.grid_rank, (self._types, *self.pose_shape))
-        return Children(*capsules, expand_mask(mask, capsules.activations))
+        poses, activations = gathered(capsules, activations)
+        check_children(poses, activations, self.grid_rank, (self._types, *self.pose_shape))
+        return Children(poses, activations, expand_mask(mask, activations))
 
     def _route(self, children: Children, couplings: bool, offsets: Array | None = None) -> Output:
         params = {name: param[...] for name, param in self.routing_params.items()}

@@ -37,7 +37,8 @@ def layers_of(model: nnx.Module, prefix: str = "") -> Iterator[tuple[str, nnx.Mo
 def trace(model: nnx.Module, inputs: Any) -> tuple[Any, list[dict[str, Call]]]:
     """Call a model, and return its output and each `{name: call}` of its layers, in order."""
     twin: Any = nnx.clone(model, variables=False)
-    names, calls = {id(layer): name for name, layer in layers_of(twin)}, []
+    names = {id(layer): name for name, layer in layers_of(twin)}
+    calls: list[dict[str, Call]] = []
     for layer in {id(layer): layer for _, layer in layers_of(twin)}.values():
         object.__setattr__(layer, "__class__", _recording(type(layer)))
     token = _recorded.set((names, calls))

@@ -137,7 +137,7 @@ class Trainer:
         tested, summaries = self._measure(devices.replicate(self.mesh, best), split)
         warnings = self.task.verdict(summaries, split.labels, dataset.class_names)
         if last == self.settings.steps:
-            warnings += still_improving(rows, self.task.metric, folder.path)
+            warnings += still_improving(rows, self.task.metric)
         result = {
             **about,
             **{f"test_{name}": x if count else None for name, x in tested.items()},

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Mapping
 from typing import Any
 
 from capsjax._checks import InputError
@@ -22,7 +21,7 @@ class Preset:
     """A network by its name in `models`, and the settings that build its optimiser and task."""
 
     network: str | None
-    settings: Mapping[str, Any]
+    settings: dict[str, Any]
     least_side: int = 1
     segments: bool = False
     suits_digits: bool = False  # Whether its length was chosen on MNIST.

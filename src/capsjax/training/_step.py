@@ -65,7 +65,7 @@ class Learner:
             return State(state.step + 1, trained, others, moments, totals, state.best), loss
 
         # The layers loop over chunks of the batch, which would gather it unless inside shard_map.
-        specs = {"in_specs": (jax.P(), jax.P(BATCH), jax.P()), "out_specs": jax.P()}
+        specs: dict[str, Any] = {"in_specs": (jax.P(), jax.P(BATCH), jax.P()), "out_specs": jax.P()}
         return jax.jit(
             jax.shard_map(training_step, mesh=mesh, **specs, check_vma=False), donate_argnums=0
         )

@@ -1,14 +1,13 @@
 """Tells from a run's curves whether it ended too soon."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 # A gain counts if it is this large, and removes this share of the error that was left.
 _LEAST_GAIN, _LEAST_SHARE = 0.01, 0.1
 
 
-def still_improving(rows: Sequence[Mapping[str, Any]], metric: str, path: Path) -> list[str]:
+def still_improving(rows: Sequence[Mapping[str, Any]], metric: str) -> list[str]:
     """A warning if the last third of a run gained much: by validation, or else in training."""
     end = max((row["step"] for row in rows), default=0)
     for kind, key in (("validation", f"validation_{metric}"), ("training", metric)):
@@ -18,6 +17,6 @@ def still_improving(rows: Sequence[Mapping[str, Any]], metric: str, path: Path) 
             return [
                 f"The run was still improving when it ended: its {kind} {metric} rose from "
                 f"{before:.1%} to {after:.1%} in the last third. Train for more --epochs, or go on "
-                f"with --init-from {path} and another --out."
+                "from it with --init-from and another --out."
             ] * (after - before >= max(_LEAST_GAIN, _LEAST_SHARE * (1 - before)))
     return []

@@ -1,0 +1,119 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+from PIL import Image
+from sklearn.metrics import f1_score, jaccard_score
+
+from capsjax import data, nn, training
+from capsjax._tasks import Batch, Objective, Segmentation
+from capsjax.cli import main
+from tests.helpers import assert_close, discs, write_pairs
+from tests.training import own
+
+IMAGES, MASKS = discs()
+LEVELS = np.uint8([0, 128, 255])
+
+
+class Shallow(nnx.Module):
+    def __init__(self, input_shape, num_classes, *, rngs):
+        self.primary = nn.PrimaryCapsules(1, 2, (1, 1), pose_shape=(1, 4), rngs=rngs)
+        self.classes = nn.ConvCapsules(
+            2, num_classes, (1, 1), sum_window=True, pose_shape=(1, 4),
+            routing=nn.DynamicRouting(iterations=2), rngs=rngs,
+        )  # fmt: skip
+
+    def __call__(self, images):
+        return self.classes(self.primary(4 * images - 2))
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    root = tmp_path_factory.mktemp("discs")
+    images, masks = write_pairs(root, IMAGES, map(Image.fromarray, LEVELS[MASKS]))
+    settings = {"preset": "unet", "channels": 4, "steps": 80, "learning_rate": 0.02}
+    return training.train(images, root / "run", masks=masks, progress=False, **settings)
+
+
+def test_dice_and_iou_are_those_of_the_predicted_masks(run):
+    images, masks = discs(5, seed=1)
+    found = training.evaluate(run, images, masks=LEVELS[masks])
+    predicted = np.ravel([x.mask for x in training.predict(run, images)])
+    for ours, theirs in ((found.dice, f1_score), (found.iou, jaccard_score)):
+        expected = theirs(LEVELS[masks].ravel(), predicted, average=None)
+        assert_close(np.array([ours[name] for name in ("0", "128", "255")]), expected)
+    assert_close(found.mean_dice, (found.dice["128"] + found.dice["255"]) / 2)
+    assert training.evaluate(run.path).mean_dice == run.result["test_dice"] > 0.9
+
+
+def test_the_commands_write_masks_at_the_original_size(run, tmp_path, capsys):
+    Image.fromarray(IMAGES[0]).resize((55, 31)).save(tmp_path / "big.jpg")
+    for command, *rest in (["predict", tmp_path / "big.jpg"], ["inspect"], ["evaluate"]):
+        assert main([command, *map(str, (run.path, *rest, "--out", tmp_path))]) == 0
+    assert "Mean Dice 0.9" in capsys.readouterr().out
+    with (
+        Image.open(tmp_path / "big_mask.png") as mask,
+        Image.open(tmp_path / "big_overlay.png") as x,
+    ):
+        assert mask.size == x.size == (55, 31)
+        assert np.unique(mask).tolist() == [0, 128, 255]
+    assert (tmp_path / "masks.png").exists() and (tmp_path / "examples.csv").exists()
+
+
+def test_the_export_gives_the_same_masks(run, tmp_path):
+    exported = jax.export.deserialize(bytearray(training.export(run, tmp_path / "m").read_bytes()))
+    values = np.array(json.loads((tmp_path / "m.json").read_text())["mask_values"]["values"])
+    found = values[exported.call(np.float32(IMAGES[:2, ..., None] / 255))["activations"].argmax(-1)]
+    np.testing.assert_array_equal(found, [x.mask for x in training.predict(run, IMAGES[:2])])
+
+
+def test_capsules_learn_masks_from_arrays_resume_and_export(tmp_path):
+    settings = {"model": Shallow, "masks": MASKS, "steps": 150, "learning_rate": 0.05}
+    own.train_until(20, IMAGES, tmp_path, batch_size=4, progress=False, **settings)
+    run = training.train(IMAGES, tmp_path, batch_size=4, progress=False, **settings)
+    assert run.result["test_dice"] > 0.9
+    assert 0 < training.inspect(run).layers[-1].entropy <= 1
+    exported = jax.export.deserialize(bytearray(training.export(run).read_bytes()))
+    images = np.float32(IMAGES[:3, ..., None] / 255)
+    assert_close(exported.call(images)["activations"], run.model(images).activations)
+
+
+def test_masks_move_with_their_images_and_are_never_blended():
+    how = data._Augmentation(shift=3, rotate=30, zoom=0.2, flip=True)
+    keys, shape = (
+        jax.random.split(jax.random.key(0), 8),
+        data.Preprocessing(size=(15, 18), channels=1),
+    )
+    change = jax.vmap(lambda key, x: data._augment_image(key, x, how, shape))
+    batch = Batch(np.float32(MASKS[:8, ..., None]), 3 * MASKS[:8])
+    images, masks, _ = Segmentation(7, Objective("dice")).augmented(
+        batch, lambda x: change(keys, x)
+    )
+    assert np.unique(masks).tolist() == [0, 3, 6]
+    assert (
+        (masks != batch.labels).mean() > 0.1 > 0.03 > (masks != 3 * images[..., 0].round()).mean()
+    )
+
+
+def test_missing_a_small_foreground_costs_as_much_as_missing_a_large_one():
+    labels = np.int32(np.arange(10_000).reshape(1, 100, 100) < np.array([[[20]], [[3000]]]))
+    nothing = np.broadcast_to([9.0, -9.0], (2, 100, 100, 2))
+    dice, plain = (
+        Segmentation(2, Objective(x)).loss(None, nothing, Batch(None, labels), 0)
+        for x in ("dice", "cross-entropy")
+    )
+    assert_close(dice - plain, np.array([20 / 21, 1]), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("source", "preset", "message"),
+    [
+        ((IMAGES, MASKS), "cnn", "use segcaps or unet"),
+        ((IMAGES, np.arange(30) % 2), "segcaps", "--masks"),
+    ],
+)
+def test_a_preset_for_the_other_task_is_refused(source, preset, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        training.train(source, tmp_path, preset=preset)

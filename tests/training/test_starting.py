@@ -1,0 +1,116 @@
+"""Runs that start from trained weights: a backbone's, or another run's."""
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+from safetensors.numpy import save_file
+
+from capsjax import training
+from capsjax._runs import RunFolder, arrays_of
+from capsjax.models import _backbone
+from capsjax.training import _start
+from tests.helpers import TINY, assert_close, stripes
+from tests.training.steps import configure
+
+QUICK = TINY | {"reconstruction_weight": 0, "progress": False}
+
+
+@pytest.fixture(scope="module")
+def parent(tmp_path_factory):
+    return training.train(stripes(), tmp_path_factory.mktemp("parent"), **QUICK)
+
+
+def moved(run, parent):
+    theirs = arrays_of(parent.model)
+    pairs = ((name, x, theirs[name]) for name, x in arrays_of(run.model).items())
+    return {
+        name.split("/")[0] for name, x, y in pairs if x.shape != y.shape or abs(x - y).max() > 1e-6
+    }
+
+
+def test_a_finished_run_is_extended_with_init_from(parent, tmp_path):
+    with pytest.raises(ValueError, match="for longer, add --init-from"):
+        training.train(stripes(), parent.path, **QUICK | {"steps": 9})
+    settings = {"init_from": parent.path, "steps": 2, "learning_rate": 1e-12, "progress": False}
+    run = training.train(stripes(), tmp_path, **settings)
+    assert (run.settings.preset, run.settings.types, moved(run, parent)) == ("capsnet", (2,), set())
+    assert training.train(stripes(), tmp_path, **settings).result == run.result
+
+
+def test_other_classes_get_a_new_class_layer_and_freezing_spares_the_rest(parent, tmp_path, capsys):
+    images, labels = stripes()
+    source = (images, np.array(["x", "y", "z"])[labels])
+    run = training.train(source, tmp_path, init_from=parent, freeze=True, steps=2)
+    said = capsys.readouterr().err
+    assert f"Kept from {parent.path}: conv, primary (" in said and "Started anew: classes (" in said
+    assert moved(run, parent) == {"primary", "classes"}
+
+
+@pytest.fixture(scope="module")
+def weights(tmp_path_factory):
+    """A file laid out as PyTorch's, of a ResNet-18 with one block in each stage."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(_backbone._BLOCKS, 18, (1, 1, 1, 1))
+        shapes = nnx.state(nnx.eval_shape(lambda: _backbone.ResNet(18, rngs=nnx.Rngs(0))))
+        random, arrays = np.random.default_rng(0), {}
+        for (*path, kind), x in nnx.to_flat_state(shapes):
+            name = {"kernel": "weight", "scale": "weight", "bias": "bias"}.get(
+                kind, f"running_{kind}"
+            )
+            value = random.uniform(0.5, 1, x.shape) - (kind in ("bias", "mean")) * 0.75
+            if kind == "kernel":
+                value = random.normal(0, np.prod(x.shape[:3]) ** -0.5, x.shape).transpose(
+                    3, 2, 0, 1
+                )
+            arrays[".".join(map(str, (*path, name)))] = np.ascontiguousarray(value, np.float32)
+        save_file(arrays, path := tmp_path_factory.mktemp("weights") / "model.safetensors")
+        yield path, arrays
+
+
+BACKBONE = {"image_size": 32, "types": 2, "iterations": 1, "steps": 3, "batch_size": 4}
+BACKBONE |= {"log_every": 1, "freeze": True}
+
+
+def test_a_frozen_backbone_runs_once_and_stays_in_the_run(weights, tmp_path, capsys, monkeypatch):
+    (path := tmp_path / "own.safetensors").symlink_to(weights[0])
+    once = training.train(stripes(), tmp_path / "once", backbone=path, **BACKBONE)
+    assert "features, once" in capsys.readouterr().err
+    monkeypatch.setattr(_start, "_FEATURE_BYTES", 0)
+    each = training.train(stripes(), tmp_path / "each", backbone=path, **BACKBONE)
+    assert "features, once" not in capsys.readouterr().err
+    assert_close(*(RunFolder(x.path).read_metrics() for x in (once, each)), 1e-4)
+
+    path.unlink()
+    backbone = (run := training.load_run(once.path)).model.backbone
+    expected = weights[1]["layer2.0.conv1.weight"].transpose(2, 3, 1, 0)
+    np.testing.assert_array_equal(backbone.layer2[0].conv1.kernel[...], expected)
+    np.testing.assert_array_equal(backbone.bn1.var[...], weights[1]["bn1.running_var"])
+    assert training.evaluate(run, stripes()).accuracy == once.result["test_accuracy"]
+
+
+def test_an_unfrozen_backbone_learns_at_a_tenth_of_the_rate(weights):
+    _, network, learner = configure(backbone=weights[0], steps=10)
+    params = {x: np.ones(1, np.float32) for x in ("backbone", "primary")}
+    params = {name: {"conv1": {"kernel": x}} for name, x in params.items()}
+    updates, _ = learner.optimizer.update(params, learner.optimizer.init(params), params)
+    slow, fast = jax.tree.leaves(updates)
+    assert_close(slow / fast, np.array([0.1]))
+    assert "backbone/conv1/kernel" in learner.trained & network.shapes.keys()
+
+
+def test_unusable_weights_are_named_and_leave_no_folder(weights, tmp_path, monkeypatch):
+    def offline(*_):
+        raise ConnectionError
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
+    save_file({"other": np.ones(1)}, tmp_path / "other.safetensors")
+    for name, message in (
+        ("resnet18", r"huggingface\.co/timm/resnet18\.a1_in1k/resolve/main/model\.safetensors"),
+        ("resnet19", "backbone must be resnet18, resnet50 or a"),
+        (__file__, "is no safetensors file"),
+        (tmp_path / "other.safetensors", "is no ResNet-18 or ResNet-50"),
+    ):
+        with pytest.raises((ValueError, OSError), match=message):
+            training.train(stripes(), tmp_path / "run", backbone=name, **BACKBONE)
+    assert not (tmp_path / "run").exists()
