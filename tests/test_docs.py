@@ -37,7 +37,7 @@ def train_briefly(source=None, out=None, *, masks=None, **settings):
     with_preset(request.with_parent().settings, request.code, masks is not None)
     network = TINY if masks is None else {"preset": "unet", "channels": 2, "steps": 1}
     kept = {k: x for k, x in settings.items() if k in (*DATA_SETTINGS, "folds")}
-    return TRAIN(source or stripes(), out, masks=masks, progress=False, **network | kept)
+    return TRAIN(source, out, masks=masks, progress=False, **network | kept)
 
 
 @pytest.fixture(scope="module")

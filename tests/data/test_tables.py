@@ -25,6 +25,7 @@ def table(tmp_path):
             fields = {"k": k, "y": (y := LABELS[k]), "name": NAMES[y], "patient": k // 2}
             fields |= {"path": f"images/part {k % 2}/id{k}.png", "id": f"id{k}"}
             fields |= {"hot": ",".join(str(int(y == n)) for n in range(3))}
+            fields |= {"floats": ",".join(f"{y == n:e}" for n in range(3))}
             fields |= {"pixels": " ".join(map(str, IMAGES[k].ravel()))}
             fields |= {"columns": fields["pixels"].replace(" ", ",")}
             fields |= {"phase": "test" if k < 6 else "train", "is_valid": k < 6}
@@ -48,6 +49,7 @@ PIXELS = ",".join(f"pixel{k}" for k in range(18 * 18))
         ("image,class_0,class_1,class_2", "{path},{hot}", {}, ("class_0", "class_1", "class_2")),
         ("filename,ash,elm,oak", "{id}.png,{hot}", {}, NAMES),
         ("image,ash,elm,oak,UNK", "{id},{hot},0.0", {}, NAMES),
+        ("id,ash,elm,oak", "{id},{floats}", {}, NAMES),
         ("id_code,diagnosis", "{id},{y}", {}, NUMBERS),
         ("lesion_id,image_id,dx,age", "L{k},{id},{name},5{k}", {"label_column": "dx"}, NAMES),
         ("path,class_id,class", "{path},{y},{name}", {}, NAMES),
@@ -61,7 +63,7 @@ PIXELS = ",".join(f"pixel{k}" for k in range(18 * 18))
         ("", "{y},{columns}", {}, NUMBERS),
         ("emotion,pixels,Usage", "{y},{pixels},{phase}", {}, NUMBERS),
     ],
-    ids=range(15),
+    ids=range(16),
 )  # fmt: skip
 def test_it_is_read_back(header, row, options, names, table):
     path = table(header, row, "labels.csv" if header else "train.txt")
@@ -153,6 +155,20 @@ def test_other_encodings_are_refused(names, encoding, table):
 def test_an_ambiguous_table_names_the_option(header, row, options, message, table):
     with pytest.raises(ValueError, match=message):
         data.load(table(header, row), **options)
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "odd", "message"),
+    [
+        ("id,ash,elm,oak", "{id},{hot}", "id4,0,,0", "line 6: the class elm has '', not 0 or 1"),
+        ("id,class_0,class_1,class_2", "{id},{hot}", "id4,-1,1,0", "line 6: the class class_0"),
+        ("emotion,pixels", "{y},{pixels}", "#DIV/0!,{pixels}", "line 6: '#DIV/0!' is not a label"),
+        ("id,label", "{id},{y}", "id4,\uff11", "differ only in case or width"),
+    ],
+)
+def test_one_odd_cell_is_named(header, row, odd, message, table):
+    with pytest.raises(ValueError, match=message):
+        data.load(table(header, lambda k, fields: (odd if k == 4 else row).format(**fields)))
 
 
 def test_a_patient_stays_in_one_split(table):

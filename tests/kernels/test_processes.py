@@ -14,10 +14,10 @@ with capsjax.implementation("native"):
 print(hashlib.sha256(b"".join(x.tobytes() for x in jax.tree.leaves(grads))).hexdigest())
 """
 
+pytestmark = pytest.mark.whole
+
 FALLBACK = """
 import capsjax, numpy as np
-
-pytestmark = pytest.mark.whole
 for children in (3, 4):
     print(capsjax.uniform_routing(np.ones((children, 1, 1))).activations)
 with capsjax.implementation("native"):

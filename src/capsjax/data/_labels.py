@@ -13,6 +13,7 @@ from capsjax.data._images import normal_text
 # The names of the classes that one example shows.
 Label = tuple[str, ...]
 
+_NARROW = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # Full-width letters and digits.
 _INTEGER = re.compile(r"[+-]?[0-9]{1,100}")
 
 
@@ -78,9 +79,11 @@ def sort_names(names: Iterable[str]) -> tuple[str, ...]:
     names = sorted(set(names))
     seen: dict[str, str] = {}
     for name in names:
-        if (twin := seen.setdefault(name.casefold(), name)) != name and len(name) > 1:
+        plain = name.translate(_NARROW)
+        if (twin := seen.setdefault(plain.casefold() if len(name) > 1 else plain, name)) != name:
             raise InputError(
-                f"The classes {twin!r} and {name!r} differ only in case. Merge or rename them."
+                f"The classes {twin!r} and {name!r} differ only in case or width. Merge or rename "
+                "them."
             )
     return tuple(sorted(names, key=int) if all(map(_INTEGER.fullmatch, names)) else names)
 

@@ -1,6 +1,7 @@
 """What a table's columns mean: which holds the images, the labels, the splits and the groups."""
 
 import dataclasses
+import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -19,10 +20,15 @@ _GROUP_WORDS = frozenset(["patient", "subject", "case", "lesion", "study", "part
 _PIXEL_HEADING = re.compile(r"(pixel|pix|px|p)[ _-]?\d+|\d+x\d+", re.IGNORECASE)
 _PIXEL_CELL = re.compile(r"[\d.]+( +[\d.]+){63,}")
 _LEAST_PIXELS = 64
-FLAGS = {
-    **dict.fromkeys(("1", "1.0", "1,0", "1.00", "true", "yes"), True),
-    **dict.fromkeys(("0", "0.0", "0,0", "0.00", "false", "no"), False),
-}
+_MOST = 0.8
+_FLAG = re.compile(r"(?P<yes>1|true|yes)|0|false|no", re.IGNORECASE)
+_ZEROS = re.compile(r"([.,]0+)?(e\+?0+)?$", re.IGNORECASE)
+
+
+def flag(cell: str) -> bool | None:
+    """Whether a cell says yes; None if it says neither yes nor no."""
+    match = _FLAG.fullmatch(_ZEROS.sub("", cell))
+    return match and bool(match["yes"])
 
 
 @dataclasses.dataclass
@@ -82,13 +88,26 @@ def read_columns(table: Path, rows: list[Row], locator: Locator, options: Option
     found.labels = [_named(table, found.headings, name) for name in _label_names(found, options)]
     found.split = _split_column(found, options)
     found.labels = found.labels or _label_columns(found)
-    found.are_flags = len(found.labels) > 1 and all(_are_flags(found, k) for k in found.labels)
+    found.are_flags = _are_classes(found)
     if any(found.headings):
         last = max(k for k, heading in enumerate(found.headings) if heading)
         for line, cells in found.body:
             if any(cells[max(last, *found.labels, *found.images) + 1 :]):
                 raise InputError(f"{table}, line {line} has more cells than the header.")
     return found
+
+
+def _are_classes(found: Columns) -> bool:
+    """Whether the label columns are one for each class. Then every cell must be 0 or 1."""
+    if len(found.labels) < 2 or not all(_are_flags(found, k, _MOST) for k in found.labels):
+        return False
+    odd = [(n, k, x[k]) for n, x in found.body for k in found.labels if flag(x[k]) is None]
+    if odd and not found.name(found.labels[0]).lower().startswith(("label", "tag")):
+        line, column, cell = odd[0]
+        raise InputError(
+            f"{found.table}, line {line}: the class {found.name(column)} has {cell!r}, not 0 or 1."
+        )
+    return not odd
 
 
 def _label_names(found: Columns, options: Options) -> Sequence[str]:
@@ -111,10 +130,13 @@ def _from_row(table: Path, rows: list[Row], first: int, images: list[int]) -> Co
     above = [cells for _, cells in rows[:first] if sum(map(bool, cells)) > 1]
     headers = [cells for cells in above if cells[images[0]]] or [x for x in above if all(x[1:])]
     header = headers[-1] if headers else [""] * len(rows[0][1])
+
+    def is_comment(cells: list[str]) -> bool:
+        is_full = is_image_name(cells[images[0]]) or (cells[0][1:2].isalnum() and all(cells))
+        return cells[0].startswith("#") and not is_full
+
     body = [
-        (line, cells)
-        for line, cells in rows[first:]
-        if cells != header and (not cells[0].startswith("#") or is_image_name(cells[images[0]]))
+        (line, cells) for line, cells in rows[first:] if cells != header and not is_comment(cells)
     ]
     return Columns(table, header, body, images)
 
@@ -127,22 +149,16 @@ def _pixel_columns(table: Path, rows: list[Row]) -> Columns | None:
     if any(map(is_image_name, last := rows[-1][1])) and len(last) > _LEAST_PIXELS:
         return None
     found, width = None, len(last)
+    is_square = width > _LEAST_PIXELS and math.isqrt(width - 1) ** 2 == width - 1
     for first, (_, cells) in enumerate(rows[:SAMPLE]):
+        each = [k for k, cell in enumerate(cells) if _PIXEL_HEADING.fullmatch(cell)]
         if packed := [k for k, cell in enumerate(cells) if _PIXEL_CELL.fullmatch(cell)]:
             found = _from_row(table, rows, first, packed[:1])
-        elif (
-            len(each := [k for k, x in enumerate(cells) if _PIXEL_HEADING.fullmatch(x)])
-            >= _LEAST_PIXELS
-        ):
+        elif len(each) >= _LEAST_PIXELS:
             found = _from_row(table, rows, first + 1, each)
-        elif (
-            width > _LEAST_PIXELS
-            and math.isqrt(width - 1) ** 2 == width - 1
-            and all(map(_is_number, cells[1:]))
-        ):
-            is_header = not _is_number(cells[0]) and cells[1:] == [
-                *map(str, range(int(float(cells[1])), int(float(cells[1])) + width - 1))
-            ]
+        elif is_square and all(map(_is_number, cells[1:])):
+            counts_up = all(float(y) == float(x) + 1 for x, y in itertools.pairwise(cells[1:]))
+            is_header = counts_up and not _is_number(cells[0])
             found = _from_row(table, rows, first + is_header, list(range(1, width)))
         if found:
             return dataclasses.replace(found, holds_pixels=True)
@@ -170,17 +186,9 @@ def _path_column(table: Path, rows: list[Row], locator: Locator, options: Option
         n for n, (_, cells) in enumerate(rows) if cells[best[0]] and is_image(cells[best[0]])
     )
     if first > 1 and is_image is not is_image_name:  # The first rows' files may be missing.
-        first = min(
-            first,
-            1
-            + next(
-                n
-                for n, x in enumerate(sample)
-                if all(x[k] for k in best)
-                and sum(map(bool, x)) > 1
-                and sum(map(bool, x)) >= sum(map(bool, sample[first])) - 1
-            ),
-        )
+        least = max(2, sum(map(bool, sample[first])) - 1)
+        full = (n for n, x in enumerate(sample) if x[best[0]] and sum(map(bool, x)) >= least)
+        first = min(first, next(full, first) + 1)
     found = _from_row(table, rows, first, best[:1])
     best = [k for k in best if found.headings[k]] or best
     best = [
@@ -197,8 +205,8 @@ def _path_column(table: Path, rows: list[Row], locator: Locator, options: Option
 def split_of(found: Columns, cell: str) -> str | None:
     """The split that a cell of the split column names. A heading like is_valid takes flags."""
     assert found.split is not None
-    if (flagged := split_within(found.headings[found.split])) and cell.lower() in FLAGS:
-        return flagged if FLAGS[cell.lower()] else "test" if flagged == "train" else "train"
+    if (flagged := split_within(found.headings[found.split])) and flag(cell) is not None:
+        return flagged if flag(cell) else "test" if flagged == "train" else "train"
     return split_within(cell)
 
 
@@ -229,8 +237,8 @@ def _split_column(found: Columns, options: Options) -> int | None:
     return columns[0] if columns else None
 
 
-def _are_flags(found: Columns, column: int) -> bool:
-    return all(cell.lower() in FLAGS for cell in found.values(column))
+def _are_flags(found: Columns, column: int, share: float = 1) -> bool:
+    return sum(flag(cell) is not None for cell in found.values(column)) >= share * len(found.body)
 
 
 def _label_columns(found: Columns) -> list[int]:
@@ -247,26 +255,16 @@ def _label_columns(found: Columns) -> list[int]:
         if all(len(set(found.values(k))) == len(together) for k in labels):  # Names and their ids.
             return [min(labels, key=lambda k: all(map(_is_number, found.values(k))))]
     else:
-        flags = [k for k in others if _are_flags(found, k)]
-        is_one_hot = all(sum(FLAGS[x[k].lower()] for k in flags) == 1 for _, x in found.body)
-        if len(others) == 1 or (all(headings[k] for k in flags) and flags == others):
+        flags = [k for k in others if headings[k] and _are_flags(found, k, _MOST)]
+        if len(others) == 1 or flags == others:
             return others
-        if (
-            len(flags) > 1
-            and is_one_hot
-            and all(headings[k] for k in flags)
-            and (
-                len(flags) > 2
-                or all(
-                    len(set(found.values(k))) == len(found.body) for k in others if k not in flags
-                )
-            )
-        ):
+        is_one_hot = all(sum(bool(flag(x[k])) for k in flags) == 1 for _, x in found.body)
+        # Two such columns may be a sex, unless the rest are only ids.
+        are_ids = (len(set(found.values(k))) == len(found.body) for k in others if k not in flags)
+        if is_one_hot and (len(flags) > 2 or (len(flags) == 2 and all(are_ids))):
             return flags
-        if (
-            len(labels := [k for k in others if _LABEL_WORDS & set(words_of(found.headings[k]))])
-            == 1
-        ):
+        labels = [k for k in others if _LABEL_WORDS & set(words_of(found.headings[k]))]
+        if len(labels) == 1:
             return labels
     raise InputError(
         f"{found.table}: cannot tell which column holds the labels. Name it with --label-column: "

@@ -14,12 +14,12 @@ from capsjax._text import listed
 from capsjax.data._found import Examples, Found, Options
 from capsjax.data._images import ImageFiles, is_image_name, normal_text
 from capsjax.data._labels import Label
-from capsjax.data._sources._columns import FLAGS, Columns, read_columns, split_of
+from capsjax.data._sources._columns import Columns, flag, read_columns, split_of
 from capsjax.data._sources._rows import Locator, read_rows
 
 _WHOLE = re.compile(r"([+-]?\d+)\.0+")
 _WHOLE_WITH_COMMA = re.compile(r"([+-]?\d+),0+")
-_SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])|NaN|nan|N/A|NULL")
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])|NaN|nan|N/A|n/a|NULL")
 _LIST = re.compile(r"""[\[({]\s*((['"].*['"]|[\d\s,.]*)\s*,?)\s*[\])}]""")
 _ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([\d.]+)""")
 # What other scripts turn into when they are read as Western European text.
@@ -119,7 +119,7 @@ def _entries(columns: Columns, is_western: bool) -> Iterator[_Entry]:
     for line, cells in columns.body:
         where, own = f"{columns.table}, line {line}", [cells[k] for k in columns.labels]
         if columns.are_flags:
-            names = [_tidy(columns.name(k)) for k in columns.labels if FLAGS[cells[k].lower()]]
+            names = [_tidy(columns.name(k)) for k in columns.labels if flag(cells[k])]
         elif not any(own):
             raise InputError(f"{where} has no label.")
         else:
