@@ -121,7 +121,9 @@ def test_a_moved_run_gives_identical_outputs_in_a_new_process(tmp_path):
     np.testing.assert_array_equal(np.load(tmp_path / "x.npy"), expected)
 
 
-@pytest.mark.parametrize("name", ["run-format-1", "run-format-1-undamped", "run-format-2"])
+@pytest.mark.parametrize(
+    "name", ["run-format-1", "run-format-1-undamped", "run-format-2", "run-format-3"]
+)
 def test_every_format_opens_and_resumes(name, tmp_path):
     """Each fixture was stopped at step 4 of 6. It stands for users' runs: never regenerate it."""
     shutil.copytree(FIXTURES / name, tmp_path / "run")

@@ -126,9 +126,9 @@ def plot_confusion(confusion: np.ndarray, names: Sequence[str], path: Path) -> P
     )
     axes.set(xlabel="predicted class", ylabel="true class")
     if len(names) <= _MAX_ROWS:
-        short, style = shortened(names, 24), dict(text_style(names), fontsize=8)
-        axes.set_xticks(range(len(names)), short, rotation=45, ha="right", **style)
-        axes.set_yticks(range(len(names)), short, **style)
+        short, style = shortened(names, 24), text_style(names)
+        axes.set_xticks(range(len(names)), short, rotation=45, ha="right", fontsize=8, **style)
+        axes.set_yticks(range(len(names)), short, fontsize=8, **style)
         for (row, column), count in np.ndenumerate(confusion):
             colour = "white" if shares[row, column] > 0.5 else "black"
             axes.text(column, row, str(count), ha="center", va="center", color=colour, fontsize=8)

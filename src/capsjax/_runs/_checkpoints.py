@@ -104,7 +104,9 @@ class Checkpoints:
     def restore(self, step: int, like: State) -> State:
         """Load a step into NumPy arrays; `like` gives their names and shapes."""
         saved = self.read(step, wanted := named_arrays(like))
-        return jax.tree.structure(like).unflatten(self._fitted(step, saved, wanted).values())
+        return jax.tree.unflatten(
+            jax.tree.structure(like), self._fitted(step, saved, wanted).values()
+        )
 
     def restore_model(self, step: int, like: Arrays) -> Arrays:
         """Load a step's model alone, whatever its optimiser was."""

@@ -111,7 +111,7 @@ def _orientation(image: Image.Image) -> int:
     if image.format == "TIFF":
         return 1  # Pillow turns these itself.
     # The base class's method, because a PNG's own would decode the whole image.
-    value = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+    value = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
     return int(value) if value in range(1, 9) else 1
 
 

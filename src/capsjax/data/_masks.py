@@ -29,7 +29,8 @@ def read_masks(
     palette, is_lossy = _formats(files)
     if known is not None and known["palette"] is None:
         palette = None
-    small, counts = {}, collections.Counter[int]()
+    small: dict[str, list[np.ndarray]] = {}
+    counts = collections.Counter[int]()
     for name, x in found.splits.items():
 
         def read(k: int, x: Examples = x) -> tuple[np.ndarray, dict[int, int]]:
@@ -87,11 +88,13 @@ def _formats(files: Sequence[Any]) -> tuple[list[int] | None, bool]:
 
 
 def _values(examples: Examples, index: int, is_indexed: bool) -> np.ndarray:
+    name: Any
     if isinstance(examples.masks, ImageFiles):
         name, image_name = examples.masks.paths[index], examples.images.paths[index]
         with opened(read_bytes(name), name) as image:
             is_plain = is_indexed or image.mode in ("L", "F") or image.mode.startswith("I")
-            mask = upright(image, np.atleast_3d(image if is_plain else image.convert("RGBA")))
+            mask = np.asarray(image if is_plain else image.convert("RGBA"))
+            mask = upright(image, np.atleast_3d(mask))
         if mask.shape[-1] == 4:  # What is transparent is background.
             is_cut_out = np.ptp(mask[..., 3]) > 0 and not mask[..., :3].any()
             mask = mask[..., 3:] if is_cut_out else mask[..., :3] * (mask[..., 3:] > 127)

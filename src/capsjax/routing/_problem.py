@@ -133,6 +133,7 @@ def route_cast(
     settings, size = Chunking.current(), math.prod(votes.shape[1:]) * votes.dtype.itemsize
     kernels.decline("it does not sum windows before routing")
     if isinstance(rule, Fusable) and not rule.options.is_em and not kernels.is_declined():
+        assert children.mask is not None
         bias = rule.pack(params, *votes.shape[2:])
         found = kernels.route_across(rule.options, bias, votes, children.mask, settings)
     else:

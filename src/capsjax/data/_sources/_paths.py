@@ -10,7 +10,7 @@ from pathlib import Path
 
 from capsjax._checks import InputError
 from capsjax._text import listed
-from capsjax.data._found import ColumnError, Found, Options, split_within, words_of
+from capsjax.data._found import ColumnError, Examples, Found, Options, split_within, words_of
 from capsjax.data._images import visible_entries
 from capsjax.data._sources._arrays import read_npz
 from capsjax.data._sources._builtin import cache_folder
@@ -106,7 +106,8 @@ def _read_tables(root: Path, tables: list[Path], options: Options) -> Found:
             f"{root} holds the tables {listed([x.name for x in tables])}. Give the one with the "
             "labels as the data."
         )
-    splits, notes = {}, [f"Left out the table {x.name}." for x in tables if x not in named]
+    splits: dict[str, Examples] = {}
+    notes = [f"Left out the table {x.name}." for x in tables if x not in named]
     for table, name in named.items():
         try:
             found = read_table(

@@ -168,7 +168,7 @@ def _names(cell: str, has_decimal_commas: bool, where: str) -> list[str]:
 
 
 def _pixels(columns: Columns) -> np.ndarray:
-    images = []
+    images: list[np.ndarray] = []
     for line, cells in columns.body:
         texts = " ".join(cells[k] for k in columns.images).split()
         where, side = f"{columns.table}, line {line}", math.isqrt(len(texts))
