@@ -1,4 +1,6 @@
-"""The presets from scratch and with no flags, on brain MRI and on a part of CIFAR-10."""
+"""The presets from scratch, on brain MRI and on a part of CIFAR-10."""
+
+import functools
 
 import numpy as np
 
@@ -9,18 +11,22 @@ from experiments.studies._recipes import QUICK, QUICK_MATRIX
 from experiments.studies._tables import Results, percent
 
 _CIFAR_IMAGES = 2000
+_AS_ON_DIGITS = {"steps": 300, "learning_rate": 0.01, "weight_decay": 0, "standardize": False}
 _RUNS = {
-    f"{name}-{preset}": (name, preset)
-    for name, presets in (
-        ("brain", ("matrix-small", "cnn")),
-        ("cifar", ("matrix-small", "cnn", "residual")),
-    )
-    for preset in presets
+    "brain-matrix-small": ("brain", "matrix-small", {}),
+    "brain-cnn": ("brain", "cnn", {}),
+    "cifar-digits-recipe": ("cifar", "matrix-small", _AS_ON_DIGITS),
+    "cifar-matrix-small": ("cifar", "matrix-small", {}),
+    "cifar-cnn": ("cifar", "cnn", {}),
+    "cifar-residual": ("cifar", "residual", {}),
+    "cifar-pooling": ("cifar", "residual", {"head": "average_pool"}),
 }
+_REMARKS = {"cifar-digits-recipe": ", as on digits", "cifar-pooling": ", with pooling"}
 
 
+@functools.cache
 def _load(lab: Lab, name: str) -> data.Dataset:
-    """CIFAR-10 is cut to the size of a user's own set, and to a fifth of its other splits."""
+    """CIFAR-10 is cut to the size of a user's own set."""
     whole = lab.load_folder(name)
     if name != "cifar":
         return whole
@@ -34,9 +40,9 @@ def _load(lab: Lab, name: str) -> data.Dataset:
 def main(lab: Lab) -> None:
     """Train each preset on each set."""
     for name in lab.chosen(_RUNS):
-        source, preset = _RUNS[name]
-        changes = QUICK_MATRIX if preset == "matrix-small" else QUICK
-        recipe = {"preset": preset} | (changes if lab.budget == "quick" else {})
+        source, preset, changes = _RUNS[name]
+        quick = QUICK_MATRIX if preset == "matrix-small" else QUICK
+        recipe = {"preset": preset} | changes | (quick if lab.budget == "quick" else {})
         lab.save("scratch", name, lab.train(source, _load(lab, source), **recipe)[1])
 
 
@@ -45,12 +51,12 @@ def render(results: Results) -> str:
     rows = (
         [
             "Brain MRI" if source == "brain" else f"CIFAR-10, {_CIFAR_IMAGES:,} images",
-            f"`{preset}`",
+            f"`{preset}`{_REMARKS.get(name, '')}",
             f"{x['steps']:,} x {x['settings']['batch_size']}",
             *(percent(x[f"{split}_accuracy"]) for split in ("validation", "test")),
             f"{x['cpu_seconds'] / 60:.0f}",
         ]
-        for name, (source, preset) in _RUNS.items()
+        for name, (source, preset, _) in _RUNS.items()
         if (x := results.get(name))
     )
     header = ["Data", "Preset", "Steps x batch", "Validation, %", "Test, %", "Core minutes"]

@@ -15,6 +15,7 @@ from capsjax._tasks import Batch, Classification, Objective
 from capsjax.training._verdict import still_improving
 from tests.helpers import assert_close, stripes
 from tests.training import own
+from tests.training.steps import configure
 
 LINEAR = {"model": own.Linear, "progress": False, "batch_size": 16, "shift": 0}
 LINEAR |= {"learning_rate": 0.05, "steps": 60, "checkpoint_every": 10}
@@ -78,6 +79,20 @@ def test_a_run_that_is_still_improving_says_what_to_do():
 
     assert "from 60.0% to 70.0% in the last third. Train for more" in verdict(0.4, 0.6, 0.7)[0]
     assert verdict(0.4, 0.69, 0.7) == []
+
+
+def test_other_data_than_digits_gets_a_longer_and_standardised_run():
+    digits = configure(preset="matrix-small")[2].settings
+    assert (digits.steps, digits.standardize, digits.learning_rate) == (1126, False, 0.01)
+    dataset, network, learner = configure(
+        data.load(stripes(600)), preset="matrix-small", weight_decay=0
+    )
+    settings = learner.settings
+    assert (settings.steps, settings.learning_rate, settings.weight_decay) == (750, 0.02, 0)
+    images = dataset.train.images(range(480))
+    assert_close(
+        np.ravel(network.template._standardize), np.array([images.mean(), images.std()]), 1e-3
+    )
 
 
 def test_folds_test_each_example_once_and_resume(tmp_path):

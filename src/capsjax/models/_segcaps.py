@@ -16,6 +16,8 @@ from capsjax.models._classifier import Network
 from capsjax.routing import capsule_length, squash
 
 _DYNAMIC = nn.DynamicRouting()
+# A layer's own first values suit a few layers. Thirteen saturate the squash and learn slowly.
+_KERNEL_SCALE, _BIAS_SCALE = 0.6, 0.1
 # Layers 2 to 12: the window, the stride, the types and the pose's length. A layer with a fifth
 # entry is transposed, and the capsules of the layer with that number are appended to its own.
 _LAYERS: tuple[tuple[int, ...], ...] = (
@@ -41,7 +43,7 @@ class SegCaps(Network):
     its pose is zero, and its activation is 1 less the highest of the others.
 
     Departures: the first layer's features are squashed before they vote, the initialisers are the
-    rule's own, and there is no reconstruction network.
+    rule's own, scaled down, and there is no reconstruction network.
 
     Args:
         input_shape: `(height, width, channels)`, or `(depth, height, width, channels)` for volumes.
@@ -84,11 +86,15 @@ class SegCaps(Network):
             rule: Any = routing
             if below == 1 and hasattr(rule, "iterations"):
                 rule = dataclasses.replace(rule, iterations=1)
-            return kind(
+            made = kind(
                 sizes[below][0], parents[0], (side,) * rank, stride,
                 padding="SAME", sum_window=True, pose_shape=(1, sizes[below][1]),
                 out_columns=parents[1], routing=rule, dtype=dtype, rngs=rngs,
             )  # fmt: skip
+            made.kernel[...] *= _KERNEL_SCALE
+            if "bias" in made.routing_params:
+                made.routing_params["bias"][...] *= _BIAS_SCALE
+            return made
 
         layers = []
         for below, (side, stride, types, length, *skip) in enumerate(_LAYERS, 1):

@@ -24,7 +24,8 @@ class Preset:
     settings: dict[str, Any]
     least_side: int = 1
     segments: bool = False
-    suits_digits: bool = False  # Whether its length was chosen on MNIST.
+    # For a recipe that was chosen on MNIST: what changes on other data, besides the length.
+    off_digits: dict[str, Any] | None = None
 
 
 _COMMON: dict[str, Any] = {
@@ -53,21 +54,16 @@ _VECTOR: dict[str, Any] = {
     "reconstruction_weight": 0.0005,
     "capsule_rate_factor": 1.0,
 }
-_MASKS: dict[str, Any] = {
-    "loss": "dice",
-    "batch_size": 4,
-    "learning_rate": 3e-3,
-    "steps": 1500,
-    "shift": 4,
-}
+_MASKS: dict[str, Any] = {"loss": "dice", "batch_size": 4, "learning_rate": 1e-2, "steps": 2400}
+_BOLDER = {"learning_rate": 2e-2, "weight_decay": 0.05}
 
 PRESETS = {
     "demo": Preset("MatrixCapsNet", _SMALL | {"epochs": None, "steps": 1500, "shift": 1}, 17),
     "matrix-small": Preset(
-        "MatrixCapsNet", _SMALL | {"loss": "cross-entropy", "epochs": 4}, 17, suits_digits=True
+        "MatrixCapsNet", _SMALL | {"loss": "cross-entropy", "epochs": 4}, 17, off_digits=_BOLDER
     ),
     "matrix": Preset(
-        "MatrixCapsNet", _MATRIX | {"channels": 32, "types": (32, 32, 32)}, 17, suits_digits=True
+        "MatrixCapsNet", _MATRIX | {"channels": 32, "types": (32, 32, 32)}, 17, off_digits={}
     ),
     "capsnet": Preset(
         "CapsNet",
@@ -75,7 +71,7 @@ PRESETS = {
         | {"routing": "dynamic", "channels": 256, "types": (32,), "batch_size": 128, "epochs": 8}
         | {"learning_rate": 1e-3, "capsule_rate_factor": 10.0, "weight_decay": 0.05},
         17,
-        suits_digits=True,
+        off_digits={},
     ),
     "efficient": Preset(
         "EfficientCapsNet",
@@ -83,13 +79,13 @@ PRESETS = {
         | {"routing": "self-attention", "batch_size": 64, "learning_rate": 4e-3}
         | {"weight_decay": 0.02, "epochs": 16, "rotate": 10.0, "zoom": 0.1},
         11,
-        suits_digits=True,
+        off_digits={},
     ),
     "cnn": Preset(
         "CNN",
         {"loss": "cross-entropy", "batch_size": 64, "learning_rate": 2e-3, "epochs": 10},
         16,
-        suits_digits=True,
+        off_digits={},
     ),
     "residual": Preset(
         "ResidualCapsNet",
@@ -121,7 +117,7 @@ PRESETS = {
         _MASKS | {"routing": "dynamic", "width": 0.5, "capsule_rate_factor": 1.0},
         segments=True,
     ),
-    "unet": Preset("UNet", _MASKS | {"channels": 16}, segments=True),
+    "unet": Preset("UNet", _MASKS | {"channels": 8}, segments=True),
 }
 _OWN_MODEL = Preset(
     None,
@@ -174,7 +170,7 @@ def describe_default(name: str) -> str:
     if [*by_value.values()] == [[*PRESETS]]:
         return next(iter(by_value))
     text = "; ".join(f"{value} for {', '.join(presets)}" for value, presets in by_value.items())
-    return text + "; more on a small set of your own" * (name == "epochs")
+    return text + "; may be more on data of your own" * (name in ("epochs", *_BOLDER))
 
 
 def preset_of(settings: Settings) -> Preset:
@@ -262,13 +258,16 @@ def resolve(requested: Settings, code: Code, dataset: Dataset) -> Settings:
         "loss": None if code.loss else "dice" if has_masks else "cross-entropy",
     }
     settings |= {key: x for key, x in defaults.items() if settings[key] is None}
+    if is_own and not code.optimizer:
+        changes = (preset.off_digits or {}).items()
+        settings |= {key: x for key, x in changes if getattr(requested, key) is None}
     if dataset.preprocessing.crop is not None and requested.shift is None:
         settings["shift"] = 0  # The random crop shifts already.
     if name.startswith("tfds:smallnorb") and requested.jitter is None:
         settings["jitter"] = 0.4
     if settings["steps"] is None:
         images = settings["epochs"] * len(dataset.train)
-        if is_own and preset.suits_digits and requested.epochs is None:
+        if is_own and preset.off_digits is not None and requested.epochs is None:
             images = max(images, min(_OWN_EPOCHS * len(dataset.train), _OWN_IMAGES))
         steps = math.ceil(images / settings["batch_size"])
         settings["steps"] = max(steps, _MIN_STEPS) if requested.epochs is None else steps
