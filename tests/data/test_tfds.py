@@ -37,12 +37,15 @@ def assert_holds(split, images, labels):
 def test_mnist_digits_and_no_tensorflow_once_prepared(tmp_path, monkeypatch):
     digits = read_sample().splits["test"]
     images, labels = digits.images[:100, ..., 0], np.array(digits.labels[:100], int)[:, 0]
+    labels = np.maximum(labels, 1)  # As in emnist/letters, the class 0 is declared and not used.
     write_idx(tmp_path, {"train": (images, labels), "t10k": (images[:20], labels[:20])})
     accept_files("mnist", tmp_path, monkeypatch)
     module = importlib.import_module(tfds.builder_cls("mnist").__module__)
     monkeypatch.setattr(module, "_TRAIN_EXAMPLES", 100)
     monkeypatch.setattr(module, "_TEST_EXAMPLES", 20)
-    assert_holds(data.load("tfds:mnist", data_dir=tmp_path).test, images[:20], labels[:20])
+    loaded = data.load("tfds:mnist", data_dir=tmp_path)
+    assert_holds(loaded.test, images[:20], labels[:20] - 1)
+    assert loaded.class_names == tuple("123456789") and "no example has: 0" in loaded.describe()
     monkeypatch.setattr("capsjax.data._sources._tfds._prepare", None)
     assert len(data.load("tfds:mnist", data_dir=tmp_path).test) == 20
 
@@ -115,6 +118,17 @@ def test_svhn(tmp_path, monkeypatch):
         scipy.io.savemat(tmp_path / info.filename, arrays)
     accept_files("svhn_cropped", tmp_path, monkeypatch)
     assert_holds(data.load("tfds:svhn_cropped", data_dir=tmp_path).test, images, labels)
+
+
+def test_a_set_is_prepared_in_capsjaxs_own_cache(tmp_path, monkeypatch):
+    def prepare(_, builder, folder):
+        raise OSError(builder.data_dir)
+
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+    monkeypatch.setattr("capsjax.data._sources._tfds._prepare", prepare)
+    with pytest.raises(OSError, match=f"^{os.environ['CAPSJAX_CACHE']}/tfds/cifar10"):
+        data.load("tfds:cifar10")
+    assert not list(tmp_path.iterdir())
 
 
 def test_missing_tensorflow_names_the_remedy(tmp_path, monkeypatch):

@@ -89,6 +89,11 @@ def test_a_frozen_backbone_runs_once_and_stays_in_the_run(weights, tmp_path, cap
     assert training.evaluate(run, stripes()).accuracy == once.result["test_accuracy"]
 
 
+def test_the_backbones_pooling_is_flaxs():
+    x = np.random.default_rng(0).random((2, 7, 6, 3))
+    assert_close(_backbone._max_pool(x), nnx.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1))))
+
+
 def test_an_unfrozen_backbone_learns_at_a_tenth_of_the_rate(weights):
     _, network, learner = configure(backbone=weights[0], steps=10)
     params = {x: np.ones(1, np.float32) for x in ("backbone", "primary")}

@@ -1,11 +1,13 @@
 """Capsules on an ImageNet ResNet (He, Zhang, Ren and Sun 2016)."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
@@ -17,6 +19,17 @@ from capsjax.models._classifier import Classifier
 _BLOCKS = {18: (2, 2, 2, 2), 50: (3, 4, 6, 3)}
 # Of ImageNet's red, green and blue, as the weights expect.
 _MEANS, _DEVIATIONS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def _max_pool(x: Array) -> Array:
+    """3x3 with stride 2, of values from 0 up. XLA's own has a scatter in its gradient."""
+    for axis in (-3, -2):
+        side = x.shape[axis]
+        x = jnp.pad(x, [(int(k == axis),) * 2 for k in range(-x.ndim, 0)])
+        x = functools.reduce(
+            jnp.maximum, (lax.slice_in_dim(x, k, k + side, 2, axis) for k in range(3))
+        )
+    return x
 
 
 class ResNet(nnx.Module):
@@ -41,7 +54,7 @@ class ResNet(nnx.Module):
         shape = (*images.shape[:-1], 3)
         means, deviations = (jnp.broadcast_to(jnp.array(x), shape) for x in (_MEANS, _DEVIATIONS))
         x = jax.nn.relu(self.bn1(self.conv1((images - means) / deviations)))
-        x = nnx.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+        x = _max_pool(x)
         for stage in range(1, 5):
             for block in getattr(self, f"layer{stage}"):
                 x = block(x)
