@@ -13,7 +13,7 @@ from capsjax import nn, training
 
 class Net(nnx.Module):
     def __init__(self, input_shape, num_classes, *, rngs, rate=0.2):
-        self.conv = nnx.Conv(input_shape[-1], 4, (5, 5), 4, padding="VALID", rngs=rngs)
+        self.conv = nnx.Conv(input_shape[-1], 4, (5, 5), 3, padding="VALID", rngs=rngs)
         self.norm = nnx.BatchNorm(4, momentum=0.5, rngs=rngs)
         self.dropout = nnx.Dropout(rate, rngs=rngs)
         routing = nn.EMRouting(iterations=1)

@@ -92,7 +92,11 @@ def test_two_hosts_stop_together_and_resume_to_the_one_device_losses(
     assert "keeps the run" in outputs[0]
     assert ["Test accuracy" in output for output in outputs] == [True, False]
     assert_close(losses(tmp_path / "host0"), losses(one_device.path))
-    assert RunFolder(tmp_path / "host0").read_result() == pytest.approx(one_device.result, 1e-5)
+    result = RunFolder(tmp_path / "host0").read_result()
+    assert result == {
+        key: pytest.approx(x, 1e-5) if isinstance(x, float) else x
+        for key, x in one_device.result.items()
+    }
     assert not (tmp_path / "host1").exists()
 
 
