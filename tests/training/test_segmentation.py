@@ -80,6 +80,16 @@ def test_capsules_learn_masks_from_arrays_resume_and_export(tmp_path):
     assert_close(exported.call(images)["activations"], run.model(images).activations)
 
 
+def test_the_segcaps_recipe_steps_alike_in_every_direction_of_a_kernel(tmp_path):
+    settings = {"model": Shallow, "preset": "segcaps", "masks": MASKS, "steps": 1}
+    training.train(IMAGES, tmp_path, progress=False, **settings)
+    before = Shallow((15, 18, 1), 3, rngs=nnx.Rngs(0)).classes.kernel[...]
+    moved = training.load_run(tmp_path, model=Shallow).model.classes.kernel[...] - before
+    sizes = np.linalg.svd(moved[0, 0, 0].swapaxes(0, 1).reshape(4, 12), compute_uv=False)
+    # The rate is 5 x 0.01, and Muon scales it by the root of outputs over inputs.
+    np.testing.assert_allclose(sizes, 0.05 * np.sqrt(12 / 4), rtol=0.35)
+
+
 def test_masks_move_with_their_images_and_are_never_blended():
     how = data._Augmentation(shift=3, rotate=30, zoom=0.2, flip=True)
     keys, shape = (

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from capsjax._checks import InputError
-from capsjax._runs import Code, Settings
+from capsjax._runs import Code, Resolved, Settings
 from capsjax.data import Dataset
 
 # However small the data set, a preset's epochs come to at least this many steps.
@@ -24,6 +24,8 @@ class Preset:
     settings: dict[str, Any]
     least_side: int = 1
     segments: bool = False
+    # Muon moves the routed layers' kernels. Under Adam, SegCaps learns little beyond colours.
+    muon: bool = False
     # For a recipe that was chosen on MNIST: what changes on other data, besides the length.
     off_digits: dict[str, Any] | None = None
 
@@ -114,8 +116,9 @@ PRESETS = {
     ),
     "segcaps": Preset(
         "SegCaps",
-        _MASKS | {"routing": "dynamic", "width": 0.5, "capsule_rate_factor": 1.0},
+        _MASKS | {"routing": "dynamic", "width": 0.5, "capsule_rate_factor": 5.0},
         segments=True,
+        muon=True,
     ),
     "unet": Preset("UNet", _MASKS | {"channels": 8}, segments=True),
 }
@@ -173,7 +176,7 @@ def describe_default(name: str) -> str:
     return text + "; may be more on data of your own" * (name in ("epochs", *_BOLDER))
 
 
-def preset_of(settings: Settings) -> Preset:
+def preset_of(settings: Settings | Resolved) -> Preset:
     """The record behind settings that `with_preset` has filled in."""
     return PRESETS[settings.preset] if settings.preset else _OWN_MODEL
 

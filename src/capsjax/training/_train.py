@@ -70,7 +70,7 @@ def train(
         model: In place of a preset's network: a function `(input_shape, num_classes, *, rngs)`
             that makes an `nnx.Module`, or a module to copy. Called on a batch of images, the
             module returns `nn.Capsules` or logits.
-        optimizer: In place of the preset's AdamW. It sees the parameters as nested dictionaries.
+        optimizer: In place of the preset's own. It sees the parameters as nested dictionaries.
         callbacks: Functions that get each row of metrics as a dictionary, on the first host.
         masks: For segmentation, as in `capsjax.data.load`.
         data_dir: A folder with a named set's files, in place of downloading them.
