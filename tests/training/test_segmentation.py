@@ -86,8 +86,8 @@ def test_the_segcaps_recipe_steps_alike_in_every_direction_of_a_kernel(tmp_path)
     before = Shallow((15, 18, 1), 3, rngs=nnx.Rngs(0)).classes.kernel[...]
     moved = training.load_run(tmp_path, model=Shallow).model.classes.kernel[...] - before
     sizes = np.linalg.svd(moved[0, 0, 0].swapaxes(0, 1).reshape(4, 12), compute_uv=False)
-    # The rate is 5 x 0.01, and Muon scales it by the root of outputs over inputs.
-    np.testing.assert_allclose(sizes, 0.05 * np.sqrt(12 / 4), rtol=0.35)
+    # Grey levels span two directions. Muon scales the rate by the root of outputs over inputs.
+    np.testing.assert_allclose(sizes[:2], 0.05 * np.sqrt(12 / 4), rtol=0.35)
 
 
 def test_masks_move_with_their_images_and_are_never_blended():
