@@ -10,7 +10,7 @@ from experiments.studies._tables import Results, by_model, spread
 
 _FEW = 25
 # Each head's rate is the best of those tried on the validation split.
-_HEADS = {"capsules": {}, "pooling": {"head": "average_pool", "learning_rate": 0.02}}
+_HEADS = {"capsules": {}, "pooling": {"head": "average_pool", "learning_rate": 0.1}}
 _MODELS = [f"{size}-{head}" for size in ("all", "few") for head in _HEADS]
 
 
@@ -30,7 +30,7 @@ def few(dataset: data.Dataset, seed: int) -> data.Dataset:
 
 def main(lab: Lab) -> None:
     """Train each head on all of the images and on a few. The seed also picks the few."""
-    whole = lab.load_folder("brain", image_size=32 if lab.budget == "quick" else 128)
+    whole = lab.load_folder("brain", image_size=32 if lab.budget == "quick" else 192)
     for name, model, seed in lab.with_seeds(_MODELS):
         size, head = model.split("-")
         recipe = {"preset": "backbone", "freeze": True, "seed": seed} | _HEADS[head]

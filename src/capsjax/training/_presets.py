@@ -105,7 +105,7 @@ PRESETS = {
     "backbone": Preset(
         "BackboneCapsNet",
         _ROUTED
-        | {"backbone": "resnet18", "types": (16,), "image_size": (128, 128), "standardize": False}
+        | {"backbone": "resnet18", "types": (32,), "image_size": (192, 192), "standardize": False}
         | {
             "loss": "cross-entropy",
             "batch_size": 32,
@@ -150,7 +150,7 @@ _FROM_DATA = {
     "iterations": "the rule's own: 3, or 2 for inverted-attention",
     "standardize": "on, except for MNIST and its kin and with a backbone",
     "image_size": (
-        "the commonest size, scaled to 48 if above 64; with masks up to 256; 128 with a backbone"
+        "the commonest size, scaled to 48 if above 64; with masks up to 256; 192 with a backbone"
     ),
     "pixel_range": "from the training images",
     **dict.fromkeys(("path_column", "label_column", "split_column"), "found in the table"),
