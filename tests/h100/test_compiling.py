@@ -34,7 +34,8 @@ def compile_step(cards, **settings):
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_preset_compiles_to_few_kernels_and_no_scatter(preset, dtype):
     compiled, _ = compile_step(1, preset=preset, dtype=dtype)
-    assert 20 < h100.counts(compiled)["kernels"] < 600
+    # A loop over chunks would launch thousands. SegCaps has twelve routed layers, and Muon.
+    assert 20 < h100.counts(compiled)["kernels"] < (1200 if preset == "segcaps" else 600)
     assert " scatter(" not in compiled.as_text()
 
 
