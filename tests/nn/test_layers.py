@@ -207,3 +207,13 @@ def test_mistakes_are_named(action, message):
 def test_a_rule_must_be_an_instance():
     with pytest.raises(TypeError, match=r"such as nn.EMRouting\(\)"):
         conv(routing=nn.EMRouting)
+
+
+def test_a_large_batch_is_convolved_in_parts_to_the_same_values(monkeypatch):
+    monkeypatch.setattr("capsjax._kernels._convolution._MANY_PIXELS", 100)
+    x = jax.random.normal(jax.random.key(0), (11, 7, 7, 2))
+    ours, theirs = (
+        f(2, 3, (5, 5), dtype=None, rngs=nnx.Rngs(0)) for f in (nn._make_conv, nnx.Conv)
+    )
+    assert jax.jit(lambda x: ours(x)).lower(x).as_text().count("stablehlo.convolution") >= 8
+    assert_close(ours(x), theirs(x))

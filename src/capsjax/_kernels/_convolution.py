@@ -26,6 +26,8 @@ from capsjax._kernels._winograd import convolve_3x3
 _MAX_FOURIER_CELLS = 400
 # Winograd's transforms cost the same per channel, so they pay only when there are many.
 _MIN_WINOGRAD_CHANNELS = 32
+# XLA's own convolution allocates about 3 KB for each pixel of the batch, outside its memory plan.
+_MANY_PIXELS, _PARTS = 2**18, 8
 
 
 def convolve(
@@ -49,8 +51,9 @@ def convolve(
         return lax.conv_general_dilated(x, kernel, strides, padding, **options)
 
     def on_cpu(x: Array, kernel: Array) -> Array:
-        direct = convolve_in_loop if in_loop else lax.conv_general_dilated
-        return _on_cpu(x, kernel, tuple(strides), padding, functools.partial(direct, **options))
+        whole = convolve_in_loop if in_loop else lax.conv_general_dilated
+        direct = functools.partial(_in_parts, functools.partial(whole, **options))
+        return _on_cpu(x, kernel, tuple(strides), padding, direct)
 
     platform = Chunking.current().platform
     if not is_plain or platform not in (None, "cpu"):
@@ -58,6 +61,12 @@ def convolve(
     if platform == "cpu":
         return on_cpu(x, kernel)
     return lax.platform_dependent(x, kernel, cpu=on_cpu, default=as_xla)
+
+
+def _in_parts(whole: Callable[..., Array], x: Array, *rest: Any) -> Array:
+    if not isinstance(pixels := math.prod(x.shape[:-1]), int) or pixels < _MANY_PIXELS:
+        return whole(x, *rest)
+    return jnp.concatenate([whole(part, *rest) for part in jnp.array_split(x, min(len(x), _PARTS))])
 
 
 def _on_cpu(
