@@ -54,7 +54,7 @@ COMPARED = {
     Work("capsnet", 128): (*OURS, *TORCH),
     Work("matrix-small", 32, "inference"): EVERYONE,
 }
-SEGMENTING = {Work("segcaps", 1, side=512): ("capsjax", *TORCH)}
+SEGMENTING = {Work("segcaps", 1, side=512): ("capsjax", "PyTorch eager")}
 
 # SegCaps' capsule layers: the window, the stride, the parents' types and length, and the number of
 # the layer whose capsules a transposed one appends.

@@ -18,10 +18,7 @@ _RUNS = {
     "cifar-digits-recipe": ("cifar", "matrix-small", _AS_ON_DIGITS),
     "cifar-matrix-small": ("cifar", "matrix-small", {}),
     "cifar-cnn": ("cifar", "cnn", {}),
-    "cifar-residual": ("cifar", "residual", {}),
-    "cifar-pooling": ("cifar", "residual", {"head": "average_pool"}),
 }
-_REMARKS = {"cifar-digits-recipe": ", as on digits", "cifar-pooling": ", with pooling"}
 
 
 @functools.cache
@@ -51,12 +48,12 @@ def render(results: Results) -> str:
     rows = (
         [
             "Brain MRI" if source == "brain" else f"CIFAR-10, {_CIFAR_IMAGES:,} images",
-            f"`{preset}`{_REMARKS.get(name, '')}",
+            f"`{preset}`" + ", as on digits" * (changes == _AS_ON_DIGITS),
             f"{x['steps']:,} x {x['settings']['batch_size']}",
             *(percent(x[f"{split}_accuracy"]) for split in ("validation", "test")),
             f"{x['cpu_seconds'] / 60:.0f}",
         ]
-        for name, (source, preset, _) in _RUNS.items()
+        for name, (source, preset, changes) in _RUNS.items()
         if (x := results.get(name))
     )
     header = ["Data", "Preset", "Steps x batch", "Validation, %", "Test, %", "Core minutes"]
