@@ -25,7 +25,7 @@ def _save(figure: Figure, path: Path) -> Path:
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
-        figure.savefig(buffer, format="png", dpi=110)
+        figure.savefig(buffer, format="png", dpi=110, bbox_inches="tight")
     write_atomically(path, buffer.getvalue())
     return path
 

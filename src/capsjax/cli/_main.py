@@ -50,6 +50,7 @@ def _dispatch(args: Sequence[str]) -> None:
     from capsjax.cli._flags import with_switches
 
     warnings.filterwarnings("ignore", module="PIL")  # An unusable image gets an error of its own.
+    logging.basicConfig(format="%(message)s")
     logging.getLogger("absl").setLevel(logging.ERROR)
     start_caching()
     tyro.extras.subcommand_cli_from_dict(
