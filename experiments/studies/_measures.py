@@ -1,4 +1,4 @@
-"""Measurements of a trained network that several studies make."""
+"""The measurements that several studies make, and the examples that they make them on."""
 
 import math
 from collections.abc import Callable
@@ -22,6 +22,20 @@ def first_examples(lab: Lab, split: data.Split) -> tuple[np.ndarray, np.ndarray]
     """The images and labels of as much of a split as the budget affords."""
     count = min(len(split), {"quick": _BATCH, "cpu": 2000, "paper": len(split)}[lab.budget])
     return split.images(np.arange(count)), split.labels[:count]
+
+
+def thinned(dataset: data.Dataset, count: int, seed: int) -> data.Dataset:
+    """The same validation and test splits, and `count` random training images of each class."""
+    labels, random = dataset.train.labels, np.random.default_rng(seed)
+    rows = [random.permutation(np.flatnonzero(labels == k))[:count] for k in np.unique(labels)]
+    chosen = {"train": np.concatenate(rows)}
+    splits = {}
+    for name in ("train", "validation", "test"):
+        split = getattr(dataset, name)
+        indices = chosen.get(name, np.arange(len(split)))
+        splits[name] = split.images(indices), split.labels[indices]
+    size = dataset.preprocessing.size
+    return data.load(splits, class_names=dataset.class_names, image_size=size)
 
 
 def in_batches(function: Callable[..., Any], model: Any, *arrays: np.ndarray) -> Any:

@@ -1,10 +1,8 @@
 """A capsule head beside average pooling, on a frozen ResNet-18 and the brain MRI set."""
 
-import numpy as np
-
-from capsjax import data
 from experiments.bench.tables import table
 from experiments.studies._lab import Lab, command
+from experiments.studies._measures import thinned
 from experiments.studies._recipes import QUICK
 from experiments.studies._tables import Results, by_model, spread
 
@@ -14,20 +12,6 @@ _HEADS = {"capsules": {}, "pooling": {"head": "average_pool", "learning_rate": 0
 _MODELS = [f"{size}-{head}" for size in ("all", "few") for head in _HEADS]
 
 
-def few(dataset: data.Dataset, seed: int) -> data.Dataset:
-    """The same validation and test splits, and a random few training images of each class."""
-    labels, random = dataset.train.labels, np.random.default_rng(seed)
-    rows = [random.permutation(np.flatnonzero(labels == k))[:_FEW] for k in np.unique(labels)]
-    chosen = {"train": np.concatenate(rows)}
-    splits = {}
-    for name in ("train", "validation", "test"):
-        split = getattr(dataset, name)
-        indices = chosen.get(name, np.arange(len(split)))
-        splits[name] = split.images(indices), split.labels[indices]
-    size = dataset.preprocessing.size
-    return data.load(splits, class_names=dataset.class_names, image_size=size)
-
-
 def main(lab: Lab) -> None:
     """Train each head on all of the images and on a few. The seed also picks the few."""
     whole = lab.load_folder("brain", image_size=32 if lab.budget == "quick" else 192)
@@ -35,7 +19,7 @@ def main(lab: Lab) -> None:
         size, head = model.split("-")
         recipe = {"preset": "backbone", "freeze": True, "seed": seed} | _HEADS[head]
         recipe |= QUICK if lab.budget == "quick" else {}
-        dataset = whole if size == "all" else few(whole, seed)
+        dataset = whole if size == "all" else thinned(whole, _FEW, seed)
         lab.save("backbone", name, lab.train(f"brain-{size}", dataset, **recipe)[1])
 
 

@@ -13,9 +13,9 @@ from flax import nnx
 from capsjax import data, models
 from experiments.studies import (
     accuracy,
-    backbone,
     cells,
     digits,
+    few,
     fgsm,
     heads,
     iterations,
@@ -28,7 +28,7 @@ from experiments.studies import (
     viewpoint,
 )
 from experiments.studies._lab import RESULTS, Lab, command
-from experiments.studies._measures import matched_cnn
+from experiments.studies._measures import matched_cnn, thinned
 from experiments.studies._tables import read, spread
 from tests.data.tfds_files import needs_tensorflow, write_smallnorb
 from tests.helpers import read_back, stripes
@@ -128,15 +128,21 @@ def test_scratch(quick):
     assert len(rows) == 1
 
 
+def test_few(quick):
+    results, rows = quick(few, "--only", "10-cnn")
+    assert results["10-cnn-seed0"]["data"] == "mnist, 10 a class"
+    assert rows == [f"| 10 | 2 | - | {100 * results['10-cnn-seed0']['test_accuracy']:.2f} |"]
+
+
 def test_cells(quick):
     results, rows = quick(cells, "--only", "unet")
     assert len(results["unet"]["dice"]) == 3
     assert f"{results['unet']['test_dice']:.3f}" in rows[0]
 
 
-def test_the_few_images_of_the_backbone_study_leave_the_other_splits_alone():
+def test_thinning_the_training_images_leaves_the_other_splits_alone():
     whole = data.load(stripes(120))
-    first, second = (backbone.few(whole, seed) for seed in (0, 1))
+    first, second = (thinned(whole, 25, seed) for seed in (0, 1))
     assert np.bincount(first.train.labels).tolist() == [25] * 3
     assert read_back(first, "train") != read_back(second, "train")
     assert read_back(first, "validation", "test") == read_back(whole, "validation", "test")
