@@ -10,14 +10,18 @@ from jaxtyping import Array
 
 from capsjax import nn
 from capsjax._checks import at_least_float32
-from capsjax.models._blocks import Block, Norm, convolution
+from capsjax.models._blocks import Block, Norm
 from capsjax.models._classifier import Classifier
+
+_WIDENING = 3
 
 
 def _stem(inputs: int, channels: int, **options: Any) -> nnx.Sequential:
-    shapes = ((channels, channels, 1), (channels, 2 * channels, 2), (2 * channels, 4 * channels, 2))
+    # Halving the image at once spares the dearest layers, which leaves time for more epochs.
+    wide = _WIDENING * channels
+    shapes = ((channels, channels, 1), (channels, wide, 2), (wide, wide, 1))
     return nnx.Sequential(
-        convolution(inputs, channels, 3, **options),
+        nn._make_conv(inputs, channels, (4, 4), 2, padding="SAME", use_bias=False, **options),
         Norm(channels, fixed=False, **options),
         jax.nn.relu,
         *(Block(*shape, bottleneck=False, fixed=False, **options) for shape in shapes),
@@ -50,11 +54,11 @@ class ResidualCapsNet(Classifier):
         self.stem, self.head = _stem(input_shape[2], channels, **common), head
         self.classes: Any
         if head == "average_pool":
-            self.classes = nnx.Linear(4 * channels, num_classes, **common)
+            self.classes = nnx.Linear(_WIDENING * channels, num_classes, **common)
         else:
             b, c = types
             routed: dict[str, Any] = common | {"routing": routing}
-            self.primary = nn.PrimaryCapsules(4 * channels, b, (1, 1), **common)
+            self.primary = nn.PrimaryCapsules(_WIDENING * channels, b, (1, 1), **common)
             self.strided = nn.ConvCapsules(b, c, (3, 3), 2, padding="SAME", **routed)
             self.skipped = nnx.List(
                 nn.ConvCapsules(c, c, (3, 3), padding="SAME", **routed) for _ in range(depth)

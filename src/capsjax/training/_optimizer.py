@@ -12,6 +12,8 @@ from capsjax.training._presets import preset_of
 
 _MAX_GRADIENT_NORM = 1.0
 _BACKBONE_RATE_FACTOR = 0.1
+# The usual size of Adam's step, over its rate. With convolutions, Muon's is scaled to match.
+_ADAMS_STEP = 0.2
 
 
 def learning_rate(settings: Resolved) -> optax.Schedule:
@@ -21,29 +23,37 @@ def learning_rate(settings: Resolved) -> optax.Schedule:
     return optax.warmup_cosine_decay_schedule(peak / (warmup + 1), peak, warmup, settings.steps)
 
 
-def _as_matrix(rank: int) -> optax.contrib.MuonDimensionNumbers:
-    """A routed layer's kernel `[..., parents, in, out]` maps the other axes to parents and out."""
-    return optax.contrib.MuonDimensionNumbers((*range(rank - 3), rank - 2), (rank - 3, rank - 1))
+def _as_matrix(rank: int, makes_votes: bool) -> optax.contrib.MuonDimensionNumbers:
+    """A kernel maps its other axes to `out`; one of `[..., parents, in, out]` to `parents` too."""
+    outputs = (rank - 3, rank - 1) if makes_votes else (rank - 1,)
+    inputs = tuple(axis for axis in range(rank) if axis not in outputs)
+    return optax.contrib.MuonDimensionNumbers(inputs, outputs)
 
 
 def make_optimizer(settings: Resolved, model: nnx.Module) -> optax.GradientTransformation:
     """AdamW or Muon on clipped gradients. Checkpoints name its state by its place in the chain."""
-    layers = nnx.iter_modules(model)
-    routed = {tuple(map(str, path)) for path, layer in layers if isinstance(layer, nn._RoutedLayer)}
+    layers = {tuple(map(str, path)): layer for path, layer in nnx.iter_modules(model)}
 
     def where(applies: Any) -> Any:
         return lambda params: traverse_util.path_aware_map(lambda path, _: applies(path), params)
 
-    def makes_votes(path: tuple[Any, ...]) -> bool:
-        return path[:-1] in routed and path[-1] == "kernel"
+    def is_kernel_of(kinds: Any, path: tuple[Any, ...]) -> bool:
+        return isinstance(layers.get(path[:-1]), kinds) and path[-1] == "kernel"
 
+    makes_votes = functools.partial(is_kernel_of, nn._RoutedLayer)
     rate, decay = learning_rate(settings), settings.weight_decay or 0.0
-    if preset_of(settings).muon and routed:
-        matrices = functools.partial(
-            traverse_util.path_aware_map,
-            lambda path, x: _as_matrix(x.ndim) if makes_votes(path) else None,
+    muon = preset_of(settings).muon
+    if any(isinstance(layer, muon) for layer in layers.values()):
+
+        def matrix(path: tuple[Any, ...], x: Any) -> Any:
+            return _as_matrix(x.ndim, makes_votes(path)) if is_kernel_of(muon, path) else None
+
+        rule = optax.contrib.muon(
+            rate,
+            weight_decay=decay,
+            muon_weight_dimension_numbers=functools.partial(traverse_util.path_aware_map, matrix),
+            consistent_rms=_ADAMS_STEP if nnx.Conv in muon else None,
         )
-        rule = optax.contrib.muon(rate, weight_decay=decay, muon_weight_dimension_numbers=matrices)
     else:
         kernels = where(lambda path: path[-1].endswith("kernel"))
         rule = optax.adamw(rate, weight_decay=decay, mask=kernels)

@@ -5,6 +5,9 @@ import dataclasses
 import math
 from typing import Any
 
+from flax import nnx
+
+from capsjax import nn
 from capsjax._checks import InputError
 from capsjax._runs import Code, Resolved, Settings
 from capsjax.data import Dataset
@@ -24,8 +27,7 @@ class Preset:
     settings: dict[str, Any]
     least_side: int = 1
     segments: bool = False
-    # Muon moves the routed layers' kernels. Under Adam, SegCaps learns little beyond colours.
-    muon: bool = False
+    muon: tuple[type, ...] = ()  # The layers whose kernels Muon moves, in place of Adam.
     # For a recipe that was chosen on MNIST: what changes on other data, besides the length.
     off_digits: dict[str, Any] | None = None
 
@@ -93,14 +95,9 @@ PRESETS = {
         "ResidualCapsNet",
         _ROUTED
         | {"channels": 32, "types": (8, 8), "depth": 1, "loss": "cross-entropy", "batch_size": 64}
-        | {
-            "learning_rate": 5e-3,
-            "weight_decay": 0.05,
-            "epochs": 30,
-            "shift": 4,
-            "flip": True,
-            "jitter": 0.2,
-        },
+        | {"learning_rate": 1e-2, "weight_decay": 0.05, "epochs": 20, "shift": 3, "flip": True},
+        muon=(nn._RoutedLayer, nnx.Conv),
+        off_digits={},
     ),
     "backbone": Preset(
         "BackboneCapsNet",
@@ -118,7 +115,7 @@ PRESETS = {
         "SegCaps",
         _MASKS | {"routing": "dynamic", "width": 0.5, "capsule_rate_factor": 5.0},
         segments=True,
-        muon=True,
+        muon=(nn._RoutedLayer,),  # Under Adam, SegCaps learns little beyond colours.
     ),
     "unet": Preset("UNet", _MASKS | {"channels": 8}, segments=True),
 }
