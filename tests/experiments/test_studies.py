@@ -19,9 +19,11 @@ from experiments.studies import (
     fgsm,
     heads,
     iterations,
+    many,
     multimnist,
     parts,
     report,
+    residual,
     rules,
     scratch,
     smallnorb,
@@ -132,6 +134,31 @@ def test_few(quick):
     results, rows = quick(few, "--only", "10-cnn")
     assert results["10-cnn-seed0"]["data"] == "mnist, 10 a class"
     assert rows == [f"| 10 | 2 | - | {100 * results['10-cnn-seed0']['test_accuracy']:.2f} |"]
+
+
+def test_many(quick):
+    results, rows = quick(many, "--only", "dynamic", "cnn")
+    assert [x["preset"] for x in results.values()] == ["cnn", "capsnet"]
+    assert len(rows) == 2
+
+
+def test_a_pair_is_labelled_from_left_to_right_and_stays_in_its_split():
+    labels = np.arange(1000) % 10
+    splits = {
+        name: (np.broadcast_to(np.uint8(start + labels)[:, None, None], (1000, 28, 28)), labels)
+        for name, start in (("train", 0), ("validation", 100), ("test", 200))
+    }
+    pairs = many.pairs(data.load(splits))
+    for split, start in ((pairs.train, 0), (pairs.validation, 100), (pairs.test, 200)):
+        left, right = np.rint(255 * split.images(range(1000))[:, 0, [0, -1], 0]).T - start
+        assert np.array_equal(10 * left + right, split.labels)
+        assert len(set(split.labels)) == 100
+
+
+def test_residual(quick):
+    results, rows = quick(residual, "--only", "cifar-pooling")
+    assert results["cifar-pooling"]["settings"]["head"] == "average_pool"
+    assert rows[0].startswith("| CIFAR-10 | Pooling |")
 
 
 def test_cells(quick):
