@@ -58,7 +58,9 @@ def test_the_residual_recipe_moves_a_convolution_alike_in_every_direction():
         3, 3, 2, 4
     )
     optimizer = make_optimizer(settings, model)
-    moves, _ = optimizer.update({"conv": {"kernel": lopsided}}, optimizer.init(params), params)
+    moves, _ = optimizer.update(
+        {"conv": {"kernel": np.float32(lopsided)}}, optimizer.init(params), params
+    )
     sizes = np.linalg.svd(moves["conv"]["kernel"].reshape(18, 4), compute_uv=False)
     # Each entry moves by about a fifth of the rate, as under Adam.
     np.testing.assert_allclose(sizes, 0.2 * 0.01 * np.sqrt(18), rtol=0.35)
