@@ -33,9 +33,13 @@ def compile_step(cards, **settings):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_preset_compiles_to_few_kernels_and_no_scatter(preset, dtype):
-    compiled, _ = compile_step(1, preset=preset, dtype=dtype)
-    # A loop over chunks would launch thousands. SegCaps has twelve routed layers, and Muon.
-    assert 20 < h100.counts(compiled)["kernels"] < (1200 if preset == "segcaps" else 600)
+    compiled, state = compile_step(1, preset=preset, dtype=dtype)
+    # A loop over chunks would launch thousands. Muon's iteration launches about 43 for each matrix.
+    by_muon = sum(
+        "'muon'" in jax.tree_util.keystr(path) and x.ndim > 1
+        for path, x in jax.tree.leaves_with_path(state.optimizer)
+    )
+    assert 20 < h100.counts(compiled)["kernels"] < 600 + 45 * by_muon
     assert " scatter(" not in compiled.as_text()
 
 
