@@ -51,7 +51,7 @@ device-check:
 	@test -e $(KERNEL)/baseline.so || $(python) $(KERNEL)/../_build.py || echo "Going on without."
 	PYTHONPATH=src:$$PYTHONPATH $(python) -m experiments.device_check $(ARGS)
 
-lint: $(call installed,dev)
+lint: $(call installed,dev backbone)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
