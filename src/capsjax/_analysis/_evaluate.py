@@ -147,7 +147,7 @@ def _of_labels(run: Run, examples: Split, scores: np.ndarray, out: Path | None) 
     truth, predicted, answered = found.truth, found.predicted, found_classes(run, scores)
     confusion = np.diag((truth & predicted).sum(0))
     np.add.at(confusion, (np.nonzero(truth & ~predicted)[1], np.nonzero(predicted & ~truth)[1]), 1)
-    *rates, _ = precision_recall_fscore_support(truth, answered, zero_division=np.nan)
+    *rates, _ = precision_recall_fscore_support(truth, answered, average=None, zero_division=np.nan)
     figures = dict(zip(("precision", "recall", "f1", "auroc"), (*rates, found.aurocs), strict=True))
     # A class that is never predicted has no precision, but must not raise the mean by its absence.
     figures["precision"][truth.any(0) & ~answered.any(0)] = 0
