@@ -19,6 +19,7 @@ def migrate_config(config: dict[str, Any]) -> dict[str, Any]:
         config["settings"] |= {"select_by": "accuracy", "standardize": False, "freeze": None}
         config["data"] |= {"options": {}, "masks": None, "mask_values": None}
         config |= {"own": {}, "class_weights": None}
+    config["settings"].setdefault("muon", config["settings"]["preset"] in ("residual", "segcaps"))
     return config
 
 

@@ -81,7 +81,9 @@ class Settings:
     accumulate: int | None = None
     """Work through each batch in this many parts, to save memory."""
     learning_rate: float | None = None
-    """Adam's peak rate, reached after 5% of the steps and followed by a cosine to 0."""
+    """The peak rate, reached after 5% of the steps and followed by a cosine to 0."""
+    muon: bool | None = None
+    """Move the kernels of convolutions and routed layers with Muon, in place of AdamW."""
     capsule_rate_factor: float | None = None
     """How many times faster than the rest the matrices that make the votes learn."""
     weight_decay: float | None = None

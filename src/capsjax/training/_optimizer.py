@@ -42,7 +42,7 @@ def make_optimizer(settings: Resolved, model: nnx.Module) -> optax.GradientTrans
 
     makes_votes = functools.partial(is_kernel_of, nn._RoutedLayer)
     rate, decay = learning_rate(settings), settings.weight_decay or 0.0
-    muon = preset_of(settings).muon
+    muon = preset_of(settings).muon_layers if settings.muon else ()
     if any(isinstance(layer, muon) for layer in layers.values()):
 
         def matrix(path: tuple[Any, ...], x: Any) -> Any:

@@ -27,13 +27,14 @@ class Preset:
     settings: dict[str, Any]
     least_side: int = 1
     segments: bool = False
-    muon: tuple[type, ...] = ()  # The layers whose kernels Muon moves, in place of Adam.
+    muon_layers: tuple[type, ...] = (nn._RoutedLayer, nnx.Conv)  # Whose kernels `muon` moves.
     # For a recipe that was chosen on MNIST: what changes on other data, besides the length.
     off_digits: dict[str, Any] | None = None
 
 
 _COMMON: dict[str, Any] = {
     "accumulate": 1,
+    "muon": False,
     "weight_decay": 0.0,
     "reconstruction_weight": 0.0,
     "shift": 2,
@@ -95,8 +96,8 @@ PRESETS = {
         "ResidualCapsNet",
         _ROUTED
         | {"channels": 32, "types": (8, 8), "depth": 1, "loss": "cross-entropy", "batch_size": 64}
-        | {"learning_rate": 1e-2, "weight_decay": 0.05, "epochs": 20, "shift": 3, "flip": True},
-        muon=(nn._RoutedLayer, nnx.Conv),
+        | {"learning_rate": 1e-2, "weight_decay": 0.05, "epochs": 20, "shift": 3, "flip": True}
+        | {"muon": True},
         off_digits={},
     ),
     "backbone": Preset(
@@ -113,9 +114,10 @@ PRESETS = {
     ),
     "segcaps": Preset(
         "SegCaps",
-        _MASKS | {"routing": "dynamic", "width": 0.5, "capsule_rate_factor": 5.0},
+        # Under Adam, SegCaps learns little beyond colours.
+        _MASKS | {"routing": "dynamic", "width": 0.5, "muon": True, "capsule_rate_factor": 5.0},
         segments=True,
-        muon=(nn._RoutedLayer,),  # Under Adam, SegCaps learns little beyond colours.
+        muon_layers=(nn._RoutedLayer,),
     ),
     "unet": Preset("UNet", _MASKS | {"channels": 8}, segments=True),
 }
@@ -141,7 +143,7 @@ ARCHITECTURE = (
     "head",
     "coordinate_addition",
 )
-_OF_OPTIMIZER = ("learning_rate", "weight_decay", "capsule_rate_factor")
+OF_OPTIMIZER = ("learning_rate", "muon", "weight_decay", "capsule_rate_factor")
 _FROM_DATA = {
     "preset": "demo; backbone with --backbone; segcaps with --masks",
     "iterations": "the rule's own: 3, or 2 for inverted-attention",
@@ -219,9 +221,9 @@ def with_preset(requested: Settings, code: Code, has_masks: bool = False) -> Set
     if requested.head not in (None, *heads):
         raise InputError(f"head must be {' or '.join(heads)} for the preset {name}.")
     if code.optimizer:
-        if clashes := [key for key in _OF_OPTIMIZER if key in given]:
+        if clashes := [key for key in OF_OPTIMIZER if key in given]:
             raise InputError(f"{clashes[0]} is for the built-in optimiser. Set it in your own.")
-        defaults |= dict.fromkeys(_OF_OPTIMIZER)
+        defaults |= dict.fromkeys(OF_OPTIMIZER)
     if requested.freeze and not (code.model or requested.init_from or name == "backbone"):
         raise InputError("freeze needs trained weights: add --backbone or --init-from.")
     if "steps" in given and "epochs" in given:

@@ -21,7 +21,7 @@ from capsjax._runs import (
     open_folder,
 )
 from capsjax.data import Dataset
-from capsjax.training._presets import ARCHITECTURE, preset_of, with_preset
+from capsjax.training._presets import ARCHITECTURE, OF_OPTIMIZER, preset_of, with_preset
 
 _ENLARGED_SIDE = 28
 _OF_ONE_RUN = (
@@ -146,11 +146,7 @@ class Request:
                 *parent._config["requested"],
             }
             names -= {*_OF_ONE_RUN, *DATA_SETTINGS, "seed", "loss" if self.code.loss else ""}
-            names -= (
-                {"learning_rate", "weight_decay", "capsule_rate_factor"}
-                if self.code.optimizer
-                else set()
-            )
+            names -= set(OF_OPTIMIZER if self.code.optimizer else ())
             names -= {"iterations"} if self.given.routing or self.code.routing else set()
             inherited = {name: x for name, x in stored.items() if name in names}
             if not isinstance(request.data, Dataset) and parent.preprocessing.crop is None:
