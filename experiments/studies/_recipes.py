@@ -21,6 +21,11 @@ QUICK_MATRIX: Recipe = QUICK | {
     "iterations": 1,
 }
 
+# A run of a few hundred steps has no use for the regularisation of the preset's recipe for MNIST.
+_PLAIN: Recipe = {"preset": "matrix-small", "muon": False, "loss": "cross-entropy"} | {
+    "learning_rate": 0.01, "weight_decay": 0.0, "rotate": 0.0, "zoom": 0.0,
+}  # fmt: skip
+
 
 def short(steps: int) -> Recipe:
     """A run so short that validating more than once would cost more than training."""
@@ -31,8 +36,8 @@ def stack(budget: str, routing: str = "em", iterations: int | None = None) -> Re
     """The one network in which rules and iterations are compared."""
     recipe = {
         "quick": QUICK_CAPSNET,
-        "cpu": {"preset": "matrix-small", "channels": 32, "types": (8, 8, 8)} | short(600),
-        "paper": {"preset": "matrix-small"} | PAPER["matrix"],
+        "cpu": _PLAIN | {"channels": 32, "types": (8, 8, 8)} | short(600),
+        "paper": _PLAIN | PAPER["matrix"],
     }[budget]
     # Three is the default of EM and dynamic routing; leaving it out lets studies share those runs.
     return (

@@ -12,23 +12,20 @@ from experiments.studies._tables import Result, Results, percent
 class _Row(NamedTuple):
     preset: str
     data: str
-    changes: Recipe  # To the preset, on two cores.
     published: str = "-"
     published_budget: str = "-"
 
 
-# Fashion-MNIST's clothes are centred and upright, and fill the image.
-_LITTLE_CHANGE: Recipe = {"shift": 1, "rotate": 0.0, "zoom": 0.0}
 _ROWS = {
     f"{row.preset}-{row.data}": row
     for row in (
-        _Row("matrix-small", "mnist", {}, "99.56", "up to 2,000,000 x 64"),
-        _Row("capsnet", "mnist", {}, "99.75", "300,000 x 128"),
-        _Row("efficient", "mnist", {}, "99.74", "150 epochs"),
-        _Row("cnn", "mnist", {}, "99.61"),
-        _Row("matrix-small", "fashion_mnist", {"epochs": 6, "shift": 0}),
-        _Row("efficient", "fashion_mnist", _LITTLE_CHANGE | {"epochs": 8}, "93.62"),
-        _Row("cnn", "fashion_mnist", _LITTLE_CHANGE),
+        _Row("matrix-small", "mnist", "99.56", "up to 2,000,000 x 64"),
+        _Row("capsnet", "mnist", "99.75", "300,000 x 128"),
+        _Row("efficient", "mnist", "99.74", "150 epochs"),
+        _Row("cnn", "mnist", "99.61"),
+        _Row("matrix-small", "fashion_mnist"),
+        _Row("efficient", "fashion_mnist", "93.62"),
+        _Row("cnn", "fashion_mnist"),
     )
 }
 _QUICK = {"matrix-small": QUICK_MATRIX, "capsnet": QUICK_CAPSNET}
@@ -38,9 +35,8 @@ _PAPER = PAPER | {"matrix-small": PAPER["matrix"], "cnn": PAPER["efficient"]}
 def train(lab: Lab, name: str) -> tuple[training.Run, Result]:
     """The run `PRESET-DATA`."""
     row = _ROWS[name]
-    recipe = {"preset": row.preset} | row.changes
+    recipe: Recipe = {"preset": row.preset}
     if lab.budget != "cpu":
-        recipe.pop("epochs", None)
         recipe |= _PAPER[row.preset] if lab.budget == "paper" else _QUICK.get(row.preset, QUICK)
     return lab.train(row.data, **recipe)
 

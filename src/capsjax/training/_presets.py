@@ -30,6 +30,8 @@ class Preset:
     muon_layers: tuple[type, ...] = (nn._RoutedLayer, nnx.Conv)  # Whose kernels `muon` moves.
     # For a recipe that was chosen on MNIST: what changes on other data, besides the length.
     off_digits: dict[str, Any] | None = None
+    # By a built-in data set's name: the changes that did best on its validation split.
+    tuned: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
 
 
 _COMMON: dict[str, Any] = {
@@ -61,11 +63,21 @@ _VECTOR: dict[str, Any] = {
 }
 _MASKS: dict[str, Any] = {"loss": "dice", "batch_size": 4, "learning_rate": 1e-2, "steps": 2400}
 _BOLDER = {"learning_rate": 2e-2, "weight_decay": 0.05}
+# Fashion-MNIST's clothes are centred and upright, and fill the image.
+_UPRIGHT: dict[str, Any] = {"shift": 1, "rotate": 0.0, "zoom": 0.0}
 
 PRESETS = {
     "demo": Preset("MatrixCapsNet", _SMALL | {"epochs": None, "steps": 1500, "shift": 1}, 17),
     "matrix-small": Preset(
-        "MatrixCapsNet", _SMALL | {"loss": "cross-entropy", "epochs": 4}, 17, off_digits=_BOLDER
+        "MatrixCapsNet",
+        _SMALL | {"loss": "cross-entropy", "epochs": 4},
+        17,
+        off_digits=_BOLDER,
+        tuned={
+            "mnist": {"muon": True, "learning_rate": 2e-2, "weight_decay": 0.01, "loss": "margin"}
+            | {"epochs": 14, "rotate": 8.0, "zoom": 0.1},
+            "fashion_mnist": {"epochs": 6, "shift": 0},
+        },
     ),
     "matrix": Preset(
         "MatrixCapsNet", _MATRIX | {"channels": 32, "types": (32, 32, 32)}, 17, off_digits={}
@@ -85,12 +97,14 @@ PRESETS = {
         | {"weight_decay": 0.02, "epochs": 16, "rotate": 10.0, "zoom": 0.1},
         11,
         off_digits={},
+        tuned={"fashion_mnist": _UPRIGHT | {"epochs": 8}},
     ),
     "cnn": Preset(
         "CNN",
         {"loss": "cross-entropy", "batch_size": 64, "learning_rate": 2e-3, "epochs": 10},
         16,
         off_digits={},
+        tuned={"fashion_mnist": _UPRIGHT},
     ),
     "residual": Preset(
         "ResidualCapsNet",
@@ -99,6 +113,7 @@ PRESETS = {
         | {"learning_rate": 1e-2, "weight_decay": 0.05, "epochs": 20, "shift": 3, "flip": True}
         | {"muon": True},
         off_digits={},
+        tuned={"fashion_mnist": _UPRIGHT | {"epochs": 12}},
     ),
     "backbone": Preset(
         "BackboneCapsNet",
@@ -172,7 +187,8 @@ def describe_default(name: str) -> str:
     if [*by_value.values()] == [[*PRESETS]]:
         return next(iter(by_value))
     text = "; ".join(f"{value} for {', '.join(presets)}" for value, presets in by_value.items())
-    return text + "; may be more on data of your own" * (name in ("epochs", *_BOLDER))
+    changes = (x for p in PRESETS.values() for x in (p.off_digits or {}, *p.tuned.values()))
+    return text + "; depends on the data" * any(name in x for x in changes)
 
 
 def preset_of(settings: Settings | Resolved) -> Preset:
@@ -180,15 +196,17 @@ def preset_of(settings: Settings | Resolved) -> Preset:
     return PRESETS[settings.preset] if settings.preset else _OWN_MODEL
 
 
-def with_preset(requested: Settings, code: Code, has_masks: bool = False) -> Settings:
-    """Fill in what the preset decides, and refuse settings that would have no effect."""
+def with_preset(
+    requested: Settings, code: Code, has_masks: bool = False, **changes: Any
+) -> Settings:
+    """Fill in the preset, with `changes` to it, and refuse settings that would have no effect."""
     given = requested._given()
     if (name := requested.preset) is None and code.model is None:
         name = "backbone" if requested.backbone else "segcaps" if has_masks else "demo"
     if name is not None and name not in PRESETS:
         raise InputError(f"preset must be one of {', '.join(PRESETS)}, but is {name!r}.")
     defaults: dict[str, Any] = (
-        _COMMON | {"preset": name} | (PRESETS[name] if name else _OWN_MODEL).settings
+        _COMMON | {"preset": name} | (PRESETS[name] if name else _OWN_MODEL).settings | changes
     )
     holder = f"The preset {name}"
     if code.model:
@@ -242,7 +260,7 @@ def resolve(requested: Settings, code: Code, dataset: Dataset) -> Settings:
     """Fill in everything, including what depends on the data."""
     has_masks, name = dataset._masks is not None, dataset._name or ""
     filled = with_preset(requested, code, has_masks)
-    settings, preset = dataclasses.asdict(filled), preset_of(filled)
+    preset = preset_of(filled)
     if not code.model and preset.segments != has_masks:
         raise InputError(
             f"The preset {filled.preset} "
@@ -254,15 +272,14 @@ def resolve(requested: Settings, code: Code, dataset: Dataset) -> Settings:
         )
     is_digits = bool(name) and (not name.startswith("tfds:") or "mnist" in name)
     is_own = not is_digits and not dataset.preprocessing.standardize
+    changes = (preset.off_digits if is_own else preset.tuned.get(name)) or {}
+    settings = dataclasses.asdict(with_preset(requested, code, has_masks, **changes))
     defaults = {
         "standardize": is_own,
         "select_by": "dice" if has_masks else "accuracy",
         "loss": None if code.loss else "dice" if has_masks else "cross-entropy",
     }
     settings |= {key: x for key, x in defaults.items() if settings[key] is None}
-    if is_own and not code.optimizer:
-        changes = (preset.off_digits or {}).items()
-        settings |= {key: x for key, x in changes if getattr(requested, key) is None}
     if dataset.preprocessing.crop is not None and requested.shift is None:
         settings["shift"] = 0  # The random crop shifts already.
     if name.startswith("tfds:smallnorb") and requested.jitter is None:
