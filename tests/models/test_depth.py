@@ -7,8 +7,6 @@ import pytest
 from flax import nnx
 
 from capsjax import margin_loss, models, nn
-from capsjax.training import Settings
-from capsjax.training._optimizer import make_optimizer
 from tests.helpers import RULES, assert_close, build, random_capsules, rule_name
 from tests.training.steps import configure
 
@@ -48,22 +46,6 @@ def test_the_control_has_the_same_stem_and_no_routing():
     )
     assert pooled.keys() - routed.keys() == {"classes/bias"}
     assert {name for name in routed if name.startswith("stem/")} < pooled.keys()
-
-
-def test_the_residual_recipe_moves_a_convolution_alike_in_every_direction():
-    settings = Settings(preset="residual", steps=10, learning_rate=0.01)
-    model = nnx.Dict(conv=nnx.Conv(2, 4, (3, 3), rngs=nnx.Rngs(0)))
-    params = {"conv": {"kernel": np.zeros((3, 3, 2, 4), np.float32)}}
-    lopsided = np.random.default_rng(0).normal(size=(3, 3, 2, 1)) + np.eye(18, 4).reshape(
-        3, 3, 2, 4
-    )
-    optimizer = make_optimizer(settings, model)
-    moves, _ = optimizer.update(
-        {"conv": {"kernel": np.float32(lopsided)}}, optimizer.init(params), params
-    )
-    sizes = np.linalg.svd(moves["conv"]["kernel"].reshape(18, 4), compute_uv=False)
-    # Each entry moves by about a fifth of the rate, as under Adam.
-    np.testing.assert_allclose(sizes, 0.2 * 0.01 * np.sqrt(18), rtol=0.35)
 
 
 @pytest.mark.parametrize("rule", [nn.EMRouting(), nn.DynamicRouting()], ids=rule_name)

@@ -117,6 +117,7 @@ def test_a_preset_takes_a_rule_with_options_or_a_rule_of_ones_own(tmp_path):
         ({"model": own.Linear, "loss": lambda x, _: x.mean()}, "one value per example"),
         ({"model": own.Linear, "types": 4}, "A model of your own has no types"),
         ({"optimizer": optax.sgd(1), "learning_rate": 1}, "for the built-in optimiser"),
+        ({"optimizer": optax.sgd(1), "muon": True}, "for the built-in optimiser"),
         ({"optimizer": optax.sgd}, "must be an Optax transformation"),
         ({"callbacks": print}, "a list of functions"),
     ],

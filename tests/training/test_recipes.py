@@ -1,0 +1,77 @@
+"""What a preset fills in for a data set, and the choice of its optimiser."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+from capsjax import data
+from capsjax._runs import Code, RunFolder, Settings
+from capsjax.training._optimizer import make_optimizer
+from capsjax.training._presets import ARCHITECTURE, PRESETS, resolve, with_preset
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+TUNED = [(preset, name) for preset, x in PRESETS.items() for name in x.tuned]
+
+
+@pytest.fixture(scope="module")
+def named():
+    """The bundled digits, under the name of another built-in set."""
+    digits = data.load()
+    return lambda name: dataclasses.replace(digits, _name=name)
+
+
+@pytest.mark.parametrize(("preset", "name"), TUNED)
+def test_a_built_in_set_changes_the_recipe_and_never_the_network(preset, name, named):
+    tuned, plain = (resolve(Settings(preset=preset), Code(), named(x)) for x in (name, "sample"))
+    assert data._is_name(name)
+    assert tuned != plain
+    assert all(getattr(tuned, key) == getattr(plain, key) for key in ARCHITECTURE)
+
+
+def test_flags_win_over_a_sets_recipe(named):
+    given = Settings(preset="matrix-small", steps=7, rotate=0, muon=False)
+    found = resolve(given, Code(), named("mnist"))
+    assert (found.steps, found.rotate, found.muon, found.loss) == (7, 0, False, "margin")
+
+
+def test_own_code_wins_over_a_sets_recipe(named):
+    code = Code(optimizer=optax.sgd(1), loss=lambda *_: 0)
+    found = resolve(Settings(preset="matrix-small"), code, named("mnist"))
+    assert (found.muon, found.learning_rate, found.loss, found.rotate) == (None, None, None, 8)
+
+
+@pytest.mark.parametrize(
+    ("preset", "muon", "is_even"),
+    [
+        ("residual", None, True),
+        ("residual", False, False),
+        ("cnn", None, False),
+        ("cnn", True, True),
+    ],
+)
+def test_muon_moves_a_convolution_alike_in_every_direction(preset, muon, is_even):
+    settings = with_preset(Settings(preset=preset, muon=muon, steps=10, learning_rate=0.01), Code())
+    model = nnx.Dict(conv=nnx.Conv(2, 4, (3, 3), rngs=nnx.Rngs(0)))
+    params = {"conv": {"kernel": np.zeros((3, 3, 2, 4), np.float32)}}
+    lopsided = np.random.default_rng(0).normal(size=(18, 1)) + np.eye(18, 4)
+    optimizer = make_optimizer(settings, model)
+    grads = {"conv": {"kernel": np.float32(lopsided).reshape(3, 3, 2, 4)}}
+    moves, _ = optimizer.update(grads, optimizer.init(params), params)
+    sizes = np.linalg.svd(moves["conv"]["kernel"].reshape(18, 4), compute_uv=False)
+    # Each entry moves by about a fifth of the rate, as it usually does under Adam.
+    assert np.allclose(sizes, 0.2 * 0.01 * np.sqrt(18), rtol=0.35) == is_even
+
+
+@pytest.mark.parametrize(
+    ("preset", "muon"), [("residual", True), ("segcaps", True), ("matrix-small", False)]
+)
+def test_a_run_that_does_not_name_its_optimiser_keeps_the_one_it_had(preset, muon, tmp_path):
+    config = json.loads((FIXTURES / "run-format-3/config.json").read_text())
+    config["settings"]["preset"] = preset
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert RunFolder(tmp_path).read_config()["settings"]["muon"] is muon
