@@ -57,11 +57,13 @@ def entropy(run: training.Run, dataset: data.Dataset) -> Result:
     return {"coupling_entropy": coupling_entropies(run.model, dataset.validation.images(rows))}
 
 
-def matched_cnn(lab: Lab, name: str, capsules: Result, first_steps: int) -> Result:
+def matched_cnn(
+    lab: Lab, name: str, capsules: Result, first_steps: int
+) -> tuple[training.Run, Result]:
     """The CNN, trained just long enough to match another run's validation accuracy."""
     common: Recipe = {"preset": "cnn", "seed": capsules["seed"]}
-    common["shift"] = capsules["settings"]["shift"]
-    tries: list[Result] = []
+    common |= {key: capsules["settings"][key] for key in ("image_size", "shift", "muon")}
+    tries: list[tuple[training.Run, Result]] = []
 
     def gap(result: Result) -> float:
         error, aim = (max(1 - x["validation_accuracy"], 1e-3) for x in (result, capsules))
@@ -69,10 +71,11 @@ def matched_cnn(lab: Lab, name: str, capsules: Result, first_steps: int) -> Resu
 
     steps = first_steps
     for _ in range(1 if lab.budget == "quick" else _MATCHING_TRIES):
-        tries.append(lab.train(name, **common, **short(steps))[1])
-        if abs(gap(tries[-1])) < math.log(_MATCHED):
+        tries.append(lab.train(name, **common, **short(steps)))
+        if abs(last := gap(tries[-1][1])) < math.log(_MATCHED):
             break
         # Early in training, the error falls roughly as one over the steps.
-        steps = max(1, round(steps * np.clip(math.exp(gap(tries[-1])), 1 / 4, 4)))
-    summary = [{key: x[key] for key in ("steps", "validation_accuracy")} for x in tries]
-    return min(tries, key=lambda x: abs(gap(x))) | {"tries": summary}
+        steps = max(1, round(steps * np.clip(math.exp(last), 1 / 4, 4)))
+    summary = [{key: x[key] for key in ("steps", "validation_accuracy")} for _, x in tries]
+    run, result = min(tries, key=lambda x: abs(gap(x[1])))
+    return run, result | {"tries": summary}

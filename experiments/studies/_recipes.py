@@ -48,6 +48,6 @@ def stack(budget: str, routing: str = "em", iterations: int | None = None) -> Re
 
 
 def cnn_like(settings: Any) -> Recipe:
-    """The CNN, shown as many images as a run with these resolved settings, changed alike."""
-    names = ("batch_size", "steps", "checkpoint_every", "shift", "seed")
+    """The CNN, with the images and the kind of optimiser of a run with these settings."""
+    names = ("batch_size", "steps", "checkpoint_every", "image_size", "shift", "muon", "seed")
     return {"preset": "cnn"} | {name: getattr(settings, name) for name in names}

@@ -5,11 +5,14 @@ import numpy as np
 from capsjax import training
 from experiments.bench.tables import table
 from experiments.studies import _measures as measures
+from experiments.studies import viewpoint
 from experiments.studies._lab import Lab, command
 from experiments.studies._recipes import cnn_like, stack
 from experiments.studies._tables import Result, Results, by_model, spread
 
-MODELS = ("em", "dynamic", "uniform", "cnn")
+_TRAINED = {f"trained-{name}": name for name in viewpoint.MODELS}
+# Briefly trained, but in one network and with a control that does not route.
+_SHORT = ("em", "dynamic", "uniform", "cnn")
 _CUTS = (2, 4)
 # MNIST's digits fill a box of 20 pixels. Ink outside it would give a shuffled image away.
 _BOX = slice(4, 24)
@@ -38,7 +41,10 @@ def auroc(whole: np.ndarray, broken: np.ndarray) -> float:
 
 
 def _separation(run: training.Run, images: np.ndarray) -> Result:
+    border = (run.preprocessing.size[0] - images.shape[1]) // 2
+
     def confidences(images: np.ndarray) -> dict[str, np.ndarray]:
+        images = np.pad(images, [(0, 0), (border, border), (border, border), (0, 0)])
         poses, activations = measures.in_batches(measures.classify, run.model, images)
         found = {"activation": activations.max(-1)}
         if run.settings.routing is None:  # A softmax hides how weak the evidence is; logits do not.
@@ -54,31 +60,41 @@ def _separation(run: training.Run, images: np.ndarray) -> Result:
 
 
 def main(lab: Lab) -> None:
-    """Measure the networks of the rules study, and a CNN that has seen the same images."""
-    for name, model, seed in lab.with_seeds(MODELS):
+    """Measure the viewpoint study's networks; then the rules study's, beside a CNN."""
+    images, _ = measures.first_examples(lab, lab.load("mnist").test)
+    short = lab.with_seeds(_SHORT, also=_TRAINED)
+    for name in (x for x in _TRAINED if x.startswith(lab.only or "")):
+        run, result = viewpoint.train(lab, _TRAINED[name])
+        lab.save("parts", name, result | _separation(run, images))
+    for name, model, seed in short:
         recipe = stack(lab.budget, "em" if model == "cnn" else model)
         run, result = lab.train("mnist", **recipe, seed=seed)
         if model == "cnn":
             run, result = lab.train("mnist", **cnn_like(run.settings))
-        images, _ = measures.first_examples(lab, lab.load("mnist").test)
         lab.save("parts", name, result | _separation(run, images))
 
 
 def render(results: Results) -> str:
     """The area under the ROC curve, for each network and measure of confidence."""
+    groups = {
+        viewpoint.label(model, x): [x]
+        for name, model in _TRAINED.items()
+        if (x := results.get(name))
+    }
+    groups |= {f"600 steps, `{model}`": runs for model, runs in by_model(results, _SHORT).items()}
     rows = (
         [
-            f"`{model}`",
+            label,
             f"highest {kind}",
-            spread(runs, "test_accuracy"),
+            spread(runs, "validation_accuracy"),
             *(spread(runs, f"auroc_{kind}_{cuts}", 1, 3) for cuts in _CUTS),
         ]
-        for model, runs in by_model(results, MODELS).items()
+        for label, runs in groups.items()
         for kind in ("activation", "logit")
         if f"auroc_{kind}_{_CUTS[0]}" in runs[0]
     )
-    header = ["Network", "Confidence", "Test, %", *(f"AUROC, {k}x{k} tiles" for k in _CUTS)]
-    return table(header, rows, 2)
+    header = ["Network", "Confidence", "Validation, %"]
+    return table([*header, *(f"AUROC, {k}x{k} tiles" for k in _CUTS)], rows, 2)
 
 
 if __name__ == "__main__":

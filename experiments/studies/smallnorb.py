@@ -34,7 +34,7 @@ def main(lab: Lab) -> None:
         crops = training.evaluate(run, lab.load(data), multi_crop=True).accuracy
         lab.save("smallnorb", name, result | {"multi_crop_accuracy": crops})
         if name != "all":
-            cnn = matched_cnn(lab, data, result, _FIRST_CNN_STEPS[lab.budget])
+            _, cnn = matched_cnn(lab, data, result, _FIRST_CNN_STEPS[lab.budget])
             lab.save("smallnorb", f"{name}-cnn", cnn)
 
 

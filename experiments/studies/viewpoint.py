@@ -3,44 +3,67 @@
 The test set is generated here, from MNIST's test digits. It is not affNIST.
 """
 
+from capsjax import training
 from experiments.bench.tables import table
 from experiments.studies._lab import Lab, command
 from experiments.studies._measures import matched_cnn
-from experiments.studies._recipes import PAPER, QUICK_CAPSNET, short, stack
-from experiments.studies._tables import Results, by_model, spread
+from experiments.studies._recipes import PAPER, QUICK_CAPSNET, QUICK_MATRIX, Recipe
+from experiments.studies._tables import Result, Results, percent
 
-_NETWORKS = {
-    "quick": QUICK_CAPSNET,
-    "cpu": stack("cpu") | short(800),
-    "paper": {"preset": "capsnet"} | PAPER["capsnet"],
+_NETWORKS: dict[str, dict[str, Recipe]] = {
+    "quick": {"em": QUICK_MATRIX, "dynamic": QUICK_CAPSNET},
+    # At 29 pixels a step costs half as much, and the last windows take in a whole digit.
+    "cpu": {
+        "em": {"preset": "matrix-small", "image_size": 29},
+        "dynamic": {"preset": "capsnet-small", "image_size": 29},
+    },
+    "paper": {
+        "em": {"preset": "matrix"} | PAPER["matrix"],
+        "dynamic": {"preset": "capsnet"} | PAPER["capsnet"],
+    },
 }
-_FIRST_CNN_STEPS = {"quick": 2, "cpu": 300, "paper": 5000}
-_MODELS = {"capsules": "Capsules", "cnn": "CNN, matched"}
+_FIRST_CNN_STEPS = {"quick": 2, "cpu": 3000, "paper": 5000}
+MODELS = ("em", "cnn-em", "dynamic", "cnn-dynamic")
+
+
+def train(lab: Lab, name: str) -> tuple[training.Run, Result]:
+    """The network of a rule, or with `cnn-RULE` the CNN that matches it."""
+    rule = name.removeprefix("cnn-")
+    # The data set does the shifting.
+    run, result = lab.train("affine_mnist", **_NETWORKS[lab.budget][rule], shift=0)
+    if name == rule:
+        return run, result
+    return matched_cnn(lab, "affine_mnist", result, _FIRST_CNN_STEPS[lab.budget])
+
+
+def label(name: str, result: Result) -> str:
+    """A network in words."""
+    rule = name.removeprefix("cnn-")
+    return f"`{result['preset']}`, {'matched to ' * (name != rule)}`{rule}`"
 
 
 def main(lab: Lab) -> None:
-    """For each seed, train the capsule network and then find its match."""
-    for name, _, seed in lab.with_seeds(["capsules"]):
-        # The data set does the shifting.
-        _, result = lab.train("affine_mnist", **_NETWORKS[lab.budget], shift=0, seed=seed)
-        lab.save("viewpoint", name, result)
-        cnn = matched_cnn(lab, "affine_mnist", result, _FIRST_CNN_STEPS[lab.budget])
-        lab.save("viewpoint", f"cnn-seed{seed}", cnn)
+    """Train each capsule network, and then find its match."""
+    for name in lab.chosen(MODELS):
+        lab.save("viewpoint", name, train(lab, name)[1])
 
 
 def render(results: Results) -> str:
     """The accuracy on familiar and on new viewpoints."""
     rows = (
         [
-            _MODELS[model],
-            f"{runs[0]['parameters']:,}",
-            " / ".join(f"{x['steps'] * x['settings']['batch_size']:,}" for x in runs),
-            spread(runs, "validation_accuracy"),
-            spread(runs, "test_accuracy"),
+            label(name, x),
+            f"{x['parameters']:,}",
+            f"{x['steps'] * x['settings']['batch_size']:,}",
+            f"{x['cpu_seconds'] / 60:.0f}",
+            percent(x["validation_accuracy"]),
+            percent(x["test_accuracy"]),
         ]
-        for model, runs in by_model(results, list(_MODELS)).items()
+        for name in MODELS
+        if (x := results.get(name))
     )
-    return table(["Network", "Parameters", "Images seen, by seed", "Shifted, %", "Affine, %"], rows)
+    header = ["Network", "Parameters", "Images seen", "Core minutes", "Shifted, %", "Affine, %"]
+    return table(header, rows)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Every study in its quick mode. Where runs differ only in a setting, a few stand for all."""
 
+import collections
 import json
 import re
 import types
@@ -91,17 +92,18 @@ def test_rules(quick):
 
 
 def test_viewpoint(quick):
-    results, rows = quick(viewpoint)
+    results, rows = quick(viewpoint, "--only", "dynamic", "cnn-dynamic")
     assert {x["data"] for x in results.values()} == {"affine_mnist:sample"}
-    assert [x["preset"] for x in results.values()] == ["capsnet", "cnn"]
-    assert len(rows) == 2
+    assert [x["preset"] for x in results.values()] == ["cnn", "capsnet"]
+    assert rows[1].startswith("| `cnn`, matched to `dynamic` |")
 
 
 def test_parts(quick):
-    results, rows = quick(parts, "--only", "em", "cnn")
+    results, rows = quick(parts, "--only", "em", "cnn", "trained-dynamic")
+    assert results["trained-dynamic"]["data"] == "affine_mnist:sample"
     assert 0 < results["em-seed0"]["auroc_activation_2"] < 1
     assert 0 < results["cnn-seed0"]["auroc_logit_4"] < 1
-    assert len(rows) == 3
+    assert len(rows) == 4
 
 
 def test_multimnist(quick, tmp_path):
@@ -202,8 +204,8 @@ def test_the_cnn_is_matched_on_validation_data_alone():
         return None, {"steps": steps, "validation_accuracy": 1 - 2 / steps**0.8}
 
     lab = types.SimpleNamespace(budget="cpu", train=train)
-    capsules = {"seed": 0, "settings": {"shift": 0}, "validation_accuracy": 0.98}
-    assert matched_cnn(lab, "", capsules, 50)["validation_accuracy"] == pytest.approx(
+    capsules = {"seed": 0, "settings": collections.defaultdict(int), "validation_accuracy": 0.98}
+    assert matched_cnn(lab, "", capsules, 50)[1]["validation_accuracy"] == pytest.approx(
         0.98, abs=2e-3
     )
 

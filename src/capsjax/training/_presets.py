@@ -63,6 +63,7 @@ _VECTOR: dict[str, Any] = {
 }
 _MASKS: dict[str, Any] = {"loss": "dice", "batch_size": 4, "learning_rate": 1e-2, "steps": 2400}
 _BOLDER = {"learning_rate": 2e-2, "weight_decay": 0.05}
+_LONG: dict[str, Any] = {"muon": True, "weight_decay": 0.01, "loss": "margin"}
 # Fashion-MNIST's clothes are centred and upright, and fill the image.
 _UPRIGHT: dict[str, Any] = {"shift": 1, "rotate": 0.0, "zoom": 0.0}
 
@@ -74,8 +75,8 @@ PRESETS = {
         17,
         off_digits=_BOLDER,
         tuned={
-            "mnist": {"muon": True, "learning_rate": 2e-2, "weight_decay": 0.01, "loss": "margin"}
-            | {"epochs": 14, "rotate": 8.0, "zoom": 0.1},
+            "mnist": _LONG | {"learning_rate": 2e-2, "epochs": 14, "rotate": 8.0, "zoom": 0.1},
+            "affine_mnist": _LONG | {"learning_rate": 1.5e-2, "epochs": 1.1, "shift": 0},
             "fashion_mnist": {"epochs": 6, "shift": 0},
         },
     ),
