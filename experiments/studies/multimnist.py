@@ -7,14 +7,13 @@ from pathlib import Path
 from capsjax import training
 from experiments.bench.tables import table
 from experiments.studies._lab import Lab, command
-from experiments.studies._recipes import PAPER, QUICK_CAPSNET, cnn_like, short
+from experiments.studies._recipes import PAPER, QUICK_CAPSNET, cnn_like
 from experiments.studies._tables import Results, percent
 
 _NETWORKS = {
     "quick": QUICK_CAPSNET,
-    "cpu": {"preset": "capsnet", "channels": 32, "types": (8,), "batch_size": 32}
-    | {"learning_rate": 3e-3, "capsule_rate_factor": 1.0, "weight_decay": 0.0}
-    | short(4000),
+    # At 28 pixels a network twice as wide is quicker than at 36, and learns as much per image.
+    "cpu": {"preset": "capsnet-small", "image_size": 28},
     "paper": {"preset": "capsnet"} | PAPER["capsnet"],
 }
 _PUBLISHED = {"capsnet": "94.8", "cnn": "91.9"}
@@ -38,15 +37,17 @@ def render(results: Results) -> str:
     """The share of the images in which both digits are found."""
     rows = (
         [
-            f"`{name}`",
+            f"`{x['preset']}`",
             f"{x['parameters']:,}",
             f"{x['steps'] * x['settings']['batch_size']:,}",
-            percent(x["test_accuracy"]),
+            f"{x['cpu_seconds'] / 60:.0f}",
+            *(percent(x[f"{split}_accuracy"]) for split in ("validation", "test")),
             _PUBLISHED[name],
         ]
         for name, x in results.items()
     )
-    return table(["Network", "Parameters", "Images seen", "Both right, %", "Published, %"], rows)
+    header = ["Network", "Parameters", "Images seen", "Core minutes", "Validation, %", "Test, %"]
+    return table([*header, "Published, %"], rows)
 
 
 if __name__ == "__main__":

@@ -91,6 +91,15 @@ PRESETS = {
         17,
         off_digits={},
     ),
+    "capsnet-small": Preset(
+        "CapsNet",
+        _VECTOR
+        | {"routing": "dynamic", "channels": 64, "types": (8,), "batch_size": 128, "epochs": 8}
+        | {"muon": True, "learning_rate": 3e-3, "capsule_rate_factor": 10.0, "weight_decay": 0.02},
+        17,
+        off_digits={},
+        tuned={"multimnist": {"epochs": 3, "shift": 0}, "affine_mnist": {"epochs": 1, "shift": 0}},
+    ),
     "efficient": Preset(
         "EfficientCapsNet",
         _VECTOR
