@@ -3,6 +3,7 @@
 import numpy as np
 
 from capsjax import training
+from capsjax.data._preprocessing import conform
 from experiments.bench.tables import table
 from experiments.studies import _measures as measures
 from experiments.studies import viewpoint
@@ -16,6 +17,7 @@ _SHORT = ("em", "dynamic", "uniform", "cnn")
 _CUTS = (2, 4)
 # MNIST's digits fill a box of 20 pixels. Ink outside it would give a shuffled image away.
 _BOX = slice(4, 24)
+_CANVAS_BORDER = 6  # Centres a digit on the 40x40 canvas of `affine_mnist`.
 
 
 def shuffled(images: np.ndarray, cuts: int, random: np.random.Generator) -> np.ndarray:
@@ -40,11 +42,10 @@ def auroc(whole: np.ndarray, broken: np.ndarray) -> float:
     return float(below.mean() / 2 / len(broken))
 
 
-def _separation(run: training.Run, images: np.ndarray) -> Result:
-    border = (run.preprocessing.size[0] - images.shape[1]) // 2
-
+def _separation(run: training.Run, images: np.ndarray, border: int = 0) -> Result:
     def confidences(images: np.ndarray) -> dict[str, np.ndarray]:
         images = np.pad(images, [(0, 0), (border, border), (border, border), (0, 0)])
+        images = conform(images, run.preprocessing)
         poses, activations = measures.in_batches(measures.classify, run.model, images)
         found = {"activation": activations.max(-1)}
         if run.settings.routing is None:  # A softmax hides how weak the evidence is; logits do not.
@@ -65,7 +66,7 @@ def main(lab: Lab) -> None:
     short = lab.with_seeds(_SHORT, also=_TRAINED)
     for name in (x for x in _TRAINED if x.startswith(lab.only or "")):
         run, result = viewpoint.train(lab, _TRAINED[name])
-        lab.save("parts", name, result | _separation(run, images))
+        lab.save("parts", name, result | _separation(run, images, _CANVAS_BORDER))
     for name, model, seed in short:
         recipe = stack(lab.budget, "em" if model == "cnn" else model)
         run, result = lab.train("mnist", **recipe, seed=seed)

@@ -2,15 +2,18 @@
 
 import dataclasses
 import json
+import re
 from pathlib import Path
 
 import numpy as np
 import optax
 import pytest
+import tyro
 from flax import nnx
 
 from capsjax import data
 from capsjax._runs import Code, RunFolder, Settings
+from capsjax.cli._flags import Flags
 from capsjax.training._optimizer import make_optimizer
 from capsjax.training._presets import ARCHITECTURE, PRESETS, resolve, with_preset
 
@@ -31,6 +34,17 @@ def test_a_built_in_set_changes_the_recipe_and_never_the_network(preset, name, n
     assert data._is_name(name)
     assert tuned != plain
     assert all(getattr(tuned, key) == getattr(plain, key) for key in ARCHITECTURE)
+
+
+def test_the_manual_lists_each_sets_recipe(named):
+    page = (Path(__file__).parents[2] / "docs/training.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| `([\w-]+)` \| `(\w+)` \| `(--.*)` \|$", page, re.MULTILINE)
+    assert sorted(row[:2] for row in rows) == sorted(TUNED)
+    for preset, name, flags in rows:
+        parsed = tyro.cli(Flags, args=flags.split(), config=(tyro.conf.DisallowNone,))
+        given = Settings(preset=preset, **parsed._given())
+        by_name = resolve(Settings(preset=preset), Code(), named(name))
+        assert resolve(given, Code(), named("sample")) == by_name
 
 
 def test_flags_win_over_a_sets_recipe(named):
