@@ -23,8 +23,8 @@ TUNED = [(preset, name) for preset, x in PRESETS.items() for name in x.tuned]
 
 @pytest.fixture(scope="module")
 def named():
-    """The bundled digits, under the name of another built-in set."""
-    digits = data.load()
+    """One set of images, under the name of any built-in set."""
+    digits = data.load("multimnist:sample")  # Large enough that no run is lengthened.
     return lambda name: dataclasses.replace(digits, _name=name)
 
 

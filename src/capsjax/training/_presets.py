@@ -95,10 +95,10 @@ PRESETS = {
         "CapsNet",
         _VECTOR
         | {"routing": "dynamic", "channels": 64, "types": (8,), "batch_size": 128, "epochs": 8}
-        | {"muon": True, "learning_rate": 3e-3, "capsule_rate_factor": 10.0, "weight_decay": 0.02},
+        | {"muon": True, "learning_rate": 1e-3, "capsule_rate_factor": 15.0, "weight_decay": 0.05},
         17,
         off_digits={},
-        tuned={"multimnist": {"epochs": 3, "shift": 0}, "affine_mnist": {"epochs": 1, "shift": 0}},
+        tuned={"multimnist": {"epochs": 2.5, "shift": 0}, "affine_mnist": {"epochs": 1, "shift": 0}},
     ),
     "efficient": Preset(
         "EfficientCapsNet",
