@@ -15,7 +15,7 @@ _NETWORKS: dict[str, dict[str, Recipe]] = {
     # At 29 pixels a step costs half as much, and the last windows take in a whole digit.
     "cpu": {
         "em": {"preset": "matrix-small", "image_size": 29},
-        "dynamic": {"preset": "capsnet-small", "image_size": 29},
+        "dynamic": {"preset": "capsnet-small", "image_size": 29, "epochs": 1},
     },
     "paper": {
         "em": {"preset": "matrix"} | PAPER["matrix"],

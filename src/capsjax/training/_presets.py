@@ -98,7 +98,7 @@ PRESETS = {
         | {"muon": True, "learning_rate": 1e-3, "capsule_rate_factor": 15.0, "weight_decay": 0.05},
         17,
         off_digits={},
-        tuned={"multimnist": {"epochs": 2.5, "shift": 0}, "affine_mnist": {"epochs": 1, "shift": 0}},
+        tuned={"multimnist": {"epochs": 2.5, "shift": 0}},
     ),
     "efficient": Preset(
         "EfficientCapsNet",
@@ -123,7 +123,6 @@ PRESETS = {
         | {"learning_rate": 1e-2, "weight_decay": 0.05, "epochs": 20, "shift": 3, "flip": True}
         | {"muon": True},
         off_digits={},
-        tuned={"fashion_mnist": _UPRIGHT | {"epochs": 12}},
     ),
     "backbone": Preset(
         "BackboneCapsNet",
