@@ -13,7 +13,7 @@ from experiments.studies._lab import Lab, Result
 from experiments.studies._recipes import Recipe, short
 
 _BATCH = 50
-_MATCHING_TRIES = 3
+_MATCHING_TRIES = 4
 # Error rates within this factor of each other count as matched.
 _MATCHED = 1.1
 
