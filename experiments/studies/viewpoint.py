@@ -12,7 +12,7 @@ from experiments.studies._tables import Result, Results, percent
 
 _NETWORKS: dict[str, dict[str, Recipe]] = {
     "quick": {"em": QUICK_MATRIX, "dynamic": QUICK_CAPSNET},
-    # At 29 pixels a step costs half as much, and the last windows take in a whole digit.
+    # At 29 pixels there are half as many votes, and the last windows take in a whole digit.
     "cpu": {
         "em": {"preset": "matrix-small", "image_size": 29},
         "dynamic": {"preset": "capsnet-small", "image_size": 29, "epochs": 1},
