@@ -75,7 +75,8 @@ PRESETS = {
         17,
         off_digits=_BOLDER,
         tuned={
-            "mnist": _LONG | {"learning_rate": 2e-2, "epochs": 14, "rotate": 8.0, "zoom": 0.1},
+            "mnist": _LONG
+            | {"learning_rate": 8e-3, "batch_size": 64, "epochs": 19, "rotate": 8.0, "zoom": 0.1},
             "affine_mnist": _LONG | {"learning_rate": 1.5e-2, "epochs": 1.1, "shift": 0},
             "fashion_mnist": {"epochs": 6, "shift": 0},
         },
