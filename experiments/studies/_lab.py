@@ -39,13 +39,17 @@ class Lab:
     out: Path | None = None
     """Where to write BUDGET/STUDY/NAME.json; by default experiments/results, or RUNS if quick."""
 
+    def wants(self, name: str) -> bool:
+        """Whether `only` asks for this run."""
+        return name.startswith(self.only or "")
+
     def chosen(self, names: Iterable[str]) -> list[str]:
         """The names that `only` asks for."""
         names = list(names)
         for start in self.only:
             if not any(name.startswith(start) for name in names):
                 raise ValueError(f"No run starts with {start!r}. There are: {', '.join(names)}.")
-        return [name for name in names if name.startswith(self.only or "")]
+        return list(filter(self.wants, names))
 
     def with_seeds(
         self, models: Iterable[str], also: Iterable[str] = ()

@@ -64,7 +64,7 @@ def main(lab: Lab) -> None:
     """Measure the viewpoint study's networks; then the rules study's, beside a CNN."""
     images, _ = measures.first_examples(lab, lab.load("mnist").test)
     short = lab.with_seeds(_SHORT, also=_TRAINED)
-    for name in (x for x in _TRAINED if x.startswith(lab.only or "")):
+    for name in filter(lab.wants, _TRAINED):
         run, result = viewpoint.train(lab, _TRAINED[name])
         lab.save("parts", name, result | _separation(run, images, _CANVAS_BORDER))
     for name, model, seed in short:
@@ -82,7 +82,8 @@ def render(results: Results) -> str:
         for name, model in _TRAINED.items()
         if (x := results.get(name))
     }
-    groups |= {f"600 steps, `{model}`": runs for model, runs in by_model(results, _SHORT).items()}
+    for model, runs in by_model(results, _SHORT).items():
+        groups[f"{runs[0]['steps']:,} steps, `{model}`"] = runs
     rows = (
         [
             label,

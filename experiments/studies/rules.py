@@ -24,7 +24,7 @@ def main(lab: Lab) -> None:
     for name, rule, seed in lab.with_seeds(RULES, also=["cost"]):
         run, result = lab.train("mnist", **stack(lab.budget, rule), seed=seed)
         lab.save("rules", name, result | measures.entropy(run, lab.load("mnist")))
-    if "cost".startswith(lab.only or ""):
+    if lab.wants("cost"):
         rules = [rule for rule in RULES if (lab.folder("rules") / f"{rule}-seed0.json").exists()]
         runs = {rule: lab.train("mnist", **stack(lab.budget, rule))[0] for rule in rules}
         lab.save("rules", "cost", origin() | {"rules": _costs(runs, lab.load("mnist").train)})

@@ -103,6 +103,7 @@ def test_parts(quick):
     assert results["trained-dynamic"]["data"] == "affine_mnist:sample"
     assert 0 < results["em-seed0"]["auroc_activation_2"] < 1
     assert 0 < results["cnn-seed0"]["auroc_logit_4"] < 1
+    assert rows[1].startswith("| 2 steps, `em` |")
     assert len(rows) == 4
 
 
