@@ -5,11 +5,8 @@ from experiments.studies._lab import Lab, command
 from experiments.studies._recipes import QUICK, Recipe
 from experiments.studies._tables import Results, percent
 
-# Each set's name, the changes to the preset, and the published accuracy.
-_SETS: dict[str, tuple[str, Recipe, str]] = {
-    "cifar": ("CIFAR-10", {}, "88.1"),
-    "fashion_mnist": ("Fashion-MNIST", {"epochs": 12, "shift": 1}, "93.62"),
-}
+# Each set's name and its published accuracy.
+_SETS = {"cifar": ("CIFAR-10", "88.1"), "fashion_mnist": ("Fashion-MNIST", "93.62")}
 _HEADS: dict[str, Recipe] = {"capsules": {}, "pooling": {"head": "average_pool"}}
 _RUNS = {f"{source}-{head}": (source, head) for source in _SETS for head in _HEADS}
 
@@ -18,7 +15,7 @@ def main(lab: Lab) -> None:
     """Train each head on each set. CIFAR-10 is read from its folders of images."""
     for name in lab.chosen(_RUNS):
         source, head = _RUNS[name]
-        changes = QUICK | {"channels": 2} if lab.budget == "quick" else _SETS[source][1]
+        changes = QUICK | {"channels": 2} if lab.budget == "quick" else {}
         dataset = lab.load_folder(source) if source == "cifar" else None
         recipe = {"preset": "residual"} | changes | _HEADS[head]
         lab.save("residual", name, lab.train(source, dataset, **recipe)[1])
@@ -35,7 +32,7 @@ def render(results: Results) -> str:
             percent(x["validation_accuracy"]),
             f"**{percent(x['test_accuracy'])}**",
             f"{x['cpu_seconds'] / 60:.0f}",
-            _SETS[source][2] if head == "capsules" else "-",
+            _SETS[source][1] if head == "capsules" else "-",
         ]
         for name, (source, head) in _RUNS.items()
         if (x := results.get(name))

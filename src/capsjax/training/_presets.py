@@ -124,6 +124,7 @@ PRESETS = {
         | {"learning_rate": 1e-2, "weight_decay": 0.05, "epochs": 20, "shift": 3, "flip": True}
         | {"muon": True},
         off_digits={},
+        tuned={"fashion_mnist": {"epochs": 17, "learning_rate": 5e-3, "shift": 1}},
     ),
     "backbone": Preset(
         "BackboneCapsNet",
