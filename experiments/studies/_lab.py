@@ -90,14 +90,19 @@ class Lab:
             run = training.load_run(folder)
         else:
             known = {"seconds": 0, "cpu_seconds": 0} | known | origin()
-            wall, cpu = time.perf_counter(), time.process_time()
-            try:
-                run = training.train(dataset or name, folder, data_dir=data_dir, **settings)
-            finally:  # An interrupted run's time counts when it is resumed.
-                known["seconds"] += round(time.perf_counter() - wall)
-                known["cpu_seconds"] += round(time.process_time() - cpu)
-                if folder.exists():
-                    record.write_text(json.dumps(known))
+            wall = time.perf_counter() - known["seconds"]
+            cpu = time.process_time() - known["cpu_seconds"]
+
+            def keep_time(*_: object) -> None:
+                known["seconds"] = round(time.perf_counter() - wall)
+                known["cpu_seconds"] = round(time.process_time() - cpu)
+                record.write_text(json.dumps(known))
+
+            # At every row of metrics, so that a killed run's time counts when it is resumed.
+            run = training.train(
+                dataset or name, folder, data_dir=data_dir, callbacks=[keep_time], **settings
+            )
+            keep_time()
         about = {
             "data": name,
             "settings": dataclasses.asdict(run.settings),

@@ -200,6 +200,23 @@ def test_a_finished_run_keeps_its_record(runs, monkeypatch):
     assert accuracy.train(lab, "cnn-mnist")[1] == first
 
 
+def test_a_killed_run_keeps_its_time(tmp_path, monkeypatch):
+    clock, stored = [0], []
+
+    def train(_, folder, callbacks, **__):
+        clock[0] += 60
+        callbacks[0]({})
+        stored.append(json.loads(folder.with_suffix(".json").read_text())["cpu_seconds"])
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("time.process_time", lambda: clock[0])
+    monkeypatch.setattr("capsjax.training.train", train)
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            accuracy.train(Lab(budget="quick", runs=tmp_path), "cnn-mnist")
+    assert stored == [60, 120]
+
+
 def test_the_cnn_is_matched_on_validation_data_alone():
     def train(name, steps, **_):
         return None, {"steps": steps, "validation_accuracy": 1 - 2 / steps**0.8}
