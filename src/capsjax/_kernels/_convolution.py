@@ -100,7 +100,8 @@ def _by_phases(
     out = tuple((g - w) // s + 1 for g, w, s in zip(x.shape[1:-1], window, strides, strict=True))
     taps = tuple(-(-w // s) for w, s in zip(window, strides, strict=True))
     cells = tuple(n + k - 1 for n, k in zip(out, taps, strict=True))
-    direct_cost = math.prod(out) * kernel.size
+    # The direct gradient slides the kernel over every cell, however few the outputs are.
+    direct_cost = math.prod(cells) * kernel.size
     x = _fold_strides(jnp.moveaxis(x, 0, rank), cells, strides).swapaxes(1, 2)
     kernel = _fold_strides(kernel, taps, strides)
     size, inputs, outputs = math.prod(cells), math.prod(kernel.shape[1:3]), kernel.shape[-1]
