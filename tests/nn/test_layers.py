@@ -120,7 +120,8 @@ def test_bfloat16_votes_have_float32_statistics():
     ("shape", "window", "strides", "padding", "outputs", "as_products"),
     [
         ((2, 20, 19, 3), (9, 9), (2, 2), "VALID", 160, True),
-        ((2, 16, 12, 3), (9, 9), (2, 2), "VALID", 16, True),
+        ((2, 16, 15, 3), (9, 9), (2, 2), "VALID", 16, True),
+        ((2, 6, 5, 3), (5, 5), (1, 1), "VALID", 4, True),
         ((2, 9, 8, 3), (5, 4), (2, 3), "SAME", 4, False),
         ((2, 9, 8, 3), (3, 2), (2, 3), "SAME", 4, True),
         ((2, 9, 8, 3), (5, 4), (1, 1), "SAME", 4, False),

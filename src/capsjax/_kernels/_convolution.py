@@ -76,10 +76,11 @@ def _on_cpu(
     if math.prod((*window, *strides)) == 1:
         return x @ kernel.reshape(kernel.shape[-2:])
     # Patches are cheap if they are no larger than the output, or than three inputs.
-    overlap = math.prod(window) / math.prod(strides)
-    if math.prod(kernel.shape[:-1]) <= kernel.shape[-1] or overlap <= 3:
-        sliding = Sliding(x.shape[1:-1], window, strides, padding)
-        flat = x.reshape(x.shape[0], math.prod(sliding.grid), x.shape[-1])
+    sliding = Sliding(x.shape[1:-1], window, strides, padding)
+    cells = math.prod(sliding.grid)
+    copied = math.prod(window) * min(math.prod(sliding.out), cells / math.prod(strides))
+    if math.prod(kernel.shape[:-1]) <= kernel.shape[-1] or copied <= 3 * cells:
+        flat = x.reshape(x.shape[0], cells, x.shape[-1])
         y = fence(patches(flat, sliding)) @ kernel.reshape(-1, kernel.shape[-1])
         return y.reshape(x.shape[0], *sliding.out, kernel.shape[-1])
     if max(strides) > 1 and x.shape[0] != 0:
