@@ -131,7 +131,8 @@ def test_bfloat16_votes_have_float32_statistics():
         ((2, 9, 8, 3), (5, 4), (2, 3), "SAME", 60, True),
         ((2, 4, 5, 3), (1, 1), (1, 1), "VALID", 2, True),
         ((2, 41, 9), (19,), (2,), "SAME", 160, True),
-        ((1, 5, 6, 7, 2), (3, 2, 3), (2, 1, 2), "VALID", 4, False),
+        ((1, 5, 6, 7, 2), (3, 2, 3), (2, 1, 2), "VALID", 4, True),
+        ((1, 9, 10, 11, 2), (3, 2, 3), (2, 1, 2), "VALID", 4, False),
     ],
 )
 def test_the_cpu_convolution_equals_xlas(
