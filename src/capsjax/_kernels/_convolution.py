@@ -84,7 +84,7 @@ def _on_cpu(
         y = fence(patches(flat, sliding)) @ kernel.reshape(-1, kernel.shape[-1])
         return y.reshape(x.shape[0], *sliding.out, kernel.shape[-1])
     if max(strides) > 1 and x.shape[0] != 0:
-        return _by_phases(x, kernel, strides, padding, direct)
+        return _by_phases(x, kernel, sliding, direct)
     is_wide = min(kernel.shape[-2:]) >= _MIN_WINOGRAD_CHANNELS and x.dtype.itemsize >= 4
     if window == (3, 3) and is_wide and x.shape[0] != 0:
         border = int(padding == "SAME")
@@ -92,15 +92,12 @@ def _on_cpu(
     return direct(x, kernel, strides, padding)
 
 
-def _by_phases(
-    x: Array, kernel: Array, strides: Sequence[int], padding: str, direct: Callable[..., Array]
-) -> Array:
+def _by_phases(x: Array, kernel: Array, sliding: Sliding, direct: Callable[..., Array]) -> Array:
     """A strided convolution is a plain one on a coarser grid whose channels hold the phases."""
-    rank, window = len(strides), kernel.shape[:-2]
-    x = jnp.pad(x, [(0, 0), *lax.padtype_to_pads(x.shape[1:-1], window, strides, padding), (0, 0)])
-    out = tuple((g - w) // s + 1 for g, w, s in zip(x.shape[1:-1], window, strides, strict=True))
-    taps = tuple(-(-w // s) for w, s in zip(window, strides, strict=True))
-    cells = tuple(n + k - 1 for n, k in zip(out, taps, strict=True))
+    rank, strides = len(sliding.grid), sliding.strides
+    x = jnp.pad(x, [(0, 0), *sliding.pads, (0, 0)])
+    taps = tuple(-(-w // s) for w, s in zip(sliding.window, strides, strict=True))
+    cells = tuple(n + k - 1 for n, k in zip(sliding.out, taps, strict=True))
     # The direct gradient slides the kernel over every cell, however few the outputs are.
     direct_cost = math.prod(cells) * kernel.size
     x = _fold_strides(jnp.moveaxis(x, 0, rank), cells, strides).swapaxes(1, 2)
