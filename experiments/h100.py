@@ -1,7 +1,7 @@
 """Compiles for an NVIDIA H100 on a machine with no card, and counts what XLA makes.
 
-Nothing runs. It needs JAX's CUDA plugin and `ptxas`; `make h100` fetches them and sets the
-environment. `python -m experiments.h100` prints XLA's model of the benchmark's EM layer.
+Nothing runs. It needs JAX's CUDA plugin and `ptxas`; `make model-h100` fetches them and sets the
+environment. `python -m experiments.h100` prints XLA's model of some of the benchmark's layers.
 """
 
 import collections
@@ -16,7 +16,8 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding
 
-from experiments.bench import jax_contenders
+import capsjax
+from experiments.bench import by_shape, jax_contenders, plain_shapes, shapes
 from experiments.bench.tables import table
 from experiments.bench.workloads import OURS, Work
 
@@ -105,36 +106,53 @@ def counts(compiled: Any) -> dict[str, float]:
     return {**totals, "temporary_bytes": compiled.memory_analysis().temp_size_in_bytes}
 
 
+def _counts_of(function: Any, *arguments: Any) -> dict[str, float]:
+    lowered = function.lower(*placed(arguments, Mesh(np.array(cards()), ("card",))))
+    return counts(lowered.compile({"xla_gpu_collect_cost_model_stats": True}))
+
+
 def model(name: str, work: Work) -> dict[str, float]:
     """The counts of one contender of the benchmark."""
     params, batch = jax_contenders.make_inputs(work)
-    mesh = Mesh(np.array(cards()), ("card",))
-    arguments = placed((jax_contenders.first_state(work, params), batch), mesh)
-    lowered = jax_contenders.make_step(name, work).lower(*arguments)
-    return counts(lowered.compile({"xla_gpu_collect_cost_model_stats": True}))
+    state = jax_contenders.first_state(work, params)
+    return _counts_of(jax_contenders.make_step(name, work), state, batch)
+
+
+def model_shape(shape: shapes.Shape) -> dict[str, dict[str, float]]:
+    """The counts of capsjax's equations and of the plain forms that use matrix products."""
+    forms = {OURS[1]: by_shape.ours(shape)}
+    for name, form in plain_shapes.forms(shape).items():
+        if name != "broadcast":
+            forms[f"plain JAX, {name}"] = form
+    params = by_shape.make_params(shape)
+    with capsjax.implementation("jax"):
+        return {name: _counts_of(by_shape.gradient_of(x), params) for name, x in forms.items()}
 
 
 def render(results: dict[str, Any]) -> str:
     """The counts as a table."""
     rows = (
         [
+            work if name == OURS[1] else "",
             name,
             x["kernels"],
-            f"{x['bytes'] / 1e9:.1f}",
+            f"{x['bytes'] / 1e9:.2f}",
             f"{x['temporary_bytes'] / 1e6:,.0f}",
-            f"{x['microseconds'] / 1e3:.1f}",
+            f"{x['microseconds'] / 1e3:.2f}",
         ]
-        for name, x in results["contenders"].items()
+        for work, contenders in results["works"].items()
+        for name, x in contenders.items()
     )
-    header = ["Kernels", "Moved, GB", "Temporary, MB", "XLA's estimate, ms"]
-    return table([f"A model for an H100, not a measurement: {results['work']}", *header], rows)
+    header = ["Contender", "Kernels", "Moved, GB", "Temporary, MB", "XLA's estimate, ms"]
+    return table(["A model for an H100, not a measurement", *header], rows, 2)
 
 
 def main() -> None:
-    """Model the EM layer, forward and backward; write the counts and print them."""
+    """Model the layers, forward and backward; write the counts and print them."""
     work = Work("layer", 64, unroll=True)
-    contenders = {name: model(name, work) for name in (OURS[1], "plain JAX")}
-    results = {"work": work.name, "jax": jax.__version__, "contenders": contenders}
+    works = {work.name: {name: model(name, work) for name in (OURS[1], "plain JAX")}}
+    works |= {shape.name: model_shape(shape) for shape in shapes.TABLE[-3::2]}
+    results = {"jax": jax.__version__, "works": works}
     RESULT.write_text(json.dumps(results, indent=1) + "\n")
     print(render(results))
 

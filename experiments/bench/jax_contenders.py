@@ -1,7 +1,11 @@
 """capsjax and plain JAX, set up to do the same work on the same numbers."""
 
+import functools
+import runpy
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +16,23 @@ from flax import nnx
 import capsjax
 from capsjax import models, nn
 from experiments.bench import plain_jax
+from experiments.bench.by_shape import kernel_bytes
 from experiments.bench.workloads import MATRIX_SIZES, OURS, Work
 
 _ADAM = optax.adam(1e-6)
+_OWN_RULE = Path(__file__).parents[2] / "examples" / "own_rule.py"
+
+
+@functools.cache
+def _own_rule() -> nn.Routing:
+    with mock.patch("capsjax.testing.check_routing"):  # The example's check is slow.
+        return runpy.run_path(str(_OWN_RULE))["SoftKMeans"]()
 
 
 def _module(work: Work) -> Any:
     rngs = nnx.Rngs(0)
     if work.network == "layer":
-        rule = getattr(nn, work.rule)()
+        rule = _own_rule() if work.rule == "SoftKMeans" else getattr(nn, work.rule)()
         layer = nn.ConvCapsules(16, 16, (3, 3), padding=work.padding, routing=rule, rngs=rngs)
         return nnx.Dict(layer=layer)
     if work.network == "capsnet":
@@ -130,8 +142,9 @@ class JaxContender:
         return jax.tree.map(np.array, self._output | grads)  # Adam's first moment is a tenth.
 
     def memory(self) -> dict[str, int | None]:
-        """The compiler's temporary memory, and the accelerator's peak."""
+        """XLA's and the kernel's temporary memory, and the accelerator's peak."""
+        planned = self._compiled.memory_analysis().temp_size_in_bytes
         return {
-            "temporary_bytes": self._compiled.memory_analysis().temp_size_in_bytes,
+            "temporary_bytes": planned + kernel_bytes(),
             "device_peak_bytes": (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use"),
         }

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -23,7 +24,9 @@ from capsjax import data, models, training
 from capsjax._kernels import load_library
 from capsjax.training._loop import Trainer
 from capsjax.training._monitor import Monitor
+from experiments.bench import by_shape
 from experiments.bench.processes import peak_bytes
+from experiments.bench.shapes import Shape
 
 
 def hardware() -> str:
@@ -121,12 +124,22 @@ def whole_loop(images: Path | None, steps: int = 200) -> dict[str, Any]:
     }
 
 
-def demo(implementation: str) -> dict[str, float]:
+def demo() -> dict[str, float]:
     """Run the demo's command with no cache, from its start to its result."""
     with tempfile.TemporaryDirectory() as folder:
-        command = ["capsjax", "train", "--out", f"{folder}/run", "--implementation", implementation]
+        command = ["capsjax", "train", "--out", f"{folder}/run"]
         start = time.perf_counter()
         environment = os.environ | {"CAPSJAX_CACHE": folder}
         subprocess.run([sys.executable, "-m", *command], env=environment, check=True)
         result = json.loads(Path(folder, "run", "result.json").read_text())
         return {"seconds": time.perf_counter() - start, "test_accuracy": result["test_accuracy"]}
+
+
+def measure_shapes(shapes: Sequence[Shape], rounds: int) -> dict[str, Any]:
+    """The figures of each shape, by its name."""
+    rows = {}
+    for shape in shapes:
+        print(shape.name, file=sys.stderr)
+        rows[shape.name] = by_shape.measure(shape, rounds)
+        jax.clear_caches()
+    return rows

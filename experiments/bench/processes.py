@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import os
 import resource
 import statistics
 import sys
@@ -52,6 +53,8 @@ def make_inputs(work: Work) -> Any:
 
 def _start(name: str, work: Work, inputs: Any, platform: str) -> tuple[float, Any]:
     global _contender
+    if work.threads:
+        os.environ["PJRT_NPROC"] = str(work.threads)
     if "orch" in name:
         from experiments.bench.torch_contenders import TorchContender
 

@@ -14,13 +14,17 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from capsjax import routing
+from experiments.bench import shapes
 from experiments.bench.processes import in_new_process, take_turns
 from experiments.bench.tables import render
 from experiments.bench.workloads import COMPARED, SEGMENTING, TORCH, Work, operations
 
-Part = Literal["compare", "segmentation", "rules", "scaling", "presets", "loop", "demo", "demo-jax"]
+Part = Literal[
+    "shapes", "random", "compare", "segmentation", "rules", "scaling", "presets", "loop", "demo"
+]
 
-RULES = tuple(rule.__name__.removesuffix("Routing") for rule in routing.RULES.values())
+RULES = tuple(rule.__name__ for rule in routing.RULES.values())
+SWEEP_SEED, SWEEP_SHAPES = 1, 30
 # `demo` has the network of `matrix-small`.
 PRESETS = ("matrix-small", "matrix", "capsnet", "efficient", "cnn")
 
@@ -65,7 +69,7 @@ def compare(
 
 
 def _rules(platform: str, rounds: int) -> dict[str, Any]:
-    works = {f"{x}Routing": ("capsjax", Work("layer", 32, rule=f"{x}Routing")) for x in RULES}
+    works = {rule: ("capsjax", Work("layer", 32, rule=rule)) for rule in (*RULES, "SoftKMeans")}
     return take_turns(works, platform, rounds, same=False)
 
 
@@ -75,6 +79,8 @@ def _scaling(platform: str, rounds: int) -> dict[str, Any]:
         "batch 8, 7x7": base,
         "batch 80, 7x7": dataclasses.replace(base, batch=80),
         "batch 8, 14x35": dataclasses.replace(base, grid=(14, 35)),
+        "batch 1, 20x20": dataclasses.replace(base, batch=1, grid=(20, 20)),
+        "the same on one thread": dataclasses.replace(base, batch=1, grid=(20, 20), threads=1),
     }
     return take_turns({k: ("capsjax", x) for k, x in works.items()}, platform, rounds, same=False)
 
@@ -88,7 +94,7 @@ def _presets(platform: str, rounds: int) -> dict[str, Any]:
                 in_new_process(_probe, "short_run", preset, batch, cache, "auto") for _ in range(2)
             )
         rows[preset] = cold | {"cached_compile_seconds": warm["compile_seconds"]}
-        if preset.startswith("matrix"):
+        if preset == "matrix-small":
             slow = in_new_process(_probe, "short_run", preset, batch, None, "jax")
             rows[preset]["jax_compile_seconds"] = slow["compile_seconds"]
     return rows
@@ -98,8 +104,12 @@ def _loop(images: Path | None, platform: str, rounds: int) -> dict[str, Any]:
     return in_new_process(_probe, "whole_loop", images)
 
 
-def _demo(implementation: str, platform: str, rounds: int) -> dict[str, Any]:
-    return {implementation: in_new_process(_probe, "demo", implementation)}
+def _demo(platform: str, rounds: int) -> dict[str, Any]:
+    return in_new_process(_probe, "demo")
+
+
+def _shapes(chosen: Sequence[shapes.Shape], platform: str, rounds: int) -> dict[str, Any]:
+    return in_new_process(_probe, "measure_shapes", chosen, rounds)
 
 
 def main(
@@ -131,8 +141,9 @@ def main(
         "scaling": _scaling,
         "presets": _presets,
         "loop": functools.partial(_loop, images),
-        "demo": functools.partial(_demo, "auto"),
-        "demo-jax": functools.partial(_demo, "jax"),
+        "demo": _demo,
+        "shapes": functools.partial(_shapes, shapes.TABLE),
+        "random": functools.partial(_shapes, list(shapes.sweep(SWEEP_SEED, SWEEP_SHAPES))),
     }
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as cache:

@@ -1,5 +1,7 @@
 """The benchmark's results as Markdown."""
 
+import functools
+import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -57,7 +59,7 @@ def _scaling(results: Mapping[str, Any]) -> str:
 
 
 def _rules(results: Mapping[str, Any]) -> str:
-    rows = ([f"`nn.{name}`", *_figures(x)] for name, x in results["rules"].items())
+    rows = ([f"`{name}`", *_figures(x)] for name, x in results["rules"].items())
     return table(["Rule, in the EM layer's place", *_FIGURES], rows)
 
 
@@ -93,11 +95,45 @@ def _loop(results: Mapping[str, Any]) -> str:
 
 
 def _demo(results: Mapping[str, Any]) -> str:
-    rows = (
-        [f"`--implementation {name}`", f"{x['seconds']:.0f}", f"{x['test_accuracy']:.2%}"]
-        for name, x in (results["demo"] | results.get("demo-jax", {})).items()
-    )
-    return table(["`capsjax train`, the demo", "Command to result, s", "Test accuracy"], rows)
+    row = [
+        "The demo",
+        f"{results['demo']['seconds']:.0f}",
+        f"{results['demo']['test_accuracy']:.2%}",
+    ]
+    return table(["`capsjax train`", "Command to result, s", "Test accuracy"], [row])
+
+
+def _best_plain(contenders: Mapping[str, Any]) -> Mapping[str, float]:
+    plain = (x for name, x in contenders.items() if name not in ("capsjax", "doubling"))
+    return min(plain, key=lambda x: x["median_seconds"])
+
+
+def _speedup(contenders: Mapping[str, Any]) -> float:
+    return _best_plain(contenders)["median_seconds"] / contenders["capsjax"]["median_seconds"]
+
+
+def _shape_row(name: str, contenders: Mapping[str, Any]) -> list[str]:
+    ours, plain = contenders["capsjax"], _best_plain(contenders)
+    doublings = "-"
+    if "doubling" in contenders:
+        doublings = f"{ours['median_seconds'] / contenders['doubling']['median_seconds']:.1f}"
+    times = (f"{x['median_seconds'] * 1e3:,.1f}" for x in (ours, plain))
+    memory = (f"{x['temporary_bytes'] / 1e6:,.1f}" for x in (ours, plain))
+    return [name, *times, f"{_speedup(contenders):.1f}x", doublings, *memory]
+
+
+def _shapes(results: Mapping[str, Any], part: str, shown: int | None = None) -> str:
+    """With `shown`, only so many of the slowest shapes have a row."""
+    shapes = results[part]
+    names = list(shapes)
+    if shown:
+        names = sorted(names, key=lambda name: _speedup(shapes[name]))[:shown]
+    mean = statistics.geometric_mean(map(_speedup, shapes.values()))
+    rows = [_shape_row(name, shapes[name]) for name in names]
+    rows.append([f"Geometric mean of all {len(shapes)}", "", "", f"{mean:.1f}x", "", "", ""])
+    title = f"The slowest {shown} of a random sweep" if shown else "Batch, children, parents"
+    header = ["capsjax, ms", "Plain JAX, ms", "Faster by", "Doublings", "capsjax, MB", "Plain, MB"]
+    return table([title, *header], rows)
 
 
 def render(results: Mapping[str, Any]) -> str:
@@ -108,7 +144,16 @@ def render(results: Mapping[str, Any]) -> str:
         f"matrices at {results['flops'] / 1e9:,.0f} GFLOP/s; {versions}; "
         f"native kernel: {results['kernel'] or 'none'}.\n"
     )
-    parts = {"compare": _compare, "rules": _rules, "scaling": _scaling, "presets": _presets}
-    parts |= {"loop": _loop, "demo": _demo, "sweep": _sweep}
-    parts["segmentation"] = lambda results: _compare(results, "segmentation")
+    parts = {
+        "shapes": functools.partial(_shapes, part="shapes"),
+        "random": functools.partial(_shapes, part="random", shown=5),
+        "compare": _compare,
+        "segmentation": functools.partial(_compare, part="segmentation"),
+        "rules": _rules,
+        "scaling": _scaling,
+        "presets": _presets,
+        "loop": _loop,
+        "demo": _demo,
+        "sweep": _sweep,
+    }
     return "\n".join([heading, *(make(results) for part, make in parts.items() if part in results)])

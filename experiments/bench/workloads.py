@@ -19,6 +19,7 @@ class Work:
     budget: int | None = None  # For `capsjax.chunking`.
     unroll: bool = False  # Have plain JAX's layer unrolled, as it is where JAX finds a GPU.
     side: int = 28  # Of a network's images.
+    threads: int | None = None  # XLA's; by default one for each core.
 
     @property
     def trains(self) -> bool:
@@ -54,7 +55,10 @@ COMPARED = {
     Work("capsnet", 128): (*OURS, *TORCH),
     Work("matrix-small", 32, "inference"): EVERYONE,
 }
-SEGMENTING = {Work("segcaps", 1, side=512): ("capsjax", "PyTorch eager")}
+SEGMENTING = {
+    Work("segcaps", 2, side=120): ("capsjax", *TORCH),
+    Work("segcaps", 1, side=512): ("capsjax", "PyTorch eager"),
+}
 
 # SegCaps' capsule layers: the window, the stride, the parents' types and length, and the number of
 # the layer whose capsules a transposed one appends.

@@ -20,7 +20,7 @@ from experiments.bench.processes import difference
 
 def rule_error(rule: str) -> float:
     """How far two layers' values and gradients on this device are from the CPU's equations."""
-    routing = getattr(nn, f"{rule}Routing")()
+    routing = getattr(nn, rule)()
 
     def make(rngs: nnx.Rngs) -> Any:
         first = nn.ConvCapsules(3, 5, (3, 3), 2, padding="SAME", routing=routing, rngs=rngs)

@@ -56,7 +56,7 @@ def _checks(tiny: bool) -> dict[str, Any]:
         errors = dict(zip(RULES, pool.map(lambda x: _check("rule_error", x), RULES), strict=True))
         (stopped, resumed), whole, rough = (run.result() for run in runs)
     results = {
-        f"`nn.{rule}Routing`: error of values and gradients": (f"{x:.1e}", x < _TOLERANCE)
+        f"`nn.{rule}`: error of values and gradients": (f"{x:.1e}", x < _TOLERANCE)
         for rule, x in errors.items()
     }
     for dtype, run in (("float32", whole), ("bfloat16", rough)):

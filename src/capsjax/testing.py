@@ -14,12 +14,11 @@ import numpy as np
 from capsjax._kernels import chunking
 from capsjax.routing import (
     Children,
+    Geometry,
     LayerShape,
     Request,
     Routing,
-    Shape,
     Weights,
-    Window,
     apply_rule,
     check_rule,
     init_layer,
@@ -28,7 +27,7 @@ from capsjax.routing import (
 __all__ = ["check_routing"]
 
 _BATCH, _CELLS, _TYPES, _PARENTS, _POSE = 5, 4, 2, 3, (2, 2)
-_WINDOW = Window.of(3, 1, "SAME")
+_WINDOW = Geometry.sliding(3, 1, "SAME")
 _JIT = "jitted equals eager"
 _JIT_CAUSE = "route may not branch on array values, call NumPy on them or draw random numbers"
 
@@ -60,7 +59,7 @@ def check_routing(rule: Routing) -> None:
     with _holds(rule, "no retracing", "a rule must be a frozen dataclass of hashable fields"):
         _require(hash(rule) == hash(copy.deepcopy(rule)), "a copy of the rule has another hash")
     with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
-        whole, windows = _Layer(rule, Shape(1)), _Layer(rule, Shape(1, _WINDOW))
+        whole, windows = _Layer(rule, Geometry(1)), _Layer(rule, _WINDOW)
         for name, cause, check in _PROPERTIES:
             with _holds(rule, name, cause):
                 check(whole, windows)
@@ -93,15 +92,15 @@ def _assert_close(found: Any, expected: Any, tolerance: float = 1e-6) -> None:
 class _Layer:
     """A layer with no special value among its weights, and a batch of children for it."""
 
-    def __init__(self, rule: Routing, shape: Shape) -> None:
-        self.rule, self.shape, random = rule, shape, np.random.default_rng(0)
+    def __init__(self, rule: Routing, geometry: Geometry) -> None:
+        self.rule, self.geometry, random = rule, geometry, np.random.default_rng(0)
         self.sizes = LayerShape(
-            own_weights=_TYPES * (_WINDOW.size[0] if shape.window else 1),
+            own_weights=_TYPES * math.prod(geometry.window),
             parents=_PARENTS,
             rows=_POSE[0],
             in_columns=_POSE[1],
             out_columns=_POSE[1],
-            shared=shape.window is None,
+            shared=geometry.is_shared,
         )
         each = (_BATCH, _CELLS, _TYPES)
         self.inputs = random.standard_normal((*each, *_POSE)), random.uniform(0.1, 1, each)
@@ -111,7 +110,7 @@ class _Layer:
     @functools.cached_property
     def weights(self) -> Weights:
         def first(key: jax.Array) -> Weights:
-            kernel = init_layer(self.rule, key, self.sizes, self.shape)
+            kernel = init_layer(self.rule, key, self.sizes, self.geometry)
             return Weights(kernel, self.rule.init(key, self.sizes))
 
         random = np.random.default_rng(1)
@@ -121,7 +120,7 @@ class _Layer:
     def route(self, weights: Weights, inputs: Any, mask: Any, rule: Routing | None = None) -> Any:
         request = Request(couplings=True)
         return apply_rule(
-            rule or self.rule, self.shape, request, weights, Children(inputs[0], inputs[1], mask)
+            rule or self.rule, self.geometry, request, weights, Children(inputs[0], inputs[1], mask)
         )
 
     def _score(self, weights: Weights, inputs: Any, mask: Any) -> Any:

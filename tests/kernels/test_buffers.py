@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from capsjax._kernels import Operands, Options, Sliding, Spec, _native, load_library
+from capsjax._kernels import Geometry, Operands, Options, Route, load_library
 
 pytestmark = pytest.mark.usefixtures("native")
 
@@ -13,9 +13,9 @@ SHAPES = Operands((4, 3, 4, 4), (2, 3, 4), (0, 16), (2, 3, 2, 4, 4), (2, 3, 2), 
 
 def call(**changes):
     library = load_library(jax.default_backend())
-    spec = Spec(library, Options(is_em=True), Sliding((3,), (2,), (1,), "VALID"))
+    route = Route(library, Options("em"), Geometry.sliding(2).over((3,)))
     operands = Operands(*(np.full((1, *shape), 0.5, np.float32) for shape in SHAPES))
-    forward = jax.jit(lambda x: _native.forward(spec, x, keep=True))
+    forward = jax.jit(lambda x: route.forward(x, keep=True))
     return jax.block_until_ready(forward(operands._replace(**changes)))
 
 
@@ -42,7 +42,8 @@ def test_a_wrong_buffer_is_named(name, shape, dtype, message):
 def test_a_cell_outside_the_grid_is_padding(monkeypatch):
     np.testing.assert_allclose(call()[0], 1, rtol=1e-6)
     cells, positions = np.int32([[0, 1 << 30], [-5, 3]]), np.int32([[0, -1], [2, 2], [9, 9]])
-    monkeypatch.setattr(_native, "_tables", lambda _: (cells, positions))
+    monkeypatch.setattr(Geometry, "cells", lambda _: cells)
+    monkeypatch.setattr(Geometry, "positions", lambda _: positions)
     poses = np.asarray(call()[0])
     np.testing.assert_allclose(poses[:, :, 0], 1, rtol=1e-6)
     assert not poses[:, :, 1].any()

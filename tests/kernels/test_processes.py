@@ -6,12 +6,45 @@ from tests.helpers import finish, run_python, start_python
 
 GRADIENT = """
 import hashlib, jax, capsjax
-from tests.helpers import weigh
+from flax import nnx
+from capsjax import nn
 from tests.kernels.cases import Case
-case = Case("em", "conv", (5, 5), (3, 3), (1, 1), types=5, batch=37)
+def show(layer, x):
+    # With its own results as their cotangents, no sum is XLA's.
+    def gradient(layer, x):
+        results, pull_back = jax.vjp(lambda w, x: w(x), layer, x)
+        return pull_back(results)
+    grads = jax.tree.leaves(jax.jit(gradient)(layer, x))
+    print(hashlib.sha256(b"".join(x.tobytes() for x in grads)).hexdigest(), end="")
 with capsjax.implementation("native"):
-    grads = jax.jit(jax.grad(lambda w, x: weigh(w(x)), (0, 1)))(case.layer(), case.inputs()[0])
-print(hashlib.sha256(b"".join(x.tobytes() for x in jax.tree.leaves(grads))).hexdigest())
+    for case in (
+        Case("em", "conv", (5, 5), (3, 3), (1, 1), types=5, batch=37),
+        Case("em", "conv", (19, 19), (3, 3), (1, 1), types=5, batch=1),
+        Case("dynamic", "dense", types=90, parents=7, pose=(1, 24, 40), batch=300),
+    ):
+        show(case.layer(), case.inputs()[0])
+features = jax.random.normal(jax.random.key(0), (3, 40, 40, 9))
+show(nn.PrimaryCapsules(9, 2, (3, 3), use_bias=False, rngs=nnx.Rngs(0)), features)
+"""
+
+# The fences steer XLA's optimiser, most of which the other tests turn off.
+OPTIMISED = """
+import jax, capsjax
+from capsjax import nn
+from tests.helpers import assert_close
+from tests.kernels.cases import Case, by_numpy
+from tests.kernels.test_paths import TOKENS, WINDOWS, everything
+for case in (WINDOWS, TOKENS):
+    problem = case.layer(), *case.inputs()
+    found = everything(*problem)
+    with capsjax.implementation("jax"):
+        assert_close(everything(*problem), found, 5e-4)
+    assert_close(found[1], by_numpy(case, *problem), 1e-4)
+problem = WINDOWS.layer(routing=nn.SelfRouting()), *WINDOWS.inputs()
+found = everything(*problem)
+with capsjax.implementation("jax"):
+    assert_close(everything(*problem), found, 5e-4)
+print("optimised:", not jax.config.read("jax_disable_most_optimizations"))
 """
 
 pytestmark = pytest.mark.whole
@@ -28,6 +61,11 @@ with capsjax.implementation("native"):
 def test_gradients_do_not_depend_on_the_number_of_threads(native):
     digests = {run_python("-c", GRADIENT, PJRT_NPROC=n).split()[-1] for n in ("1", "7")}
     assert len(digests) == 1
+
+
+def test_values_and_gradients_with_the_default_flags():
+    output = run_python("-c", OPTIMISED, XLA_FLAGS="", JAX_DISABLE_MOST_OPTIMIZATIONS="0")
+    assert "optimised: True" in output
 
 
 @pytest.mark.parametrize(

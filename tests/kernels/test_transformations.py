@@ -148,7 +148,7 @@ def test_a_subclass_keeps_the_kernel_unless_it_routes_differently():
 def test_native_says_why_it_cannot():
     beta = np.zeros(3)
     with capsjax.implementation("native"):
-        with pytest.raises(ValueError, match="only EM, dynamic and uniform"):
+        with pytest.raises(ValueError, match="does not know"):
             capsjax.variational_bayes_routing(np.ones((2, 3, 4)), np.ones(2), beta, beta)
         with pytest.raises(ValueError, match="float64"), jax.enable_x64(True):
             LAYER(nn.Capsules(*map(np.float64, CHILDREN)))
@@ -189,5 +189,5 @@ def test_couplings_that_nobody_reads_are_not_made():
 def test_a_kernel_that_gives_a_wrong_answer_is_not_used(monkeypatch):
     name = _libraries.load_library(jax.default_backend()).name
     monkeypatch.setattr(jax.ffi, "register_ffi_target", lambda *_, **__: None)
-    monkeypatch.setattr(_libraries, "forward", lambda *_, **__: [jnp.zeros(16)])
+    monkeypatch.setattr(_libraries.Route, "forward", lambda *_, **__: [jnp.zeros(16)])
     assert _libraries.load_named.__wrapped__(name) == "it gave a wrong answer to a test"

@@ -5,11 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from jax import lax
 
 import capsjax
 from capsjax import nn
-from capsjax.nn._convolution import make_conv, suit_to_loop
 from tests.helpers import assert_close, build, random_capsules, weigh
 
 
@@ -116,47 +114,6 @@ def test_bfloat16_votes_have_float32_statistics():
     assert 1e-5 < np.abs(rough.poses - exact.poses).max() < 0.05
 
 
-@pytest.mark.parametrize(
-    ("shape", "window", "strides", "padding", "outputs", "as_products"),
-    [
-        ((2, 20, 19, 3), (9, 9), (2, 2), "VALID", 160, True),
-        ((2, 16, 15, 3), (9, 9), (2, 2), "VALID", 16, True),
-        ((2, 6, 5, 3), (5, 5), (1, 1), "VALID", 4, True),
-        ((2, 9, 8, 3), (5, 4), (2, 3), "SAME", 4, False),
-        ((2, 9, 8, 3), (3, 2), (2, 3), "SAME", 4, True),
-        ((2, 9, 8, 3), (5, 4), (1, 1), "SAME", 4, False),
-        ((7, 22, 27, 32), (3, 3), (1, 1), "VALID", 33, True),
-        ((2, 3, 5, 34), (3, 3), (1, 1), "SAME", 32, True),
-        ((0, 3, 5, 34), (3, 3), (1, 1), "SAME", 32, False),
-        ((2, 9, 8, 3), (5, 4), (2, 3), "SAME", 60, True),
-        ((2, 4, 5, 3), (1, 1), (1, 1), "VALID", 2, True),
-        ((2, 41, 9), (19,), (2,), "SAME", 160, True),
-        ((1, 5, 6, 7, 2), (3, 2, 3), (2, 1, 2), "VALID", 4, True),
-        ((1, 9, 10, 11, 2), (3, 2, 3), (2, 1, 2), "VALID", 4, False),
-    ],
-)
-def test_the_cpu_convolution_equals_xlas(
-    shape, window, strides, padding, outputs, as_products, float64
-):
-    options = {"padding": padding, "param_dtype": jnp.float64}
-    fast, plain = (
-        make(shape[-1], outputs, window, strides, **options, rngs=nnx.Rngs(0))
-        for make in (make_conv, nnx.Conv)
-    )
-    x = np.random.default_rng(0).standard_normal(shape)
-    function = jax.jit(jax.value_and_grad(lambda conv, x: weigh(conv(x)), (0, 1)))
-    with capsjax.chunking(platform="cpu"):
-        assert_close(function(fast, x), function(plain, x), 1e-9)
-        assert (
-            lax.conv_general_dilated_p.name not in str(function.trace(fast, x).jaxpr)
-        ) == as_products
-        if not as_products:
-            suit_to_loop(fast)
-            assert_close(
-                jax.tree.leaves(function(fast, x)), jax.tree.leaves(function(plain, x)), 1e-9
-            )
-
-
 @dataclasses.dataclass(frozen=True)
 class Misshapen(nn.Routing):
     def route(self, votes, params):
@@ -210,13 +167,3 @@ def test_mistakes_are_named(action, message):
 def test_a_rule_must_be_an_instance():
     with pytest.raises(TypeError, match=r"such as nn.EMRouting\(\)"):
         conv(routing=nn.EMRouting)
-
-
-def test_a_large_batch_is_convolved_in_parts_to_the_same_values(monkeypatch):
-    monkeypatch.setattr("capsjax._kernels._convolution._MANY_PIXELS", 100)
-    x = jax.random.normal(jax.random.key(0), (11, 7, 7, 2))
-    ours, theirs = (
-        f(2, 3, (5, 5), dtype=None, rngs=nnx.Rngs(0)) for f in (nn._make_conv, nnx.Conv)
-    )
-    assert jax.jit(lambda x: ours(x)).lower(x).as_text().count("stablehlo.convolution") >= 8
-    assert_close(ours(x), theirs(x))

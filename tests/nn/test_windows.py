@@ -129,3 +129,17 @@ def test_joining_and_skipping_check_their_shapes():
     for action in (nn.add_skip, lambda *pair: nn.concatenate(pair)):
         with pytest.raises(ValueError, match=r"received \(5, 2, 2, 3\)"):
             action(random_capsules(4, 2), random_capsules(5, 2))
+
+
+@pytest.mark.parametrize(
+    ("padding", "stride", "lengths"),
+    [("VALID", 2, (10, 11)), ("CAUSAL", 2, (10, 11)), ("SAME", 1, (10, 11)), ("SAME", 2, (10, 12))],
+)
+def test_the_amount_of_masked_padding_makes_no_difference(padding, stride, lengths):
+    layer = nn.ConvCapsules(2, 2, 3, stride, padding=padding, rngs=nnx.Rngs(0))
+    children = random_capsules(12, 2, pose_shape=(4, 4))
+    short, long = (
+        layer(nn.Capsules(*(x[:length] for x in children)), mask=np.arange(length) < 6)
+        for length in lengths
+    )
+    assert_close([x[:3] for x in short], [x[:3] for x in long])

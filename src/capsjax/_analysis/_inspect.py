@@ -149,17 +149,11 @@ def coupling_entropies(model: Any, inputs: Any) -> list[float]:
     return [_entropy(x) for x in _traced(model, inputs)[1] if x.couplings is not None]
 
 
-def _shares_children(call: _Call) -> bool:
-    """Whether a layer's windows compete for the children that they share."""
-    shape = call.layer._shape
-    return shape.window is not None and shape.window.padding != "CAUSAL" and not shape.sum_window
-
-
 def _per_child(call: _Call, values: np.ndarray) -> np.ndarray:
     """Sum `[n, *out, *window, B, x]` over the windows that hold each child: `[n, *grid, B, x]`."""
     *lead, types = call.children.activations.shape
     batch, grid = lead[: -call.layer.grid_rank], lead[-call.layer.grid_rank :]
-    cells, count = call.layer._shape.window.over(grid).cells().ravel(), math.prod(batch)
+    cells, count = call.layer._geometry.over(grid).cells().ravel(), math.prod(batch)
     sums = np.zeros((math.prod(grid) + 1, count, types, values.shape[-1]))
     np.add.at(sums, cells, values.reshape(count, len(cells), types, -1).swapaxes(0, 1))
     return sums[:-1].swapaxes(0, 1).reshape(*lead, types, -1)
@@ -168,8 +162,10 @@ def _per_child(call: _Call, values: np.ndarray) -> np.ndarray:
 def _entropy(call: _Call) -> float:
     couplings = call.couplings
     each = -(couplings * np.log(np.maximum(couplings, 1e-30))).sum(-1)
-    sums = np.stack([each, np.ones_like(each) if _shares_children(call) else couplings.any(-1)], -1)
-    sums = _per_child(call, sums) if _shares_children(call) else sums
+    sums = np.stack(
+        [each, np.ones_like(each) if call.layer._geometry.competes else couplings.any(-1)], -1
+    )
+    sums = _per_child(call, sums) if call.layer._geometry.competes else sums
     entropy, windows = sums[sums[..., 1] > 0].T
     uniform = np.log(windows * couplings.shape[-1]).sum()
     return float(entropy.sum() / uniform) if uniform else 1.0
@@ -195,7 +191,7 @@ def _regions(calls: Sequence[_Call], classes: int) -> np.ndarray | None:
         return None
     for call in reversed(lower):
         is_below = call.output.activations.shape == flow.shape[:-1]
-        if call.couplings is None or not is_below or not _shares_children(call):
+        if call.couplings is None or not is_below or not call.layer._geometry.competes:
             break
         flow = _per_child(call, np.einsum("nyxuvbc,nyxck->nyxuvbk", call.couplings, flow))
         below = call.children.activations

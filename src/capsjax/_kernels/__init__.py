@@ -1,61 +1,68 @@
 """All that exists only for speed. The equations that it must match are in `routing`."""
 
+from capsjax._kernels._casting import MOST_SMALL_COLUMNS, cast, cast_children_last, window_poses
 from capsjax._kernels._choice import (
+    EXPORTING,
     Implementation,
-    NoKernelError,
-    choose_library,
-    decline,
+    find_library,
     implementation,
     is_declined,
+    is_demanded,
 )
-from capsjax._kernels._chunks import (
-    Chunking,
-    chunking,
-    map_in_chunks,
-    memory_budget,
-)
-from capsjax._kernels._contract import contract, expand, fence, total, vary_alike
-from capsjax._kernels._convolution import convolve
-from capsjax._kernels._fused import route_fused
-from capsjax._kernels._libraries import load_library
-from capsjax._kernels._native import Library, Operands, Options, Parents, Spec
-from capsjax._kernels._planes import convolve_planes, route_across, window_sums
-from capsjax._kernels._rows import Sliding, patches, per_cell
-from capsjax._kernels._sums import keep, largest, moments, summed, weighted_sum
+from capsjax._kernels._chunks import Chunking, chunking, keep, map_in_chunks, memory_budget
+from capsjax._kernels._contract import contract, expand, fence, largest, summed, total, vary_alike
+from capsjax._kernels._convolution import convolve, convolve_large
+from capsjax._kernels._direct import convolve_planes
+from capsjax._kernels._factored import Factored
+from capsjax._kernels._geometry import Geometry
+from capsjax._kernels._held import Held
+from capsjax._kernels._libraries import WIDTHS, load_library
+from capsjax._kernels._patches import across_windows, patches, window_sums
+from capsjax._kernels._primitive import Library, NoKernelError
+from capsjax._kernels._routing import Operands, Options, Parents, Route, Source, obstacle
+from capsjax._kernels._sweep import Swept
 
 __all__ = [
+    "EXPORTING",
+    "MOST_SMALL_COLUMNS",
+    "WIDTHS",
     "Chunking",
+    "Factored",
+    "Geometry",
+    "Held",
     "Implementation",
     "Library",
     "NoKernelError",
     "Operands",
     "Options",
     "Parents",
-    "Sliding",
-    "Spec",
-    "choose_library",
+    "Route",
+    "Source",
+    "Swept",
+    "across_windows",
+    "cast",
+    "cast_children_last",
     "chunking",
     "contract",
     "convolve",
+    "convolve_large",
     "convolve_planes",
-    "decline",
     "expand",
     "fence",
+    "find_library",
     "implementation",
     "is_declined",
+    "is_demanded",
     "keep",
     "largest",
     "load_library",
     "map_in_chunks",
     "memory_budget",
-    "moments",
+    "obstacle",
     "patches",
-    "per_cell",
-    "route_across",
-    "route_fused",
     "summed",
     "total",
     "vary_alike",
-    "weighted_sum",
+    "window_poses",
     "window_sums",
 ]

@@ -1,10 +1,10 @@
-"""Whether a layer is routed by the native kernel or by the JAX equations."""
+"""Whether the native kernel may be used, must be, and can be."""
 
 import contextlib
 import functools
 import logging
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,11 @@ from jax.typing import DTypeLike
 from capsjax._checks import InputError
 from capsjax._kernels._chunks import Chunking
 from capsjax._kernels._libraries import load_library
-from capsjax._kernels._native import Library, gpu_obstacle
+from capsjax._kernels._primitive import Library
 
 Implementation = Literal["auto", "native", "jax"]
+
+EXPORTING = "the sizes are symbolic, as in an export"
 
 _choice = jax.make_user_context("auto")
 _REMEDIES = {
@@ -24,29 +26,18 @@ _REMEDIES = {
 }
 
 
-class NoKernelError(InputError):
-    """The native kernel was demanded, and cannot do the work."""
-
-    def __init__(self, reason: str) -> None:
-        super().__init__(reason)
-        self.reason = reason
-
-    def __str__(self) -> str:
-        return f'The native kernel cannot be used: {self.reason}. Use the implementation "auto".'
-
-
 @contextlib.contextmanager
 def implementation(name: Implementation) -> Iterator[None]:
-    """Choose what computes EM, dynamic and uniform routing. Values agree to rounding.
+    """Choose what computes the routed layers and functions. Values agree to rounding.
 
     The setting is read when a function is traced and is part of `jax.jit`'s cache key, so it also
     applies to functions that were called before. Whatever it is, forward mode, higher derivatives
     and exports use the JAX equations.
 
     Args:
-        name: `"auto"`, the default, takes the native kernel wherever it applies, and the JAX
-            equations elsewhere. `"native"` raises a `ValueError` that says why, where the kernel
-            does not apply. `"jax"` never takes it.
+        name: `"auto"`, the default, takes whatever is cheapest for the sizes. `"native"` has the
+            native kernel run the whole rule, and raises a `ValueError` that says why where it
+            cannot. `"jax"` uses no native code.
 
     Examples:
         >>> with implementation("jax"):
@@ -68,31 +59,22 @@ def is_declined() -> bool:
     return _choice.value == "jax"
 
 
-def decline(reason: str) -> None:
-    """Note why the kernel does not apply, which is an error only if it was demanded."""
-    if is_demanded():
-        raise NoKernelError(reason)
-
-
-def choose_library(dtype: DTypeLike, pose: tuple[int, int, int], children: int) -> Library | None:
-    """The library for votes of `dtype` from a `(rows, columns, out_columns)` product, if any."""
+def find_library(dtype: DTypeLike, sizes: Sequence[Any]) -> Library | str:
+    """The library for arrays of a type and of some sizes, or why there is none."""
     platform = Chunking.current().expected_platform
     if is_declined():
-        return None
+        return 'the implementation is "jax"'
+    if any(map(jax.export.is_symbolic_dim, sizes)):
+        return EXPORTING
     if dtype not in (jnp.float32, jnp.bfloat16):
-        reason = f"it does not compute in {jnp.dtype(dtype).name}"
-    elif platform == "gpu" and (obstacle := gpu_obstacle(pose, children)):
-        reason = obstacle
-    elif isinstance(found := load_library(platform), Library):
+        return f"it does not compute in {jnp.dtype(dtype).name}"
+    found = load_library(platform)
+    if isinstance(found, Library) or platform not in _REMEDIES:
         return found
-    elif platform not in _REMEDIES:
-        reason = found
-    else:
-        reason = f"{found}; {_REMEDIES[platform]}"
-        if not is_demanded() and platform == jax.default_backend() == "cpu":
-            _say_once(f"capsjax routes several times slower without its native kernel: {reason}.")
-    decline(reason)
-    return None
+    reason = f"{found}; {_REMEDIES[platform]}"
+    if not is_demanded() and platform == jax.default_backend() == "cpu":
+        _say_once(f"capsjax routes several times slower without its native kernel: {reason}.")
+    return reason
 
 
 @functools.cache

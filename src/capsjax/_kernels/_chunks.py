@@ -9,14 +9,16 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array
 
 from capsjax._checks import InputError, check_count
-from capsjax._kernels._sums import STATISTIC
 
 # Bytes of votes held at once. A CPU is fastest when they stay in its cache; an accelerator
 # needs large chunks to keep busy.
 _BUDGETS = {"cpu": 4 << 20, "gpu": 256 << 20, "tpu": 512 << 20}
+
+_STATISTIC = "capsjax_statistic"
 
 _budget = jax.make_user_context(None)
 _platform = jax.make_user_context(None)
@@ -77,6 +79,11 @@ def memory_budget() -> int:
     return settings.budget_on(settings.expected_platform)
 
 
+def keep(x: Array) -> Array:
+    """Have the backward pass keep a small value that takes a pass over the votes to recompute."""
+    return checkpoint_name(x, _STATISTIC)
+
+
 def map_in_chunks(
     function: Callable[[Any, Any], Any],
     shared: Any,
@@ -90,9 +97,11 @@ def map_in_chunks(
     """
     chunk = jax.checkpoint(
         jax.vmap(function, in_axes=(None, 0)),
-        policy=jax.checkpoint_policies.save_only_these_names(STATISTIC),
+        policy=jax.checkpoint_policies.save_only_these_names(_STATISTIC),
         prevent_cse=False,
     )
+    if jax.export.is_symbolic_dim(example_bytes):
+        return chunk(shared, examples)
     batch = jax.tree.leaves(examples)[0].shape[0]
 
     @functools.cache  # Platforms with chunks of one size share a branch, which is traced once.

@@ -86,6 +86,16 @@ def total(x: Array) -> Array:
     return contract(x, axis=-1)
 
 
+def summed(x: Array, axis: int) -> Array:
+    """The sum over an axis, which stays with size 1."""
+    return jnp.expand_dims(contract(x, axis=axis), axis)
+
+
+def largest(x: Array, axis: int) -> Array:
+    """The maximum over an axis, which stays with size 1."""
+    return fence(x).max(axis, keepdims=True)
+
+
 def expand(x: Array, shape: Sequence[int]) -> Array:
     """`jnp.broadcast_to`, with `contract` as the sum in its gradient."""
     if x.shape == tuple(shape):

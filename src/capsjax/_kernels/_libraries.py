@@ -10,7 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from capsjax._kernels._native import Library, Operands, Options, Spec, forward
+from capsjax._kernels._geometry import Geometry
+from capsjax._kernels._primitive import Library
+from capsjax._kernels._routing import Operands, Options, Route
 
 # The CPU's libraries, best first, with the floats in a vector of each.
 WIDTHS = {"avx512": 16, "avx2": 8, "baseline": 4}
@@ -25,14 +27,14 @@ def _open(name: str) -> ctypes.CDLL:
 
 def _probe(library: Library) -> None:
     """One child votes with a matrix of ones, and so makes a parent of length 16 / 17."""
-    spec = Spec(library, Options(is_em=False), None)
+    route = Route(library, Options("dynamic"), Geometry())
     shapes = [(1, 1, 4, 4), (1, 1, 16), (0, 16), (1, 1, 1, 4, 4), (1, 1, 1), (1, 1, 1), (1, 1)]
     values = [1, 0, 0, 0.25, 1, 0, 1]
     arrays: Any = (
         np.full((1, *shape), x, np.float32) for shape, x in zip(shapes, values, strict=True)
     )
     operands = jax.device_put(Operands(*arrays), jax.local_devices(backend=library.platform)[0])
-    poses = jax.jit(lambda x: forward(spec, x, keep=False)[0])(operands)
+    poses = jax.jit(lambda x: route.forward(x, keep=False)[0])(operands)
     if not np.allclose(poses, 4 / 17):
         raise RuntimeError("it gave a wrong answer to a test")
 
@@ -44,9 +46,10 @@ def load_named(name: str) -> Library | str:
         if name in WIDTHS and WIDTHS[name] > _open("baseline").capsjax_widest():
             return f"this processor has no {name}"
         library = Library(name, _open(name))
-        handler = jax.ffi.pycapsule(library.handle.capsjax_route)
         platform = "CUDA" if name == "cuda" else "cpu"
-        jax.ffi.register_ffi_target(library.target, handler, platform=platform)
+        for entry in ("route",) if name == "cuda" else ("route", "sweep", "convolve"):
+            handler = jax.ffi.pycapsule(getattr(library.handle, f"capsjax_{entry}"))
+            jax.ffi.register_ffi_target(library.target(entry), handler, platform=platform)
         with ThreadPoolExecutor(1) as thread:  # Outside whatever the caller is tracing.
             thread.submit(_probe, library).result()
     except (OSError, AttributeError, RuntimeError, ValueError) as error:

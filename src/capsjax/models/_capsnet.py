@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from capsjax import nn
+from capsjax._kernels import convolve_large
 from capsjax.models._classifier import Classifier
 
 _DYNAMIC = nn.DynamicRouting()
@@ -63,6 +64,8 @@ class CapsNet(Classifier):
             dtype=dtype,
             rngs=rngs,
         )
+        # Every class sees every primary capsule, so nothing is lost if a NaN leaves its window.
+        self.primary.conv.conv_general_dilated = convolve_large
         self.classes = nn.DenseCapsules(
             math.prod(self._grid) * types,
             num_classes,

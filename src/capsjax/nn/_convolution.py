@@ -1,15 +1,11 @@
 """`nnx.Conv` with the convolutions that are fast on a CPU."""
 
-import functools
 from typing import Any
 
 from flax import nnx
 from jax import lax
 
 from capsjax._kernels import convolve
-from capsjax.nn._routed import RoutedLayer
-
-_PLAIN = (convolve, lax.conv_general_dilated)
 
 
 def make_conv(*args: Any, **kwargs: Any) -> nnx.Conv:
@@ -18,9 +14,7 @@ def make_conv(*args: Any, **kwargs: Any) -> nnx.Conv:
 
 
 def suit_to_loop(model: nnx.Module) -> None:
-    """Change the model's convolutions so that their gradients are fast inside a loop."""
+    """Give all the model's convolutions that path: inside a loop, XLA's are ten times slower."""
     for _, layer in nnx.iter_modules(model):
-        if isinstance(layer, nnx.Conv) and layer.conv_general_dilated in _PLAIN:
-            layer.conv_general_dilated = functools.partial(convolve, in_loop=True)
-        elif isinstance(layer, RoutedLayer):
-            layer._shape = nnx.static(layer._shape._replace(in_loop=True))
+        if isinstance(layer, nnx.Conv) and layer.conv_general_dilated is lax.conv_general_dilated:
+            layer.conv_general_dilated = convolve

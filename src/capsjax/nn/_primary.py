@@ -21,7 +21,7 @@ from capsjax._checks import (
 )
 from capsjax.nn._capsules import Capsules
 from capsjax.nn._convolution import make_conv
-from capsjax.routing import Window, capsule_length, squash
+from capsjax.routing import Geometry, capsule_length, output_mask, squash
 
 _LECUN = nnx.initializers.lecun_normal()
 
@@ -72,19 +72,20 @@ class PrimaryCapsules(nnx.Module):
     ) -> None:
         if activation not in ("sigmoid", "length"):
             raise InputError(f'activation must be "sigmoid" or "length", but is {activation!r}.')
-        self._window = window = Window.of(kernel_size, strides, padding, kernel_dilation)
+        geometry = Geometry.sliding(kernel_size, strides, padding, kernel_dilation)
+        self._geometry = geometry
         check_count("in_features", in_features)
         check_count("types", types)
         rows, columns = per_axis("pose_shape", pose_shape, 2)
         self.types, self.pose_shape, self.activation = types, (rows, columns), activation
-        self.kernel_size, self.strides, self.padding = window.size, window.strides, padding
+        self.kernel_size, self.strides, self.padding = geometry.window, geometry.strides, padding
         self.conv = make_conv(
             in_features,
             types * (rows * columns + (activation == "sigmoid")),
-            window.size,
+            geometry.window,
             self.strides,
             padding=padding,
-            kernel_dilation=window.dilation,
+            kernel_dilation=geometry.dilation,
             use_bias=use_bias,
             kernel_init=kernel_init,
             dtype=dtype,
@@ -99,13 +100,13 @@ class PrimaryCapsules(nnx.Module):
         Args:
             features: The feature map.
             mask: `[..., *grid]`, True for a real cell. The others count as zeros, like the padding
-                of `"SAME"`, so a sequence gives the same capsules however far it is padded.
+                of `"SAME"`.
         """
         axes = (*["grid"] * len(self.kernel_size), "in_features")
         check_rank("features", features, axes)
         expected = (*features.shape[:-1], self.conv.in_features)
         check_shape("features", features, expected, ", ".join(("...", *axes)))
-        self._window.over(features.shape[-len(axes) : -1])
+        self._geometry.over(features.shape[-len(axes) : -1])
         if mask is not None:
             mask = check_mask(mask, features.shape[:-1], "..., *grid")
             features = jnp.where(mask[..., None], features, 0)
@@ -120,4 +121,4 @@ class PrimaryCapsules(nnx.Module):
 
     def output_mask(self, mask: Array) -> Array:
         """Turn a mask `[..., *grid]` into the next layer's: the windows with a real cell."""
-        return self._window.output_mask(mask)
+        return output_mask(self._geometry, mask)

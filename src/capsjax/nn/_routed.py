@@ -15,10 +15,10 @@ from capsjax.nn._capsules import Capsules, gathered
 from capsjax.routing import (
     RULES,
     Children,
+    Geometry,
     LayerShape,
     Request,
     Routing,
-    Shape,
     Weights,
     apply_rule,
     check_children,
@@ -39,7 +39,7 @@ class RoutedLayer(nnx.Module):
 
     def __init__(
         self,
-        shape: Shape,
+        geometry: Geometry,
         types: int,
         parents: int,
         pose_shape: tuple[int, int],
@@ -56,19 +56,19 @@ class RoutedLayer(nnx.Module):
         check_count("The number of child types", types)
         check_count("The number of parent types", parents)
         check_count("out_columns", out_columns)
-        window = shape.window.size if shape.window else ()
+        window = geometry.window
         sizes = LayerShape(
-            own_weights=types * (1 if shape.sum_window else math.prod(window)),
+            own_weights=types * (1 if geometry.summed else math.prod(window)),
             parents=parents,
             rows=rows,
             in_columns=columns,
             out_columns=out_columns,
-            shared=shape.window is None and shape.grid_rank > 0,
+            shared=geometry.is_shared,
         )
         if kernel_init is None:
-            kernel = init_layer(routing, rngs.params(), sizes, shape)
+            kernel = init_layer(routing, rngs.params(), sizes, geometry)
         else:
-            slots = (*window, 1 if shape.sum_window else types)
+            slots = (*window, 1 if geometry.summed else types)
             kernel = kernel_init(rngs.params(), (*slots, *sizes.kernel[1:]), param_dtype)
         self.kernel = nnx.Param(kernel.astype(param_dtype))
         params = routing.init(rngs.params(), sizes)
@@ -77,9 +77,9 @@ class RoutedLayer(nnx.Module):
         )
         self.routing = routing
         self.pose_shape = (rows, columns)
-        self.grid_rank = shape.grid_rank
+        self.grid_rank = geometry.rank
         self.dtype = dtype
-        self._shape, self._types = nnx.static(shape), types
+        self._geometry, self._types = nnx.static(geometry), types
 
     def _children(self, capsules: Any, activations: Array | None, mask: Array | None) -> Children:
         """Check the input, and give the mask one flag per capsule."""
@@ -87,11 +87,13 @@ class RoutedLayer(nnx.Module):
         check_children(poses, activations, self.grid_rank, (self._types, *self.pose_shape))
         return Children(poses, activations, expand_mask(mask, activations))
 
-    def _route(self, children: Children, couplings: bool, offsets: Array | None = None) -> Output:
+    def _route(
+        self, children: Children, couplings: bool, coordinates: Array | None = None
+    ) -> Output:
         params = {name: param[...] for name, param in self.routing_params.items()}
-        weights = Weights(self.kernel[...], params, offsets)
+        weights = Weights(self.kernel[...], params, coordinates)
         request = Request(self.dtype, couplings=couplings)
-        *parents, found = apply_rule(self.routing, self._shape, request, weights, children)
+        *parents, found = apply_rule(self.routing, self._geometry, request, weights, children)
         return (Capsules(*parents), found) if couplings else Capsules(*parents)
 
 
@@ -124,7 +126,7 @@ class DenseCapsules(RoutedLayer):
         rngs: nnx.Rngs,
     ) -> None:
         super().__init__(
-            Shape(0), in_capsules, out_capsules,
+            Geometry(), in_capsules, out_capsules,
             pose_shape, out_columns, routing, kernel_init, dtype, param_dtype, rngs,
         )  # fmt: skip
 
@@ -182,7 +184,7 @@ class ClassCapsules(RoutedLayer):
     ) -> None:
         check_count("grid_rank", grid_rank)
         super().__init__(
-            Shape(grid_rank), in_types, num_classes,
+            Geometry(grid_rank), in_types, num_classes,
             pose_shape, out_columns, routing, kernel_init, dtype, param_dtype, rngs,
         )  # fmt: skip
         if coordinate_addition and self.pose_shape[0] < grid_rank:
@@ -210,13 +212,12 @@ class ClassCapsules(RoutedLayer):
             coordinates: `[*grid, grid_rank]`; by default the cells' centres, between 0 and 1.
             return_couplings: Also return the couplings, `[..., *grid, B, J]`.
         """
-        children, offsets = self._children(capsules, activations, mask), None
-        if self.coordinate_addition:
-            grid = children.activations.shape[-1 - self.grid_rank : -1]
-            if coordinates is None:
-                coordinates = jnp.asarray((np.moveaxis(np.indices(grid), 0, -1) + 0.5) / grid)
-            check_shape("coordinates", coordinates, (*grid, self.grid_rank), "*grid, grid_rank")
-            rows, columns = self.pose_shape[0] - self.grid_rank, self.kernel.shape[-1] - 1
-            margins = [(0, 0)] * self.grid_rank + [(0, rows), (columns, 0)]
-            offsets = jnp.pad(coordinates[..., None], margins)
-        return self._route(children, return_couplings, offsets)
+        children = self._children(capsules, activations, mask)
+        if not self.coordinate_addition:
+            return self._route(children, return_couplings)
+        grid = children.activations.shape[-1 - self.grid_rank : -1]
+        if coordinates is None:
+            coordinates = jnp.asarray((np.moveaxis(np.indices(grid), 0, -1) + 0.5) / grid)
+        check_shape("coordinates", coordinates, (*grid, self.grid_rank), "*grid, grid_rank")
+        other_rows = [(0, 0)] * self.grid_rank + [(0, self.pose_shape[0] - self.grid_rank)]
+        return self._route(children, return_couplings, jnp.pad(coordinates, other_rows))

@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from capsjax.nn._capsules import Capsules
 from capsjax.nn._routed import EM, Initializer, Output, RoutedLayer
-from capsjax.routing import Routing, Shape, Window
+from capsjax.routing import Geometry, Routing, output_mask
 
 
 class ConvCapsules(RoutedLayer):
@@ -63,13 +63,17 @@ class ConvCapsules(RoutedLayer):
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
     ) -> None:
-        window = Window.of(
-            kernel_size, strides, padding, kernel_dilation, transposed=self._transposed
+        geometry = Geometry.sliding(
+            kernel_size,
+            strides,
+            padding,
+            kernel_dilation,
+            transposed=self._transposed,
+            summed=sum_window,
         )
-        self.kernel_size, self.strides, self.padding = window.size, window.strides, padding
-        self._window = window
+        self.kernel_size, self.strides, self.padding = geometry.window, geometry.strides, padding
         super().__init__(
-            Shape(len(window.size), window, sum_window), in_types, out_types,
+            geometry, in_types, out_types,
             pose_shape, out_columns, routing, kernel_init, dtype, param_dtype, rngs,
         )  # fmt: skip
 
@@ -94,7 +98,7 @@ class ConvCapsules(RoutedLayer):
 
     def output_mask(self, mask: Array) -> Array:
         """Turn a mask `[..., *grid]` into the next layer's: the windows with a real child."""
-        return self._window.output_mask(mask)
+        return output_mask(self._geometry, mask)
 
 
 class ConvTransposeCapsules(ConvCapsules):

@@ -1,29 +1,28 @@
 """Routing in pure JAX, for capsjax's own layers. The public names are in `capsjax` and `nn`."""
 
-from capsjax.routing._apply import Shape, apply_rule, check_rule, init_layer
+from capsjax._kernels import Geometry
+from capsjax.routing._apply import apply_rule, check_rule, init_layer
 from capsjax.routing._dynamic import RoutingResult
 from capsjax.routing._em import EMResult
-from capsjax.routing._layer import check_children, expand_mask
+from capsjax.routing._layer import check_children, expand_mask, output_mask
 from capsjax.routing._problem import Children, Request, Weights
 from capsjax.routing._rule import LayerShape, Routing
 from capsjax.routing._table import FUNCTIONS, RULES
 from capsjax.routing._vectors import capsule_length, exponential_squash, squash
 from capsjax.routing._votes import Votes
-from capsjax.routing._windows import Window
 
 __all__ = [
     "FUNCTIONS",
     "RULES",
     "Children",
     "EMResult",
+    "Geometry",
     "LayerShape",
     "Request",
     "Routing",
     "RoutingResult",
-    "Shape",
     "Votes",
     "Weights",
-    "Window",
     "apply_rule",
     "capsule_length",
     "check_children",
@@ -31,5 +30,6 @@ __all__ = [
     "expand_mask",
     "exponential_squash",
     "init_layer",
+    "output_mask",
     "squash",
 ]

@@ -3,28 +3,18 @@
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array
 
 from capsjax._checks import at_least_float32, check_shape
-from capsjax._kernels import Parents
-from capsjax.routing._layer import route_all, route_summed, route_windows
+from capsjax._kernels import Geometry
+from capsjax.routing._dynamic import RoutingResult
+from capsjax.routing._layer import route_layer
 from capsjax.routing._problem import Children, Request, Rule, Unfused, Weights
 from capsjax.routing._rule import Fused, LayerShape, Params, Routing
 from capsjax.routing._votes import Votes
-from capsjax.routing._windows import Window
-
-
-class Shape(NamedTuple):
-    """A layer's geometry. Without a window, every parent sees the whole grid."""
-
-    grid_rank: int
-    window: Window | None = None
-    sum_window: bool = False
-    in_loop: bool = False  # Whether a summed window's gradient must be fast inside a loop.
 
 
 def check_rule(routing: object) -> None:
@@ -33,33 +23,33 @@ def check_rule(routing: object) -> None:
         raise TypeError(f"routing must be a rule, such as nn.EMRouting(), but is {routing!r}.")
 
 
-def init_layer(routing: Routing, key: Array, sizes: LayerShape, shape: Shape) -> Array:
+def init_layer(routing: Routing, key: Array, sizes: LayerShape, geometry: Geometry) -> Array:
     """The rule's first kernel for a layer, `[*window, child types or 1, J, Q, R]`."""
-    size = shape.window.size if shape.window else ()
-    if shape.window is None or not shape.sum_window:
-        return routing.init_kernel(key, sizes).reshape(*size, -1, *sizes.kernel[1:])
+    window = geometry.window
+    if not geometry.summed:
+        return routing.init_kernel(key, sizes).reshape(*window, -1, *sizes.kernel[1:])
     # A window's sum should be as large as one vote: what its cells' matrices have in common adds
     # up as their number, and the rest as its root.
-    keys = jax.random.split(key, math.prod(size))
+    keys = jax.random.split(key, math.prod(window))
     kernels = jax.vmap(lambda key: routing.init_kernel(key, sizes)[0])(keys)
-    cells = max(len(keys) / (math.prod(shape.window.strides) if shape.window.transposed else 1), 1)
+    cells = max(len(keys) / (math.prod(geometry.strides) if geometry.transposed else 1), 1)
     common = kernels.mean(0, keepdims=True)
     kernels = common / cells + (kernels - common) / math.sqrt(cells)
-    return kernels.reshape(*size, 1, *sizes.kernel[1:])
+    return kernels.reshape(*window, 1, *sizes.kernel[1:])
 
 
 @dataclasses.dataclass(frozen=True)
 class _Checked:
-    """Any rule's equations. The activations travel in the place of EM's logits."""
+    """Any rule's equations, with the shapes of their results checked."""
 
     routing: Routing
 
-    def __call__(self, votes: Votes, params: Params) -> Parents:
+    def __call__(self, votes: Votes, params: Params) -> RoutingResult:
         poses, activations, couplings = self.routing.route(votes, params)
         rule = f"from {type(self.routing).__name__}.route"
         check_shape(f"poses {rule}", poses, votes.values.shape[:-1], "positions, parents, dim")
         check_shape(f"activations {rule}", activations, poses.shape[:-1], "positions, parents")
-        return Parents(poses, activations, None, couplings)
+        return RoutingResult(poses, activations, couplings)
 
 
 def _rule_of(routing: Routing, params: Params) -> tuple[Rule, Any]:
@@ -71,24 +61,17 @@ def _rule_of(routing: Routing, params: Params) -> tuple[Rule, Any]:
 
 
 # Inlined, because XLA's CPU gradient of a convolution is ten times slower inside a call.
-@functools.partial(jax.jit, static_argnames=("routing", "shape", "request"), inline=True)
+@functools.partial(jax.jit, static_argnames=("routing", "geometry", "request"), inline=True)
 def apply_rule(
-    routing: Routing, shape: Shape, request: Request, weights: Weights, children: Children
+    routing: Routing, geometry: Geometry, request: Request, weights: Weights, children: Children
 ) -> tuple[Array, Array, Array | None]:
     """The parents' poses and activations, and the couplings if they were requested."""
     poses, activations = map(at_least_float32, children[:2])
-    if (mask := children.mask) is not None:  # Before `prepare`, whose gradient a NaN would spoil.
-        poses = jnp.where(mask[..., None, None], poses, 0)
-        activations = jnp.where(mask, activations, 0)
-    children = Children(routing.prepare(poses, activations), activations, mask)
+    # Masked before `prepare`, whose gradient a NaN would spoil, and after it.
+    children = Children(poses, activations, children.mask).masked()
+    children = children._replace(poses=routing.prepare(*children[:2])).masked()
     rule, params = _rule_of(routing, weights.params)
-    layer = (rule, weights._replace(params=params), children, request)
-    if shape.window is None:
-        parents = route_all(*layer, grid_rank=shape.grid_rank)
-    elif shape.sum_window:
-        parents = route_summed(*layer, shape.window, shape.in_loop)
-    else:
-        parents = route_windows(*layer, shape.window)
-    activations = parents.logits if isinstance(rule, Unfused) else rule.activations(parents)
-    poses = parents.poses.reshape(*activations.shape, poses.shape[-2], weights.kernel.shape[-1])
+    parents = route_layer(rule, geometry, request, weights._replace(params=params), children)
+    flat, activations = parents[:2] if isinstance(rule, Unfused) else rule.finish(parents)
+    poses = flat.reshape(*activations.shape, poses.shape[-2], weights.kernel.shape[-1])
     return poses, activations, parents.couplings

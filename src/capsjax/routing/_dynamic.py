@@ -11,8 +11,9 @@ from jaxtyping import Array
 
 from capsjax._checks import check_shape
 from capsjax._kernels import Options, Parents
+from capsjax.routing._functions import check_votes, route_arrays
 from capsjax.routing._iterate import check_iterations, iterate
-from capsjax.routing._plain import check_votes, route_given
+from capsjax.routing._problem import Fusable
 from capsjax.routing._rule import Fused, Iterative, LayerShape, Params, Summing
 from capsjax.routing._vectors import capsule_length, squash
 from capsjax.routing._votes import Votes
@@ -60,7 +61,7 @@ def route_dynamic(
 
 
 @dataclasses.dataclass(frozen=True)
-class Dynamic:
+class Dynamic(Fusable):
     """Dynamic routing as a rule that the native kernel knows. Its parameter is the bias or None."""
 
     iterations: int
@@ -71,33 +72,24 @@ class Dynamic:
         poses, _, couplings = route_dynamic(votes, bias, **dataclasses.asdict(self))
         return Parents(poses, None, None, couplings)
 
-    def activations(self, parents: Parents) -> Array:
-        """The lengths of the poses."""
-        return capsule_length(parents.poses)
+    def finish(self, parents: Parents) -> tuple[Array, Array]:
+        return parents.poses, capsule_length(parents.poses)
 
     @property
     def options(self) -> Options:
-        """The settings in the kernel's terms."""
-        return Options(is_em=False, leaky=self.leaky, stop_gradient=self.stop_gradient)
+        return Options("dynamic", leaky=self.leaky, stop_gradient=self.stop_gradient)
 
-    def scale(self, votes: Votes) -> Array:
-        """What multiplies each position's sums."""
-        return votes.sum_scale()
-
-    def pack(self, bias: Array | None, parents: int, dim: int) -> Array:
-        """The parameters as `[iterations, parents, ...]`."""
+    def pack(self, bias: Array | None, parents: int, dim: int, children: int) -> Array:
         return jnp.broadcast_to(0 if bias is None else bias, (self.iterations, parents, dim))
 
     def unpack(self, params: Array) -> Array:
-        """Undo `pack`."""
         return params[0]
 
 
-def _route_given(
-    rule: Dynamic, bias: Array | None, votes: Array, mask: Array | None
-) -> RoutingResult:
-    parents = route_given(rule, bias, votes, None, mask)
-    return RoutingResult(parents.poses, rule.activations(parents), parents.couplings)
+def route_finished(rule: Fusable, params: Any, votes: Array, mask: Array | None) -> RoutingResult:
+    """A public function's result, for a rule that ignores the children's activations."""
+    parents = route_arrays(rule, params, votes, mask=mask)
+    return RoutingResult(*rule.finish(parents), parents.couplings)
 
 
 @functools.partial(jax.jit, static_argnames=("iterations", "leaky", "stop_gradient"))
@@ -141,7 +133,7 @@ def dynamic_routing(
     if bias is not None:
         check_shape("bias", bias, shape[1:], "parents, dim")
     check_iterations(iterations)
-    return _route_given(Dynamic(iterations, leaky, stop_gradient), bias, votes, mask)
+    return route_finished(Dynamic(iterations, leaky, stop_gradient), bias, votes, mask)
 
 
 @jax.jit
@@ -164,7 +156,7 @@ def uniform_routing(votes: Array, *, mask: Array | None = None) -> RoutingResult
     References:
         Paik, Kwak and Kim 2019, arXiv 1907.13327.
     """
-    return _route_given(Dynamic(iterations=1), None, votes, mask)
+    return route_finished(Dynamic(iterations=1), None, votes, mask)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

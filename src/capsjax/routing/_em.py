@@ -10,14 +10,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from capsjax._checks import InputError, check_shape
-from capsjax._kernels import Options, Parents, total
+from capsjax._kernels import Geometry, Options, Parents, total
+from capsjax.routing._functions import check_votes, route_arrays
 from capsjax.routing._iterate import check_iterations, iterate
-from capsjax.routing._layer import check_kernel, route_windows
-from capsjax.routing._plain import check_votes, route_given
-from capsjax.routing._problem import Children, Request, Rule, Unfused, Weights
+from capsjax.routing._layer import check_children, check_kernel, expand_mask, route_layer
+from capsjax.routing._problem import Children, Fusable, Request, Rule, Unfused, Weights
 from capsjax.routing._rule import Averaging, Fused, Iterative, LayerShape, Params
 from capsjax.routing._votes import Votes
-from capsjax.routing._windows import Window
 
 
 class EMResult(NamedTuple):
@@ -112,7 +111,7 @@ def route_em(
 
 
 @dataclasses.dataclass(frozen=True)
-class EM:
+class EM(Fusable):
     """EM routing as a rule that the native kernel knows.
 
     Its parameters are beta_u, beta_a, the inverse temperatures and the variance floor.
@@ -126,27 +125,22 @@ class EM:
         found = route_em(votes, *params, **dataclasses.asdict(self))
         return Parents(found.poses, found.logits, found.variances, found.couplings)
 
-    def activations(self, parents: Parents) -> Array:
-        """The sigmoid of the logits."""
-        return jax.nn.sigmoid(parents.logits)
+    def finish(self, parents: Parents) -> tuple[Array, Array]:
+        return parents.poses, jax.nn.sigmoid(parents.logits)
 
     @property
     def options(self) -> Options:
-        """The settings in the kernel's terms."""
-        return Options(True, self.damped, False, self.relative_cost, self.stop_gradient)
+        return Options("em", self.damped, False, self.relative_cost, self.stop_gradient)
 
     def scale(self, votes: Votes) -> Array:
-        """What divides each position's cost, if it is relative."""
         return _cost_unit(votes)
 
-    def pack(self, params: Sequence[Array], parents: int, dim: int) -> Array:
-        """The parameters as `[iterations, parents, ...]`."""
+    def pack(self, params: Sequence[Array], parents: int, dim: int, children: int) -> Array:
         beta_u, beta_a, lambdas, floor = (jnp.asarray(x, jnp.float32) for x in params)
         each = (beta_u, beta_a, lambdas[:, None], floor)
         return jnp.stack([jnp.broadcast_to(x, (len(lambdas), parents)) for x in each], -1)
 
     def unpack(self, params: Array) -> Sequence[Array]:
-        """Undo `pack`."""
         return params[0, :, 0], params[0, :, 1], params[:, 0, 2], params[0, 0, 3]
 
 
@@ -232,7 +226,7 @@ def em_routing(
     check_betas(beta_u, beta_a, check_votes(votes)[1])
     params = (beta_u, beta_a, lambda_schedule(inverse_temperature, iterations), variance_floor)
     return _result(
-        route_given(_rule(stop_gradient, variance_floor), params, votes, activations, mask)
+        route_arrays(_rule(stop_gradient, variance_floor), params, votes, activations, mask)
     )
 
 
@@ -292,15 +286,11 @@ def conv_em_routing(
     """
     check_betas(beta_u, beta_a, check_kernel(kernel)[-3])
     params = (beta_u, beta_a, lambda_schedule(inverse_temperature, iterations), variance_floor)
-    parents = _result(
-        route_windows(
-            _rule(stop_gradient, variance_floor),
-            Weights(kernel, params),
-            Children(poses, activations, mask),
-            Request(variances=True, couplings=True),
-            Window.of(kernel.shape[:-4], strides, padding, kernel_dilation),
-        )
-    )
+    geometry = Geometry.sliding(kernel.shape[:-4], strides, padding, kernel_dilation)
+    check_children(poses, activations, geometry.rank, (kernel.shape[-4], None, kernel.shape[-2]))
+    children = Children(poses, activations, expand_mask(mask, activations)).masked()
+    rule, request = _rule(stop_gradient, variance_floor), Request(variances=True, couplings=True)
+    parents = _result(route_layer(rule, geometry, request, Weights(kernel, params), children))
     shape = (*parents.logits.shape, poses.shape[-2], kernel.shape[-1])
     return parents._replace(
         poses=parents.poses.reshape(shape), variances=parents.variances.reshape(shape)

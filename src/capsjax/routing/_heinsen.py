@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from capsjax._checks import InputError, check_shape
+from capsjax._kernels import total
 from capsjax.routing._em import EMResult
+from capsjax.routing._functions import check_votes, route_votes
 from capsjax.routing._iterate import iterate
-from capsjax.routing._plain import check_votes, route_votes
 from capsjax.routing._rule import Averaging, Iterative, LayerShape, Params, Routed
 from capsjax.routing._votes import Votes
 
@@ -27,8 +28,8 @@ class _Gaussians(NamedTuple):
 def _m_step(
     votes: Votes, log_couplings: Array, beta_use: Array, beta_ignore: Array, floor: float
 ) -> _Gaussians:
-    used = jnp.exp(log_couplings) * votes.activations  # U_ij = f_i R_ij
-    logits = (beta_use * used - beta_ignore * (votes.activations - used)).sum(-1)
+    used = jnp.exp(log_couplings) * votes._per_pair(votes.activations)  # U_ij = f_i R_ij
+    logits = total(beta_use * used - beta_ignore * (votes._per_pair(votes.activations) - used))
     shares, mass = votes.shares(log_couplings)
     mean, variance = votes.moments(shares)
     whole = (mass / (mass + _EPSILON))[..., None]  # The sum of w_ij = U_ij / (sum_i U_ij + eps).
@@ -37,9 +38,9 @@ def _m_step(
 
 
 def _e_step(votes: Votes, parents: _Gaussians) -> Array:
-    peak = jax.nn.log_sigmoid(parents.logits) - jnp.log(parents.variances).sum(-1) / 2
+    peak = jax.nn.log_sigmoid(parents.logits) - total(jnp.log(parents.variances)) / 2
     distance = votes.distance(parents.means, 0.5 / parents.variances)
-    return votes.log_softmax(peak[..., None] - distance)
+    return votes.log_softmax(votes._per_pair(peak[..., None]) - distance)
 
 
 def route_heinsen(
@@ -52,10 +53,7 @@ def route_heinsen(
     variance_floor: float = _EPSILON,
 ) -> EMResult:
     """The equations of `heinsen_routing`, with the betas as `[J, I]`."""
-    pairs = (*votes.values.shape[:-2], votes.values.shape[-1])
-    use, ignore = (
-        jnp.broadcast_to(x, pairs).astype(votes.values.dtype) for x in (beta_use, beta_ignore)
-    )
+    use, ignore = (votes._per_pair(x.astype(votes.values.dtype)) for x in (beta_use, beta_ignore))
     (means, variances, logits), log_couplings = iterate(
         votes,
         votes.log_uniform(),
@@ -150,12 +148,8 @@ class HeinsenRouting(Iterative, Averaging):
         }
 
     def route(self, votes: Votes, params: Params) -> Routed:
-        bias = jnp.broadcast_to(votes.per_child(params["bias"]), votes.values.shape)
-        values = votes.values + jnp.where(votes.mask[..., None, :], bias, 0).astype(
-            votes.values.dtype
-        )
         parents = route_heinsen(
-            dataclasses.replace(votes, values=values),
+            votes._biased(params["bias"]),
             votes.per_child(params["beta_use"]),
             votes.per_child(params["beta_ignore"]),
             iterations=self.iterations,

@@ -10,8 +10,8 @@ from jaxtyping import Array
 
 from capsjax._checks import check_shape
 from capsjax.routing._dynamic import RoutingResult
+from capsjax.routing._functions import check_votes, route_votes
 from capsjax.routing._iterate import iterate
-from capsjax.routing._plain import check_votes, route_votes
 from capsjax.routing._rule import Iterative, LayerShape, Params, Routed, Routing
 from capsjax.routing._vectors import standardize
 from capsjax.routing._votes import Votes

@@ -2,125 +2,111 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from capsjax._checks import InputError, at_least_float32, check_mask, check_rank, check_shape
-from capsjax._kernels import Parents, convolve_planes, patches, window_sums
-from capsjax.routing._problem import Children, Geometry, Request, Rule, Weights, route, route_cast
-from capsjax.routing._windows import Window, Windows
+from capsjax._kernels import Geometry, convolve_planes, patches, window_sums
+from capsjax.routing._flat import route, route_given
+from capsjax.routing._problem import Children, Request, Rule, Weights
 
 
-def route_windows(
-    rule: Rule,
-    weights: Weights,
-    children: Children,
-    request: Request,
-    window: Window,
-) -> Parents:
-    """Route `[..., *grid, B, P, Q]` through a kernel `[*window, B, C, Q, R]`.
+def route_layer(
+    rule: Rule, geometry: Geometry, request: Request, weights: Weights, children: Children
+) -> Any:
+    """Route `[..., *grid, B, P, Q]` through a kernel `[*window, B or 1, C, Q, R]`.
+
+    The children have been through `Children.masked`, and the coordinates are `[*grid, P]`.
 
     Returns:
-        The values per parent, `[..., *out, C, ...]`, and couplings `[..., *out, *window, B, C]`.
+        The values per parent, `[..., *out, C, ...]`. The couplings are `[..., *out, *window, B, C]`;
+        for summed windows `[..., *out, B, C]`; and with no window `[..., *grid, B, C]`.
     """
-    types, parent_types, columns, _ = weights.kernel.shape[-4:]
-    check_children(*children[:2], rank := len(window.size), (types, None, columns))
-    shape = children.activations.shape
-    batch, windows = shape[: -1 - rank], window.over(shape[-1 - rank : -1])
-    weights = weights._replace(kernel=weights.kernel.reshape(-1, *weights.kernel.shape[-3:]))
-    flat = _flatten(children, (math.prod(batch), math.prod(windows.grid), types))
-    if window.padding == "CAUSAL":  # Competing with later windows would let the future in.
-        parents = route(rule, Geometry(), request, weights, _as_examples(flat, windows))
+    *lead, types = children.activations.shape
+    batch = lead[: len(lead) - geometry.rank]
+    geometry = geometry.over(lead[len(batch) :])
+    examples, cells = math.prod(batch), math.prod(geometry.grid)
+    if geometry.summed:
+        children = _reshaped(children, (examples, *geometry.grid, types))
+        parents, seen = _route_summed(rule, geometry, request, weights, children), ()
+    elif geometry.window:
+        children = _reshaped(children, (examples, cells, types))
+        parents, seen = _route_windows(rule, geometry, request, weights, children), geometry.window
     else:
-        parents = route(rule, Geometry(windows), request, weights, flat)
-    return _unflatten(parents, (*batch, *windows.out), (*window.size, types, parent_types))
+        if weights.coordinates is not None:
+            each_cell = weights.coordinates.reshape(cells, children.poses.shape[-2])
+            weights = weights._replace(coordinates=jnp.repeat(each_cell, types, 0))
+        children = _reshaped(children, (examples, 1, cells * types))
+        parents, seen = route(rule, geometry, request, weights, children), geometry.grid
+
+    out, couplings = (*batch, *geometry.out), parents.couplings
+    if couplings is not None:
+        couplings = couplings.swapaxes(-1, -2).reshape(*out, *seen, types, couplings.shape[-2])
+    each = jax.tree.map(lambda x: x.reshape(*out, *x.shape[2:]), parents._replace(couplings=None))
+    return each._replace(couplings=couplings)
 
 
-def _as_examples(children: Children, windows: Windows) -> Children:
-    """Make each window an example of its own, with one cell that holds all of its children."""
+def _reshaped(children: Children, shape: tuple[int, ...]) -> Children:
+    rank = children.activations.ndim
+    return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[rank:]), children)
+
+
+def _route_windows(
+    rule: Rule, geometry: Geometry, request: Request, weights: Weights, children: Children
+) -> Any:
+    weights = weights._replace(kernel=weights.kernel.reshape(-1, *weights.kernel.shape[-3:]))
+    if geometry.competes:
+        return route(rule, geometry, request, weights, children)
+    # Competing with later windows would let the future in, so each is an example of its own.
     poses, activations, mask = children
     examples, cells, types, *pose = poses.shape
     mask = jnp.ones_like(activations, bool) if mask is None else mask
     poses = poses.reshape(examples, cells, types * math.prod(pose))
-    shape = (examples * math.prod(windows.out), 1, math.prod(windows.window) * types)
-    flat = (patches(x, windows).reshape(shape) for x in (activations, mask))
-    return Children(patches(poses, windows).reshape(*shape, *pose), *flat)
+    shape = (examples * math.prod(geometry.out), 1, len(weights.kernel))
+    windows = Children(
+        patches(poses, geometry).reshape(*shape, *pose),
+        patches(activations, geometry).reshape(shape),
+        patches(mask, geometry).reshape(shape),
+    )
+    return route(rule, Geometry(), request, weights, windows)
 
 
-def route_summed(
-    rule: Rule,
-    weights: Weights,
-    children: Children,
-    request: Request,
-    window: Window,
-    in_loop: bool,
-) -> Parents:
-    """`route_windows` with one vote for each child type: the sum of those of a window's cells.
-
-    The kernel is `[*window, 1, C, Q, R]`. Each position is routed alone, and the couplings are
-    `[..., *out, B, C]`.
-    """
-    rank, (parent_types, columns, out_columns) = len(window.size), weights.kernel.shape[-3:]
-    *lead, types, rows, _ = children.poses.shape
-    batch, windows = lead[:-rank], window.over(lead[-rank:])
-    poses, activations, mask = _flatten(children, (math.prod(batch), *windows.grid, types))
+def _route_summed(
+    rule: Rule, geometry: Geometry, request: Request, weights: Weights, children: Children
+) -> Any:
+    """Each child type casts one vote, the sum of its window's, and each position is routed alone."""
+    poses, activations, mask = children
+    examples, *grid, types, rows, columns = poses.shape
+    parents, _, out_columns = weights.kernel.shape[-3:]
     dtype = request.dtype or jnp.result_type(poses, weights.kernel)
-    kernel = weights.kernel.swapaxes(-3, -2).reshape(*window.size, columns, -1)
-    votes = convolve_planes(poses.astype(dtype), kernel.astype(dtype), windows, in_loop)
-    count = poses.shape[0] * math.prod(windows.out)
-    votes = votes.reshape(count, types, rows, parent_types, out_columns).swapaxes(2, 3)
-    votes = at_least_float32(votes).reshape(count, types, parent_types, rows * out_columns)
+    planes = poses.reshape(examples, *grid, types * rows, columns)
+    kernel = weights.kernel.swapaxes(-3, -2).reshape(*geometry.window, columns, -1)
+    votes = convolve_planes(planes.astype(dtype), kernel.astype(dtype), geometry)
+    count = examples * math.prod(geometry.out)
+    votes = votes.reshape(count, types, rows, parents, out_columns).swapaxes(2, 3)
+    votes = at_least_float32(votes).reshape(count, types, parents, rows * out_columns)
 
-    real = window_sums(jnp.ones_like(activations) if mask is None else mask, windows)
+    is_real = jnp.ones_like(activations) if mask is None else mask.astype(activations.dtype)
+    real = window_sums(is_real, geometry)
 
     def mean(x: Array) -> Array:
-        sums = window_sums(x, windows)
+        sums = window_sums(x, geometry)
         return sums / jnp.expand_dims(jnp.maximum(real, 1), range(2, sums.ndim)).astype(x.dtype)
 
-    summed = Children(mean(poses), mean(activations), real > 0)
-    parents = route_cast(rule, request, weights.params, votes, summed)
-    return _unflatten(parents, (*batch, *windows.out), (types, parent_types))
+    is_full = mask is None and not geometry.has_empty_windows()
+    means = Children(mean(poses), mean(activations), None if is_full else real > 0)
+    return route_given(rule, request, weights.params, votes, means)
 
 
-def route_all(
-    rule: Rule, weights: Weights, children: Children, request: Request, *, grid_rank: int
-) -> Parents:
-    """Route all of `[..., *grid, B, P, Q]` through a kernel `[B, C, Q, R]` that cells share.
-
-    The offsets, `[*grid, P, R]`, are added to the votes of each cell.
-
-    Returns:
-        The values per parent, `[..., C, ...]`, and couplings `[..., *grid, B, C]`.
-    """
-    types, parent_types, columns, _ = weights.kernel.shape
-    check_children(*children[:2], grid_rank, (types, None, columns))
-    shape = children.activations.shape
-    batch, each = shape[: -1 - grid_rank], shape[-1 - grid_rank :]
-    if (offsets := weights.offsets) is not None:
-        offsets = jnp.repeat(offsets.reshape(-1, math.prod(offsets.shape[-2:])), types, 0)
-    flat = _flatten(children, (math.prod(batch), 1, math.prod(each)))
-    geometry = Geometry(shared_types=types if grid_rank else None)
-    parents = route(rule, geometry, request, weights._replace(offsets=offsets), flat)
-    return _unflatten(parents, batch, (*each, parent_types))
-
-
-def _flatten(children: Children, shape: tuple[int, ...]) -> Children:
-    mask = expand_mask(children.mask, children.activations)
-    return Children(
-        children.poses.reshape(*shape, *children.poses.shape[-2:]),
-        children.activations.reshape(shape),
-        None if mask is None else mask.reshape(shape),
-    )
-
-
-def _unflatten(parents: Parents, lead: Sequence[int], pairs: Sequence[int]) -> Parents:
-    couplings = parents.couplings
-    if couplings is not None:
-        couplings = couplings.swapaxes(-1, -2).reshape(*lead, *pairs)
-    each = jax.tree.map(lambda x: x.reshape(*lead, *x.shape[2:]), parents._replace(couplings=None))
-    return each._replace(couplings=couplings)
+def output_mask(geometry: Geometry, mask: Array) -> Array:
+    """Turn a mask `[..., *grid]` into that of the windows with a real cell."""
+    check_rank("mask", mask, ("grid",) * geometry.rank)
+    lead, geometry = mask.shape[: -geometry.rank], geometry.over(mask.shape[-geometry.rank :])
+    cells = jnp.asarray(mask, bool).reshape(*lead, math.prod(geometry.grid), 1)
+    return patches(cells, geometry).any(-1).reshape(*lead, *geometry.out)
 
 
 def check_kernel(kernel: Array) -> tuple[int, ...]:

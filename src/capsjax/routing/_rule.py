@@ -94,7 +94,7 @@ class Fused(Routing):
     def route(self, votes: Votes, params: Mapping[str, Array]) -> tuple[Array, Array, Array]:
         rule, arrays = self._fusable(params)
         parents = rule(votes, arrays)
-        return parents.poses, rule.activations(parents), votes._per_pair(parents.couplings)
+        return *rule.finish(parents), votes._per_pair(parents.couplings)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

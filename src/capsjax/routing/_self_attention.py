@@ -2,30 +2,51 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from capsjax._checks import check_shape
-from capsjax.routing._dynamic import RoutingResult
-from capsjax.routing._plain import check_votes, route_votes
-from capsjax.routing._rule import LayerShape, Params, Routed, Summing
+from capsjax._kernels import Options, Parents
+from capsjax.routing._dynamic import RoutingResult, route_finished
+from capsjax.routing._functions import check_votes
+from capsjax.routing._problem import Fusable
+from capsjax.routing._rule import Fused, LayerShape, Params, Summing
 from capsjax.routing._vectors import capsule_length, exponential_squash
 from capsjax.routing._votes import Votes
 
 
-def route_self_attention(votes: Votes, prior: Array | None) -> RoutingResult:
-    """The equations of `self_attention_routing`, with the prior as `[J, I]`."""
-    scale = votes.sum_scale()
-    # Every child counts fully, so only a class layer's average over its grid applies here.
-    consensus = votes.weighted_sum(jnp.ones_like(votes.activations)) * jnp.minimum(scale, 1)
-    couplings = votes.softmax(votes.agreement(consensus / math.sqrt(consensus.shape[-1])))
-    weights = couplings * scale
-    if prior is not None:
-        weights += votes._per_pair(prior) * jnp.minimum(scale, 1)
-    poses = exponential_squash(votes.weighted_sum(weights))
-    return RoutingResult(poses, capsule_length(poses), couplings)
+@dataclasses.dataclass(frozen=True)
+class SelfAttention(Fusable):
+    """The equations of `self_attention_routing`. The parameter is the prior, `[J, own]`, or None."""
+
+    def __call__(self, votes: Votes, prior: Array | None) -> Parents:
+        scale = votes.sum_scale()
+        # Every child counts fully, so only a class layer's average over its grid applies here.
+        consensus = votes.weighted_sum(jnp.ones_like(votes.activations)) * jnp.minimum(scale, 1)
+        couplings = votes.softmax(votes.agreement(consensus / math.sqrt(consensus.shape[-1])))
+        weights = couplings * scale
+        if prior is not None:
+            weights += votes._per_pair(votes.per_child(prior)) * jnp.minimum(scale, 1)
+        return Parents(votes.weighted_sum(weights), None, None, couplings)
+
+    def finish(self, parents: Parents) -> tuple[Array, Array]:
+        poses = exponential_squash(parents.poses)
+        return poses, capsule_length(poses)
+
+    @property
+    def options(self) -> Options:
+        return Options("self-attention")
+
+    def pack(self, prior: Array | None, parents: int, dim: int, children: int) -> Array:
+        # To the kernel, finding the consensus is a first iteration.
+        prior = jnp.zeros((parents, 1)) if prior is None else prior
+        return jnp.tile(prior, (2, 1, children // prior.shape[-1]))
+
+    def unpack(self, params: Array) -> Array:
+        return params[1]
 
 
 @jax.jit
@@ -58,11 +79,11 @@ def self_attention_routing(
     if prior is not None:
         check_shape("prior", prior, shape[:2], "children, parents")
         prior = prior.T
-    return route_votes(lambda votes: route_self_attention(votes, prior), votes, mask=mask)
+    return route_finished(SelfAttention(), prior, votes, mask)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SelfAttentionRouting(Summing):
+class SelfAttentionRouting(Fused, Summing):
     """`capsjax.self_attention_routing`. A child votes with its pose scaled to its activation."""
 
     _gain = 1.3  # Its squash is the identity near zero, so anything above 1 sustains a stack.
@@ -71,5 +92,5 @@ class SelfAttentionRouting(Summing):
     def init(self, key: Array, shape: LayerShape) -> dict[str, Array]:
         return {"prior": jnp.zeros((shape.parents, shape.own_weights))}
 
-    def route(self, votes: Votes, params: Params) -> Routed:
-        return route_self_attention(votes, votes.per_child(params["prior"]))
+    def _fusable(self, params: Params) -> tuple[SelfAttention, Any]:
+        return SelfAttention(), params["prior"]

@@ -9,7 +9,7 @@ from jaxtyping import Array
 from capsjax._checks import check_rank, check_shape
 from capsjax._kernels import contract
 from capsjax.routing._dynamic import RoutingResult
-from capsjax.routing._plain import check_votes, route_votes
+from capsjax.routing._functions import check_votes, route_votes
 from capsjax.routing._rule import Averaging, LayerShape, Params, Routed
 from capsjax.routing._votes import Votes
 

@@ -7,14 +7,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.scipy.special import digamma
 from jaxtyping import Array
 
-from capsjax._kernels import fence, total
+from capsjax._kernels import expand, fence, total
 from capsjax.routing._em import EMResult, betas, check_betas
+from capsjax.routing._functions import check_votes, route_votes
 from capsjax.routing._iterate import iterate
-from capsjax.routing._plain import check_votes, route_votes
 from capsjax.routing._rule import Averaging, Iterative, LayerShape, Params, Routed
 from capsjax.routing._vectors import standardize
 from capsjax.routing._votes import Votes
@@ -29,6 +28,20 @@ class _Posterior(NamedTuple):
     log_share: Array  # E[ln pi]
 
 
+def _digammas(nu: Array, dim: int) -> Array:
+    """`sum_d digamma((nu - d) / 2)`, from two terms and `digamma(x + 1) = digamma(x) + 1 / x`."""
+    below = jnp.arange(dim)
+    steps_above = (below // 2).astype(nu.dtype)  # How many of the terms step over each.
+    halves = (expand(nu[..., None], (*nu.shape, dim)) - _along(below, nu)) / 2
+    lowest = digamma(fence(halves[..., -2:]))
+    counts = steps_above[-2:] + 1
+    return total(_along(counts, nu) * lowest) + total(_along(steps_above, nu) / halves)
+
+
+def _along(values: Array, like: Array) -> Array:
+    return jnp.expand_dims(jnp.asarray(values, like.dtype), range(like.ndim))
+
+
 def _update_parents(votes: Votes, log_couplings: Array) -> _Posterior:
     dim = votes.values.shape[-2]
     shares, mass = votes.shares(log_couplings)
@@ -36,8 +49,7 @@ def _update_parents(votes: Votes, log_couplings: Array) -> _Posterior:
     kappa, nu = 1 + mass, dim + 1 + mass
     shrink = (mass / kappa)[..., None]
     scatter = 1 + mass[..., None] * variance + shrink * mean**2
-    halves = (nu[..., None] - lax.broadcasted_iota(nu.dtype, mean.shape, mean.ndim - 1)) / 2
-    log_precision = total(fence(digamma(halves)) + math.log(2) - jnp.log(scatter))
+    log_precision = _digammas(nu, dim) + dim * math.log(2) - total(jnp.log(scatter))
     log_share = digamma(kappa) - digamma(kappa.sum(-1, keepdims=True))
     return _Posterior(shrink * mean, scatter, kappa, nu, log_precision, log_share)
 
@@ -61,7 +73,8 @@ def route_variational(
         stop_gradient=stop_gradient,
     )
     entropy = votes.values.shape[-2] / 2 * math.log(2 * math.pi * math.e) - q.log_precision / 2
-    logits = jnp.broadcast_to(beta_a - beta_u, entropy.shape) - jnp.exp(q.log_share) * entropy
+    margin = beta_a.astype(entropy.dtype) - beta_u.astype(entropy.dtype)
+    logits = jnp.broadcast_to(margin, entropy.shape) - jnp.exp(q.log_share) * entropy
     variances = q.scatter / q.nu[..., None]
     return EMResult(q.means, jax.nn.sigmoid(logits), logits, variances, jnp.exp(log_couplings))
 

@@ -7,6 +7,7 @@ keeps every loop over the votes contiguous.
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -14,20 +15,20 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from capsjax import _kernels as kernels
-from capsjax._kernels import contract, expand, fence, keep, largest, summed
-from capsjax.routing._windows import Windows
+from capsjax._kernels import Geometry, Held, across_windows, expand, fence, keep, largest, summed
 
-# Caps a weight before the child's activation multiplies it, so that 0 * inf cannot arise.
-# It alters a result only where a parent's children all have activations below 1e-13.
-_MAX_LOG_WEIGHT = 30.0
+# These cap a weight before the child's activation multiplies it. The first alters a result only
+# where a parent's children all have activations below 1e-35. The second is for an activation of 0,
+# so that 0 * inf cannot arise, in the gradient either.
+_MAX_LOG_WEIGHT, _MAX_INACTIVE_LOG_WEIGHT = 80.0, 30.0
 _MIN_TOTAL_WEIGHT = 1e-12
 
 
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["values", "activations", "mask", "child_poses"],
-    meta_fields=["_windows", "_shared_types"],
+    meta_fields=["_geometry"],
+    drop_fields=["_shortcut"],
 )
 @dataclasses.dataclass(frozen=True)
 class Votes:
@@ -48,14 +49,25 @@ class Votes:
     activations: Float[Array, "*lead 1 I"]
     mask: Bool[Array, "*lead 1 I"]
     child_poses: Array | None = None
-    _windows: Windows | None = None
-    _shared_types: int | None = None  # Set if all of a grid's cells vote through one kernel.
+    _geometry: Geometry = dataclasses.field(default_factory=Geometry)
+    # A faster way to the same votes. A copy, whose values may differ, does not inherit it.
+    _shortcut: Held | None = dataclasses.field(default=None, init=False, repr=False, compare=False)
+
+    @classmethod
+    def _of(cls, source: Held, *fields: Any) -> "Votes":
+        votes = cls(source.values, *fields)
+        object.__setattr__(votes, "_shortcut", source)
+        return votes
+
+    @property
+    def _source(self) -> Held:
+        return self._shortcut or Held(self.values)
 
     def uniform(self) -> Float[Array, "... 1 I"]:
         """Couplings that share each child equally among all the parents that see it."""
         parents: Any = self.values.shape[-3]
-        if self._windows is not None:
-            overlaps = self._windows.overlaps()
+        if self._geometry.window:
+            overlaps = self._geometry.overlaps()
             parents *= overlaps.repeat(self.mask.shape[-1] // overlaps.shape[-1], -1)[:, None]
         return jnp.where(self.mask, jnp.asarray(1 / parents, self.values.dtype), 0)
 
@@ -90,7 +102,8 @@ class Votes:
         log_weights = lax.stop_gradient(log_couplings + jnp.log(self.activations))
         top = largest(log_weights, -1)
         top = keep(jnp.where(jnp.isneginf(top), 0, top))
-        weights = jnp.exp(jnp.minimum(log_couplings - top, _MAX_LOG_WEIGHT))
+        cap = jnp.where(self.activations > 0, _MAX_LOG_WEIGHT, _MAX_INACTIVE_LOG_WEIGHT)
+        weights = jnp.exp(jnp.minimum(log_couplings - top, cap))
         weights = fence(weights * expand(self.activations, weights.shape))
         total = summed(weights, -1)
         shares = weights * expand(1 / jnp.where(total > _MIN_TOTAL_WEIGHT, total, 1), weights.shape)
@@ -99,7 +112,7 @@ class Votes:
 
     def weighted_sum(self, weights: Float[Array, "... #J I"]) -> Float[Array, "... J D"]:
         """`sum_i weights_ij V_ij`, for weights of shape `[..., J, I]` or `[..., 1, I]`."""
-        return kernels.weighted_sum(self.values, self._per_pair(weights))
+        return self._source.weighted_sum(self._per_pair(weights))
 
     def sum_scale(self) -> Float[Array, "... 1 1"]:
         """The factor that brings a coupled sum of votes to the size it has in a dense layer.
@@ -108,9 +121,10 @@ class Votes:
         child, and in a class layer it averages over the grid.
         """
         children = self.mask.sum(-1, keepdims=True).astype(self.values.dtype)
-        if self._shared_types is not None:
-            return self._shared_types / jnp.maximum(children, self._shared_types)
-        if self._windows is None:
+        if self._geometry.is_shared:
+            types = self.mask.shape[-1] // math.prod(self._geometry.grid)
+            return types / jnp.maximum(children, types)
+        if not self._geometry.window:
             return jnp.ones_like(children)
         mass = self.uniform().sum(-1, keepdims=True) * self.values.shape[-3]
         return children / jnp.where(mass > 0, mass, 1)
@@ -119,22 +133,26 @@ class Votes:
         self, shares: Float[Array, "... #J I"]
     ) -> tuple[Float[Array, "... J D"], Float[Array, "... J D"]]:
         """The votes' mean and variance under weights that sum to 1 per parent, or are all 0."""
-        return kernels.moments(self.values, self._per_pair(shares))
+        return self._source.moments(self._per_pair(shares))
 
     def agreement(self, poses: Float[Array, "... J D"]) -> Float[Array, "... J I"]:
         """The dot product `V_ij . poses_j`."""
-        return jnp.einsum("...jd,...jdi->...ji", poses, self.values, precision="highest")
+        return self._source.agreement(poses)
 
     def distance(
         self, centres: Float[Array, "... J D"], scales: Float[Array, "... J D"]
     ) -> Float[Array, "... J I"]:
         """The squared distance `sum_h scales_jh (V_ijh - centres_jh)^2`."""
-        gap = (self.values, centres[..., None])
-        return contract(fence(scales)[..., None], squared_gap=gap, axis=-2)
+        return self._source.distance(centres, scales)
 
     def per_child(self, x: Float[Array, "*lead own"]) -> Float[Array, "*lead I"]:
         """Repeat a parameter whose last axis has `LayerShape.own_weights` entries to length I."""
         return jnp.tile(x, self.values.shape[-1] // x.shape[-1])
+
+    def _biased(self, bias: Array) -> "Votes":
+        """These votes plus a bias `[J, D, own]`."""
+        source = self._source.biased(bias, self.mask)
+        return Votes._of(source, self.activations, self.mask, self.child_poses, self._geometry)
 
     def _per_pair(self, x: Array) -> Array:
         *parents, _, children = self.values.shape
@@ -153,6 +171,6 @@ class Votes:
         return shifted, weights, keep(jnp.where(self.mask, total, 1))
 
     def _across(self, x: Array, *, largest: bool) -> Array:
-        if self._windows is None:
+        if not self._geometry.window:
             return x
-        return self._windows.across(x[:, 0], largest=largest)[:, None]
+        return across_windows(x[:, 0], self._geometry, largest=largest)[:, None]

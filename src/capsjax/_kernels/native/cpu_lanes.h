@@ -42,24 +42,39 @@ INLINE void store(float *to, Lanes x) {
   *reinterpret_cast<Unaligned *>(to) = x;
 }
 
-// The same for an array with only `count` floats left; the other lanes read as 0.
-INLINE Lanes load(const float *from, Index count) {
-  if (count >= kWidth) return load(from);
-  Lanes x{};
-  std::memcpy(&x, from, sizeof(float) * count);
-  return x;
-}
-INLINE void store(float *to, Lanes x, Index count) {
-  if (count >= kWidth) return store(to, x);
-  const Lanes copy = x;
-  std::memcpy(to, &copy, sizeof(float) * count);
-}
-
 template <int... lane>
 INLINE Mask lane_numbers(std::integer_sequence<int, lane...> /*lanes*/) {
   return Mask{lane...};
 }
 INLINE Mask lane_numbers() { return lane_numbers(EachLane{}); }
+
+// The same for an array with only `count` floats left; the other lanes read as 0.
+INLINE Lanes load(const float *from, Index count) {
+  if (count >= kWidth) return load(from);
+#if defined(__AVX512F__)
+  return _mm512_maskz_loadu_ps((1U << count) - 1, from);
+#elif defined(__AVX2__)
+  return _mm256_maskload_ps(from, (__m256i)(lane_numbers() < static_cast<int>(count)));
+#else
+  return Lanes{from[0], count > 1 ? from[1] : 0, count > 2 ? from[2] : 0, 0};
+#endif
+}
+INLINE void store(float *to, Lanes x, Index count) {
+  if (count >= kWidth) return store(to, x);
+#if defined(__AVX512F__)
+  _mm512_mask_storeu_ps(to, (1U << count) - 1, x);
+#else
+  // AVX2's masked store is slower than this on AMD's processors.
+  alignas(Lanes) float floats[kWidth];
+  store(floats, x);
+  int done = 0;
+  UNROLL for (int part = kWidth / 2; part > 0; part /= 2) {
+    if (!(count & part)) continue;
+    std::memcpy(to + done, floats + done, sizeof(float) * part);
+    done += part;
+  }
+#endif
+}
 
 // Both keep a NaN in their first argument.
 INLINE Lanes max(Lanes x, Lanes y) { return y > x ? y : x; }
@@ -75,6 +90,14 @@ INLINE Lanes fma(Lanes x, Lanes y, Lanes z) {
 #else
   return x * y + z;
 #endif
+}
+
+// Load a vector once, where the compiler would load it again for each of its products.
+INLINE Lanes in_register(Lanes x) {
+#if defined(__x86_64__)
+  asm("" : "+v"(x));
+#endif
+  return x;
 }
 
 // The square root of a number that is in every lane.
@@ -145,6 +168,19 @@ INLINE Lanes sum_each(Lanes *x, std::integer_sequence<int, lane...> lanes) {
   }
   if constexpr (gap > 1) return sum_each<gap / 2>(x, lanes);
   return x[0];
+}
+
+// Lane h of x[n] becomes lane n of x[h].
+template <int gap = kWidth / 2, int... lane>
+INLINE void transpose(Lanes *x, std::integer_sequence<int, lane...> lanes) {
+  UNROLL for (int n = 0; n < kWidth; ++n) {
+    if (n & gap) continue;
+    const Lanes low = x[n];
+    const Lanes high = x[n + gap];
+    x[n] = shuffle<(lane & gap ? kWidth + (lane ^ gap) : lane)...>(low, high);
+    x[n + gap] = shuffle<(lane & gap ? kWidth + lane : lane ^ gap)...>(low, high);
+  }
+  if constexpr (gap > 1) transpose<gap / 2>(x, lanes);
 }
 
 class Spread {

@@ -1,4 +1,9 @@
-// Shares numbered tasks out over XLA's threads.
+// Shares work out over XLA's threads.
+//
+// A call is cut into jobs, such as a few examples each. A thread does a job from start to end, as
+// a series of loops, and a thread that finds no job left helps with the others' loops. So a large
+// batch needs no waiting, and a single example still uses every thread. No result depends on who
+// does what: the tasks of a loop write to places of their own.
 #pragma once
 
 #include <atomic>
@@ -6,105 +11,184 @@
 #include <memory>
 #include <mutex>
 #include <new>
-#include <utility>
+#include <thread>
 #include <vector>
 
-#include "cpu_windows.h"
+#include "cpu_memory.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace capsjax {
 
-// Each thread calls `make_worker()` once, and the result with each task that it takes. Tasks start
-// in order. The caller works too and waits only for threads that have begun, so a busy pool cannot
-// hold it up. Without a pool it works alone.
-template <class MakeWorker>
-void share_out(xla::ffi::ThreadPool *pool, Index tasks, MakeWorker make_worker) {
-  struct Crew {
-    std::mutex mutex;
-    std::condition_variable left;
-    int working = 0;
-    bool is_over = false;
-  };
-  const auto crew = std::make_shared<Crew>();  // A late thread may find the call gone.
-  std::atomic<Index> next{0};
-  std::atomic<bool> is_out_of_memory{false};
-  const auto work = [&] {
-    [[maybe_unused]] const FlushDenormals flush;
-    try {
-      auto worker = make_worker();
-      for (Index task = next++; task < tasks; task = next++) worker(task);
-    } catch (const std::bad_alloc &) {
-      is_out_of_memory = true;
-    }
-  };
-  for (Index n = 1; pool && n < std::min<Index>(tasks, pool->num_threads()); ++n) {
-    pool->Schedule([crew, &work] {
-      std::unique_lock lock(crew->mutex);
-      if (crew->is_over) return;
-      ++crew->working;
-      lock.unlock();
-      work();
-      lock.lock();
-      --crew->working;
-      crew->left.notify_one();
-    });
+// Some consecutive numbers.
+struct Range {
+  Index first, end;
+
+  Index size() const { return end - first; }
+  // Number n of `count` nearly equal parts.
+  Range part(Index n, Index count) const {
+    return {first + size() * n / count, first + size() * (n + 1) / count};
   }
-  work();
-  std::unique_lock lock(crew->mutex);
-  crew->is_over = true;
-  crew->left.wait(lock, [&] { return crew->working == 0; });
-  if (is_out_of_memory) throw std::bad_alloc();
-}
+};
 
-// Adds up the tasks' parts in the order of their numbers, so that the threads make no difference.
-// A part that is early is set aside, so that a slow thread does not hold up the others.
-class OrderedSum {
+// The loops of one thread, which other threads can help with.
+class alignas(128) Loops {
  public:
-  OrderedSum(Index size, Index tasks) : total_(size), early_(tasks) { total_.fill(0); }
-  const Vectors &total() const { return total_; }
+  int owner = 0;
 
-  // Take over `part`, and leave other memory of its size in its place.
-  void add(Index task, Vectors &part) {
-    std::unique_lock lock(mutex_);
-    moved_on_.wait(lock, [&] { return task == next_ || !spare_.empty() || grow(); });
-    if (task != next_) {
-      early_[task] = std::exchange(part, std::move(spare_.back()));
-      spare_.pop_back();
-      return;
-    }
-    add_next(part);
-    while (next_ < static_cast<Index>(early_.size()) && early_[next_].size() > 0) {
-      spare_.push_back(std::move(early_[next_]));
-      add_next(spare_.back());
-    }
-    moved_on_.notify_all();
+  // Call `task(n, thread)` for each n below `count`. It may not throw.
+  template <class Task>
+  void each(Index count, const Task &task) {
+    task_ = &task;
+    run_ = [](const void *task, Index n, int thread) {
+      (*static_cast<const Task *>(task))(n, thread);
+    };
+    run_all(count);
+  }
+
+  // Call `task(range, thread)` with parts of the numbers below `count`, each of which stands for
+  // about `cost` operations on vectors.
+  template <class Task>
+  void in_ranges(Index count, Index cost, const Task &task) {
+    const Index parts = std::min(count, divide_up(count * cost, kLeastCost));
+    each(parts, [&](Index n, int thread) { task(Range{0, count}.part(n, parts), thread); });
+  }
+
+  // Do one task if there is any. The owner takes the first and the others the last, so that the
+  // same data tends to stay with the same core from loop to loop.
+  bool help(int thread) {
+    uint64_t left = left_.load(std::memory_order_relaxed);
+    uint64_t first = 0;
+    uint64_t end = 0;
+    do {
+      first = left >> 32, end = left & 0xffffffff;
+      if (first == end) return false;
+    } while (!left_.compare_exchange_weak(left, thread == owner ? left + (1ULL << 32) : left - 1,
+                                          std::memory_order_acquire));
+    run_(task_, static_cast<Index>(thread == owner ? first : end - 1), thread);
+    unfinished_.fetch_sub(1, std::memory_order_release);
+    return true;
   }
 
  private:
-  static constexpr Index kMostSpareBytes = Index{16} << 20;
+  static constexpr Index kLeastCost = 4096;
 
-  void add_next(const Vectors &part) {
-    for (Index n = 0; n < total_.size(); ++n) *total_.get(n) += *part.get(n);
-    ++next_;
+  void run_all(Index count) {
+    if (count == 1) return run_(task_, 0, owner);
+    unfinished_.store(count, std::memory_order_relaxed);
+    left_.store(count, std::memory_order_release);
+    while (help(owner)) continue;
+    while (unfinished_.load(std::memory_order_acquire) > 0) std::this_thread::yield();
   }
 
-  // It must not throw, or the tasks after this one would wait for ever.
-  bool grow() noexcept try {
-    const auto bytes = static_cast<Index>(total_.size() * sizeof(Lanes));
-    if ((made_ + 1) * bytes > kMostSpareBytes) return false;
-    spare_.reserve(made_ + 1);
-    spare_.emplace_back(total_.size());
-    ++made_;
-    return true;
-  } catch (const std::bad_alloc &) {
-    return false;
-  }
-
-  Vectors total_;
-  std::vector<Vectors> early_, spare_;
-  Index next_ = 0, made_ = 0;
-  std::mutex mutex_;
-  std::condition_variable moved_on_;
+  const void *task_ = nullptr;
+  void (*run_)(const void *, Index, int) = nullptr;
+  std::atomic<uint64_t> left_{0};  // The first task that nobody has taken, and the end of those.
+  std::atomic<Index> unfinished_{0};
 };
+
+class Threads {
+ public:
+  // For a call of about `cost` operations on vectors. Without a pool, the caller works alone.
+  Threads(xla::ffi::ThreadPool *pool, Index cost)
+      : pool_(pool),
+        count_(
+            pool ? std::clamp<Index>(cost / kLeastCost, 1, std::max<Index>(pool->num_threads(), 1))
+                 : 1) {}
+
+  int count() const { return static_cast<int>(count_); }
+
+  // A thread that takes a job calls `make_worker(loops)` once, and the result with each job.
+  template <class MakeWorker>
+  void share_out(Index jobs, MakeWorker make_worker) const {
+    std::vector<Loops> loops(count_);
+    std::atomic<Index> next{0};
+    std::atomic<int> owners{0};
+    std::atomic<bool> is_out_of_memory{false};
+    const auto work = [&](int thread) {
+      [[maybe_unused]] const FlushDenormals flush;
+      loops[thread].owner = thread;
+      ++owners;
+      try {
+        if (Index job = next++; job < jobs) {
+          auto worker = make_worker(loops[thread]);
+          for (; job < jobs; job = next++) worker(job);
+        }
+      } catch (const std::bad_alloc &) {
+        is_out_of_memory = true;
+      }
+      --owners;
+      for (Index other = thread + 1; owners > 0; ++other) {
+        while (loops[other % count_].help(thread)) continue;
+        if (other % count_ == thread) std::this_thread::yield();
+      }
+    };
+    on_each_thread(&work,
+                   [](const void *w, int thread) { (*static_cast<decltype(&work)>(w))(thread); });
+    if (is_out_of_memory) throw std::bad_alloc();
+  }
+
+  // One job, `action(loops)`.
+  template <class Action>
+  void together(Action action) const {
+    share_out(1, [&](Loops &loops) { return [&](Index /*job*/) { action(loops); }; });
+  }
+
+ private:
+  static constexpr Index kLeastCost = 1 << 15;  // Waking a thread takes about as long.
+
+  // The caller works too and waits only for threads that have begun, so a busy pool cannot hold
+  // it up.
+  void on_each_thread(const void *work, void (*run)(const void *, int)) const {
+    struct Crew {
+      std::mutex mutex;
+      std::condition_variable left;
+      int working = 0;
+      bool is_over = false;
+    };
+    const auto crew = std::make_shared<Crew>();  // A late thread may find the call gone.
+    for (int thread = 1; thread < count_; ++thread) {
+      pool_->Schedule([crew, work, run, thread] {
+        std::unique_lock lock(crew->mutex);
+        if (crew->is_over) return;
+        ++crew->working;
+        lock.unlock();
+        run(work, thread);
+        lock.lock();
+        --crew->working;
+        crew->left.notify_one();
+      });
+    }
+    run(work, 0);
+    std::unique_lock lock(crew->mutex);
+    crew->is_over = true;
+    crew->left.wait(lock, [&] { return crew->working == 0; });
+  }
+
+  xla::ffi::ThreadPool *pool_;
+  Index count_;
+};
+
+// Add `count` arrays of `size` floats, which lie one after another, to the first of them.
+inline void add_up(Loops &loops, float *arrays, Index count, Index size) {
+  if (count < 2) return;
+  loops.in_ranges(size, divide_up(count, kWidth), [&](Range range, int /*thread*/) {
+    for (Index n = 1; n < count; ++n) {
+      add(arrays + range.first, arrays + n * size + range.first, range.size());
+    }
+  });
+}
+
+// Call `action(group, pool)` for each group. The threads share whichever there are more of: groups,
+// or the examples of each.
+template <class Action>
+void each_group(xla::ffi::ThreadPool *pool, Index groups, Index examples, Action action) {
+  if (groups <= std::max<Index>(examples, 1)) {
+    for (Index group = 0; group < groups; ++group) action(group, pool);
+    return;
+  }
+  Threads(pool, groups << 15).share_out(groups, [&](Loops & /*loops*/) {
+    return [&](Index group) { action(group, nullptr); };
+  });
+}
 
 }  // namespace capsjax

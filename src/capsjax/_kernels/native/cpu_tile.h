@@ -14,7 +14,7 @@ struct CpuTile {
   int vectors, any_dim;
   Index children;
   Lanes *all_votes, *rows, *pose;
-  const Lanes *fields;
+  const Lanes *fields;  // A row of `Fields`.
   Lanes *d_activations;
 
   INLINE int dim() const { return kDim ? kDim : any_dim; }
@@ -23,7 +23,7 @@ struct CpuTile {
   INLINE Lanes *votes(int k, int b) const { return all_votes + (Index{k} * blocks() + b) * kBlock; }
   INLINE Lanes *row(int n) const { return rows + Index{n} * vectors; }
   INLINE Lanes *entries() const { return pose; }
-  INLINE Lanes child(Field field, int k) const { return fields[Index{k} * kFields + field]; }
+  INLINE Lanes child(Field field, int k) const { return fields[Index{field} * (vectors + 1) + k]; }
   INLINE void add_d_activation(int k, Lanes d) const { d_activations[k] += d; }
   INLINE Mask is_entry(int b) const { return lane_numbers() < dim() - b * kBlock; }
 

@@ -19,6 +19,7 @@ int splits_of(const Layer &layer) {
 }
 
 // Cut the working arrays out of `scratch`, and count the floats that they take.
+template <class Rule>
 std::pair<Work, Index> lay_out(const Layer &layer, const Arrays &arrays, bool is_backward,
                                void *scratch) {
   Index used = 0;
@@ -46,7 +47,7 @@ std::pair<Work, Index> lay_out(const Layer &layer, const Arrays &arrays, bool is
     work.pairs = take(layer.backward_arrays() * pairs);
     work.pair_stride = pairs;
     work.gradients = take(parents * layer.iterations * layer.gradient_size());
-    work.d_activations = take(layer.is_em ? pairs : 0);
+    work.d_activations = take(Rule::kUsesActivations ? pairs : 0);
     work.d_patches =
         take(divide_up(layer.parents, kSide) * layer.rows() * kPoseGradient * layer.children());
     work.splits = splits_of(layer);
@@ -103,26 +104,35 @@ void launch(const Layer &layer, const Arrays &arrays, const Work &work, bool is_
   sum_gradients<<<blocks, kSumThreads, 0, stream>>>(layer, arrays, work, weight_blocks);
 }
 
+using GpuRules = Rules<Dynamic, Em>;
+
+template <class Rule>
+void route_by(const Call &call, cudaStream_t stream) {
+  const Layer &layer = call.layer;
+  require(layer.source == kRemade, "stored or given votes on a GPU");
+  require(layer.pose_rows == 4 && layer.in_columns == 4 && layer.out_columns == 4,
+          "poses other than 4x4 on a GPU");
+  require(layer.children() <= kMostPerThread * kMostThreads, "so many children on a GPU");
+  require(
+      std::max(layer.rows() * layer.parents, layer.examples * layer.capsules()) < Index{1} << 28,
+      "so large a batch on a GPU");
+  for (Index group = 0; group < call.groups; ++group) {
+    const Arrays arrays = call.arrays(group);
+    const auto [work, size] = lay_out<Rule>(layer, arrays, call.is_backward, call.scratch);
+    require(size <= call.scratch_size, "so small a scratch buffer");
+    launch<Rule>(layer, arrays, work, call.is_backward, stream);
+  }
+  if (const cudaError_t error = cudaGetLastError()) {
+    throw std::runtime_error(std::string("capsjax's kernel: ") + cudaGetErrorString(error));
+  }
+}
+
 ffi::Error route(cudaStream_t stream, ffi::RemainingArgs arguments, ffi::RemainingRets results,
-                 int64_t options) {
+                 int64_t rule, int64_t source, int64_t options) {
   return reporting_errors([&] {
-    const Call call(arguments, results, options);
-    const Layer &layer = call.layer;
-    Call::require(layer.pose_rows == 4 && layer.in_columns == 4 && layer.out_columns == 4,
-                  "poses other than 4x4 on a GPU");
-    Call::require(layer.children() <= kMostPerThread * kMostThreads, "so many children on a GPU");
-    Call::require(
-        std::max(layer.rows() * layer.parents, layer.examples * layer.capsules()) < Index{1} << 28,
-        "so large a batch on a GPU");
-    for (Index group = 0; group < call.groups; ++group) {
-      const Arrays arrays = call.arrays(group);
-      const auto [work, size] = lay_out(layer, arrays, call.is_backward, call.scratch);
-      Call::require(size <= call.scratch_size, "so small a scratch buffer");
-      (layer.is_em ? launch<Em> : launch<Dynamic>)(layer, arrays, work, call.is_backward, stream);
-    }
-    if (const cudaError_t error = cudaGetLastError()) {
-      throw std::runtime_error(std::string("capsjax's kernel: ") + cudaGetErrorString(error));
-    }
+    GpuRules::with(rule, [&](auto chosen) {
+      route_by<decltype(chosen)>(Call(chosen, arguments, results, source, options), stream);
+    });
   });
 }
 
@@ -134,13 +144,20 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(capsjax_route, capsjax::route,
                                   .Ctx<xla::ffi::PlatformStream<cudaStream_t>>()
                                   .RemainingArgs()
                                   .RemainingRets()
+                                  .Attr<int64_t>("rule")
+                                  .Attr<int64_t>("source")
                                   .Attr<int64_t>("options"),
                               {xla::ffi::Traits::kCmdBufferCompatible});
 
 // The floats of scratch that a call needs, for the sizes that open `Layer`.
-EXPORT int64_t capsjax_scratch_size(const int64_t *sizes, int iterations, bool is_em,
+EXPORT int64_t capsjax_scratch_size(const int64_t *sizes, int iterations, int rule,
                                     bool is_backward) {
-  const capsjax::Layer layer{sizes[0], sizes[1], sizes[2], sizes[3], sizes[4],   sizes[5],
-                             1,        4,        4,        4,        iterations, is_em};
-  return capsjax::lay_out(layer, {}, is_backward, nullptr).second;
+  capsjax::Layer layer{sizes[0], sizes[1], sizes[2], sizes[3], sizes[4],  sizes[5],
+                       1,        4,        4,        4,        iterations};
+  int64_t floats = 0;
+  capsjax::GpuRules::with(rule, [&](auto chosen) {
+    layer.sizes = chosen.sizes(layer);
+    floats = capsjax::lay_out<decltype(chosen)>(layer, {}, is_backward, nullptr).second;
+  });
+  return floats;
 }

@@ -29,7 +29,7 @@ struct Work {
 template <class Rule>
 DEVICE Layer with_constants(Layer layer) {
   layer.pose_rows = layer.in_columns = layer.out_columns = 4;
-  layer.is_em = Rule::kUsesActivations;
+  layer.sizes = Rule::sizes(layer);
   return layer;
 }
 

@@ -10,6 +10,10 @@ struct Dynamic {
   static constexpr bool kUsesCouplings = true;
   static constexpr bool kUsesActivations = false;
 
+  static INLINE RuleSizes sizes(const Layer &layer) {
+    return {layer.dim(), layer.dim() + 1, 2 * layer.padded_dim()};
+  }
+
   // The votes' gradient is the sum over the iterations of coupling kDTotal + d_score kPose.
   enum Coefficient { kDTotal, kPose };
 

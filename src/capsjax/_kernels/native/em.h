@@ -9,6 +9,10 @@ struct Em {
   static constexpr bool kUsesCouplings = false;  // Only their logarithms, which cannot underflow.
   static constexpr bool kUsesActivations = true;
 
+  static INLINE RuleSizes sizes(const Layer &layer) {
+    return {4, 2 * layer.dim() + 4, 4 * layer.padded_dim()};
+  }
+
   enum Param { kBetaU, kBetaA, kLambda, kFloor };
   // A record is the mean, the variance and these.
   enum Number { kTop, kTotal, kLogWidth, kPeak };
@@ -27,9 +31,11 @@ struct Em {
   static DEVICE float damping(const Layer &layer) {
     return layer.accumulates ? 1 / static_cast<float>(layer.last()) : 1;
   }
-  // A coupling over the parent's largest R a; capped, so that 0 * infinity cannot arise.
-  static DEVICE Lanes relative(Lanes log_coupling, Lanes top) {
-    return exp(min(log_coupling - top, splat(30)));
+  // The limit on the logarithm of `relative`. `Votes.shares` gives the reason.
+  static DEVICE Lanes cap(Lanes activation) { return activation > 0 ? splat(80) : splat(30); }
+  // A coupling over the parent's largest R a.
+  static DEVICE Lanes relative(Lanes log_coupling, Lanes top, Lanes activation) {
+    return exp(min(log_coupling - top, cap(activation)));
   }
   static DEVICE Lanes safe(Lanes total) { return total > 1e-12F ? total : splat(1); }
   static DEVICE Lanes log_sigmoid(Lanes x) { return min(x, splat(0)) - log(1 + exp(min(x, -x))); }
@@ -61,7 +67,8 @@ struct Em {
     top = top == -kInfinity ? splat(0) : top;
     Lanes total = splat(0);
     EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
-      weights[k] = relative(weights[k], top) * tile.child(kActivation, k);
+      const Lanes activation = tile.child(kActivation, k);
+      weights[k] = relative(weights[k], top, activation) * activation;
       total += weights[k];
     }
     total = tile.sum(total);
@@ -210,11 +217,13 @@ struct Em {
     const Lanes to_shares = 1 / safe(total);
     EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
       const Lanes activation = tile.child(kActivation, k);
-      const Lanes per_activation = relative(tile.row(kLogCouplings)[k], top) * to_shares;
-      const Lanes d_activation = per_activation * (tile.row(kWork)[k] + common);
-      tile.add_d_activation(k, d_activation);
-      tile.store(parent.weights(t), k, per_activation * activation);
-      tile.row(kWork)[k] = d_activation * activation;
+      const Lanes log_coupling = tile.row(kLogCouplings)[k];
+      const Lanes weight = relative(log_coupling, top, activation);
+      const Lanes share = weight * activation * to_shares;
+      const Lanes d_share = tile.row(kWork)[k] + common;
+      tile.add_d_activation(k, weight * (d_share * to_shares));
+      tile.store(parent.weights(t), k, share);
+      tile.row(kWork)[k] = log_coupling - top > cap(activation) ? splat(0) : share * d_share;
     }
   }
 

@@ -1,7 +1,7 @@
 // One routed layer as the kernel sees it: its sizes, its arrays, and one parent's share of them.
 //
 // N positions each route I children to J parents. A row is one position of one example, and a
-// pair is one child of one parent. `_native.py` gives the shape of every array.
+// pair is one child of one parent. `_routing.py` gives the shape of every array.
 #pragma once
 
 #include <cstdint>
@@ -26,16 +26,33 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 INLINE constexpr Index divide_up(Index x, Index y) { return (x + y - 1) / y; }
 
+// Where a CPU gets the votes from: it makes them again in each pass, it makes them once, or they
+// stand in the place of the children's poses.
+enum Source { kRemade, kStored, kGiven };
+
+// The floats that a rule has per parent and iteration.
+struct RuleSizes {
+  Index params;
+  int record;        // What a forward pass leaves.
+  int coefficients;  // What a backward pass makes the votes' gradient from.
+};
+
 struct Layer {
   Index examples, positions, slots, cells, types, parents;
   Index own_weights;  // The children with a kernel of their own; the others repeat them.
   int pose_rows, in_columns, out_columns, iterations;
-  bool is_em, leaky, relative_cost, stop_gradient, bfloat16;
+  bool leaky, relative_cost, stop_gradient, bfloat16;
   bool accumulates;  // Whether an iteration adds to the last one's scores or replaces them.
+  Source source;
+  RuleSizes sizes;
 
   INLINE Index rows() const { return examples * positions; }
   INLINE Index children() const { return slots * types; }  // Of one parent.
   INLINE Index capsules() const { return cells * types; }  // Of one example's input.
+  // The axes of an example's poses. Given votes have one for each child of each position.
+  INLINE Index pose_cells() const { return source == kGiven ? positions : cells; }
+  INLINE Index pose_types() const { return source == kGiven ? children() : types; }
+  INLINE Index example_size() const { return pose_cells() * pose_types() * pose_size(); }
   INLINE int dim() const { return pose_rows * out_columns; }
   INLINE int padded_dim() const { return static_cast<int>(divide_up(dim(), 16) * 16); }
   INLINE int pose_size() const { return pose_rows * in_columns; }
@@ -44,12 +61,11 @@ struct Layer {
   // The earliest iteration that a gradient reaches.
   INLINE int first() const { return stop_gradient ? last() : 0; }
 
-  // Per parent and iteration: the rule's parameters; the record that a forward pass leaves; and
-  // the backward pass's coefficients for the votes' gradient, followed by the parameters'.
-  INLINE int param_size() const { return is_em ? 4 : dim(); }
-  INLINE int record_size() const { return is_em ? 2 * dim() + 4 : dim() + 1; }
-  INLINE int coefficients_size() const { return (is_em ? 4 : 2) * padded_dim(); }
-  INLINE int gradient_size() const { return coefficients_size() + param_size(); }
+  INLINE Index param_size() const { return sizes.params; }
+  INLINE int record_size() const { return sizes.record; }
+  INLINE int coefficients_size() const { return sizes.coefficients; }
+  // The coefficients, followed by the parameters' gradient.
+  INLINE Index gradient_size() const { return coefficients_size() + param_size(); }
   // The arrays of one value per pair that a backward pass works in.
   INLINE int backward_arrays() const { return 3 * iterations - 2; }
 };

@@ -1,0 +1,40 @@
+"""Sums and agreements of votes that are never made, for children that share their weights.
+
+    sum_i c_ij (u_i W_j) = (sum_i c_ij u_i) W_j          (u_i W_j) . v_j = u_i . (v_j W_j^T)
+
+Both are matrix products, on any platform.
+"""
+
+import dataclasses
+import functools
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from capsjax._kernels._chunks import keep
+from capsjax._kernels._held import Held
+
+_einsum = functools.partial(jnp.einsum, precision="highest")
+
+
+@dataclasses.dataclass(frozen=True)
+class Factored(Held):
+    """The votes of one position's children."""
+
+    kernel: Array  # [types, J, Q, R]
+    poses: Array  # [cells, types, P, Q]
+
+    def weighted_sum(self, weights: Array) -> Array:
+        cells, types, _, _ = self.poses.shape
+        weights = weights.reshape(-1, cells, types)
+        mixed = _einsum("jcb,cbpq->bjpq", weights, self.poses)
+        sums = _einsum("bjpq,bjqr->jpr", mixed, self.kernel)
+        return keep(sums.reshape(self.values.shape[:-1]))
+
+    def agreement(self, poses: Array) -> Array:
+        _, parents, dim, children = self.values.shape
+        if poses.shape != (1, parents, dim):
+            return super().agreement(poses)
+        poses = poses.reshape(parents, -1, self.kernel.shape[-1])
+        pulled = _einsum("jpr,bjqr->bjpq", poses, self.kernel)
+        return _einsum("bjpq,cbpq->jcb", pulled, self.poses).reshape(1, parents, children)

@@ -1,0 +1,183 @@
+"""A whole layer's routing as a native operation. `native/call.h` checks the same shapes.
+
+An example has N positions, each of which routes I children to J parents in T iterations. A vote
+has D entries.
+"""
+
+import ctypes
+import dataclasses
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from jaxtyping import Array
+
+from capsjax._kernels._chunks import memory_budget
+from capsjax._kernels._geometry import Geometry
+from capsjax._kernels._primitive import Arrays, Library, Operation, Shape
+
+_MOST_GPU_CHILDREN = 2304
+_MOST_ENTRIES = 2**26 - 1
+
+
+class _Traits(NamedTuple):
+    record: Callable[[int], int]  # The floats that an iteration keeps of a parent with D entries.
+    uses_activations: bool = False  # It then has logits of its own, too.
+    on_gpu: bool = True
+
+
+# In the order of `Rules` in `native/cpu.cc`.
+RULES = {
+    "dynamic": _Traits(lambda dim: dim + 1),
+    "em": _Traits(lambda dim: 2 * dim + 4, uses_activations=True),
+    "self-attention": _Traits(lambda dim: dim, on_gpu=False),
+}
+
+
+class Source(enum.IntEnum):
+    """Where the kernel gets the votes from."""
+
+    REMADE = 0  # From the poses, in each pass.
+    STORED = 1  # From the poses, once.
+    GIVEN = 2  # They stand in the poses' place as `[E, N, I, 1, J * D]`, and the kernel is empty.
+
+
+class Options(NamedTuple):
+    """A rule, and its settings in the order of `Option` in `native/call.h`."""
+
+    rule: str
+    accumulates: bool = True  # Whether an iteration adds to the last one's scores.
+    leaky: bool = False
+    relative_cost: bool = False
+    stop_gradient: bool = False
+    bfloat16: bool = False
+
+    @property
+    def uses_activations(self) -> bool:
+        """Whether the children's activations make a difference."""
+        return RULES[self.rule].uses_activations
+
+
+def obstacle(library: Library, rule: str, pose: tuple[int, int, int], children: int) -> str | None:
+    """Why a library cannot route votes that are `(rows, columns, out_columns)` products.
+
+    Given votes count as one row, no columns, and the entries for all parents.
+    """
+    rows, columns, out_columns = pose
+    if max(rows * columns, rows * out_columns, columns * out_columns) > _MOST_ENTRIES:
+        return f"a pose or a matrix has more than {_MOST_ENTRIES:,} entries"
+    if library.platform == "cpu":
+        return None
+    # A parent's votes must fit the registers of a block of threads.
+    if not RULES[rule].on_gpu:
+        return "on a GPU it knows only EM, dynamic and uniform routing"
+    if pose != (4, 4, 4):
+        return "on a GPU it takes only layers with 4x4 poses"
+    if children > _MOST_GPU_CHILDREN:
+        return f"on a GPU a parent can have {_MOST_GPU_CHILDREN} children, and one has {children}"
+    return None
+
+
+class Operands(NamedTuple):
+    """A layer's input. A masked child's activation is 0."""
+
+    kernel: Array  # [own, J, Q, R]; child i has the matrices of i % own.
+    params: Array  # [T, J, ...], the rule's.
+    offsets: Array  # [I or 0, D], added to the votes.
+    poses: Array  # [E, cells, types, P, Q]
+    activations: Array  # [E, cells, types]
+    log_first: Array  # [E, cells, types]: a child's first log coupling; -inf under a mask.
+    scales: Array  # [E, N]: what divides EM's cost, or multiplies the other rules' sums.
+
+
+class Parents(NamedTuple):
+    """A layer's output, with the axis E first."""
+
+    poses: Any  # [N, J, D]
+    logits: Any  # [N, J], of EM.
+    variances: Any  # [N, J, D], of EM.
+    couplings: Any  # [N, J, I]
+
+
+@dataclasses.dataclass(frozen=True)
+class Route(Operation):
+    """Maps `Operands` to `Parents`, as the hashable function `equations` does."""
+
+    options: Options
+    geometry: Geometry
+    source: Source = Source.REMADE
+    variances: bool = False
+    couplings: bool = False
+    equations: Any = None
+
+    operands, shared, moving, constant, optional = 7, 3, (0, 3, 1, 4), (5, 6), (2, 3)
+
+    def shapes(self, x: Arrays) -> list[Shape]:
+        kernel, _, _, poses, activations, _, scales = x
+        types, rows = activations.shape[-1], poses.shape[-2]
+        each, dim = (*scales.shape, kernel.shape[2]), rows * kernel.shape[-1]
+        children = types * int(np.prod(self.geometry.window))
+        variances = self.variances and self.options.uses_activations
+        return [
+            (*each, dim),
+            each if self.options.uses_activations else (*each[:-1], 0),
+            (*each, dim if variances else 0),
+            (*each, children if self.couplings else 0),
+        ]
+
+    def kept_shapes(self, x: Arrays) -> list[Shape]:
+        iterations = Operands(*x).params.shape[1]
+        groups, examples, cells, types = Operands(*x).activations.shape
+        *each, dim = self.shapes(x)[0]
+        records = (*each, iterations, RULES[self.options.rule].record(dim))
+        return [records, (groups, examples, iterations - 1, 2, cells * types)]
+
+    def forward(self, x: Arrays, *, keep: bool) -> Arrays:
+        found = self._call(x, (), [*self.shapes(x), *(self.kept_shapes(x) if keep else [(0,)] * 2)])
+        return found if keep else found[:-2]
+
+    def backward(self, x: Arrays, kept: Arrays, cotangents: Arrays) -> Arrays:
+        return self._call(x, (*cotangents, *kept), [x[k].shape for k in self.moving])
+
+    def in_jax(self, x: Arrays) -> Arrays:
+        return list(self.equations(Operands(*x)))
+
+    def needing(self, used: Sequence[bool]) -> Self:
+        # Couplings are a sixteenth of all the votes, so do not make them for nobody.
+        return dataclasses.replace(self, couplings=self.couplings and Parents(*used[:4]).couplings)
+
+    def examples_at_once(self, x: Arrays) -> int | None:
+        # A GPU works on all of a call's examples at once, in memory that the budget bounds.
+        none, one = (self._scratch_floats(x, examples, is_backward=True) for examples in (0, 1))
+        return max(1, 3 * memory_budget() // (4 * (one - none))) if one else None
+
+    @property
+    def _rule_number(self) -> int:
+        return list(RULES).index(self.options.rule)
+
+    def _scratch_floats(self, x: Arrays, examples: int, *, is_backward: bool) -> int:
+        """The working memory that XLA must provide. A CPU's threads allocate their own."""
+        if self.library.platform == "cpu":
+            return 0
+        kernel, params, _, poses, *_ = x
+        sizes = (examples, *self.geometry.cells().shape, *poses.shape[2:4], kernel.shape[2])
+        count = self.library.handle.capsjax_scratch_size
+        count.restype = ctypes.c_int64
+        return count((ctypes.c_int64 * 6)(*sizes), params.shape[1], self._rule_number, is_backward)
+
+    def _call(self, x: Arrays, more: Arrays, shapes: Sequence[Shape]) -> Arrays:
+        kernel, params, offsets, poses, *per_example = x
+        is_backward = bool(more)
+        scratch = (self._scratch_floats(x, poses.shape[1], is_backward=is_backward),)
+        tables = self.geometry.cells(), self.geometry.positions()
+        flags = (*self.options[1:], is_backward)
+        found = self.library.call(
+            "route",
+            (*tables, kernel, poses, params, offsets, *per_example, *more),
+            (*shapes, scratch),
+            rule=np.int64(self._rule_number),
+            source=np.int64(self.source),
+            options=np.int64(sum(int(flag) << bit for bit, flag in enumerate(flags))),
+        )
+        return found[:-1]
