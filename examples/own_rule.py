@@ -18,12 +18,12 @@ class SoftKMeans(nn.Routing):
         return {"bias": jnp.zeros((1, shape.parents))}
 
     def route(self, votes: Votes, params: Mapping[str, jax.Array]) -> tuple[jax.Array, ...]:
-        log_couplings = votes.log_uniform()
-        for iteration in range(1, self.iterations + 1):
+        log_couplings, centres = votes.log_uniform(), votes.start
+        for _ in range(self.iterations):
+            if centres is not None:
+                log_couplings = votes.log_softmax(-votes.distance(centres, jnp.ones_like(centres)))
             shares, mass = votes.shares(log_couplings)
             centres = votes.weighted_sum(shares)
-            if iteration < self.iterations:
-                log_couplings = votes.log_softmax(-votes.distance(centres, jnp.ones_like(centres)))
         return centres, jax.nn.sigmoid(mass + params["bias"]), jnp.exp(log_couplings)
 
 

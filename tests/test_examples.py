@@ -27,6 +27,12 @@ def test_example_learns(name, tmp_path, monkeypatch):
     assert losses[-1] < losses[0] / 2
 
 
+@pytest.mark.parametrize("name", ["recommender", "text_head", "points"])
+def test_example_beats_its_control(name, capsys):
+    run(name)  # It asserts that itself.
+    assert "% by" in capsys.readouterr().out
+
+
 def test_sequences_learn_and_ignore_their_padding():
     example = run("sequences")
     assert example["losses"][-1] < example["losses"][0] / 2

@@ -42,6 +42,12 @@ class Faulty(nn.Routing):
                 poses = -poses
             case "counter":
                 poses += next(COUNTER)
+            case "parents":
+                poses -= poses.mean(-2, keepdims=True)
+            case "start" if votes.start is not None:
+                poses += 0 * votes.start
+            case "logits":
+                return poses, poses.sum(-1), couplings
         return poses, jax.nn.sigmoid(poses.sum(-1)), couplings
 
     def prepare(self, poses, activations):
@@ -60,6 +66,9 @@ COUNTER = itertools.count()
         ("first", "the order of the children"),
         ("batch", "batch mates"),
         ("mean", "masked equals removed"),
+        ("parents", r"a masked parent equals.*votes\.parent_mask"),
+        ("start", "start moves the parents"),
+        ("logits", "activations lie between 0 and 1"),
         ("norm", "finite on zeros"),
         ("stopped", "finite differences"),
         ("branch", "jitted equals eager"),

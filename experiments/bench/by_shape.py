@@ -24,6 +24,8 @@ _SECONDS_EACH = 1.5
 
 
 def _layer(shape: Shape) -> Any:
+    if shape.kind == "sequence":
+        return nn.SequenceCapsules(shape.pose[1], shape.parents, shape.dim, rngs=nnx.Rngs(0))
     rule = nn.EMRouting() if shape.rule == "em" else nn.DynamicRouting()
     options = {"pose_shape": shape.pose[:2], "out_columns": shape.pose[2], "routing": rule}
     sizes, rngs = (shape.types, shape.parents), nnx.Rngs(0)
@@ -44,6 +46,14 @@ def make_params(shape: Shape) -> dict[str, np.ndarray]:
     def normal(*sizes: int) -> np.ndarray:
         return random.standard_normal(sizes, np.float32)
 
+    if shape.kind == "mind":
+        return {
+            "votes": normal(*children, 1, shape.dim) / 8,
+            "logits": normal(*children, shape.parents),
+        }
+    if shape.kind == "sequence":
+        weights = {name: np.asarray(x[...]) for name, x in _layer(shape).routing_params.items()}
+        return weights | {"tokens": normal(*children, shape.pose[1])}
     params = {"activations": random.uniform(0.1, 1, children).astype(np.float32)}
     if shape.rule == "em":
         params |= {"beta_u": 0.1 * normal(shape.parents), "beta_a": 0.1 * normal(shape.parents)}
@@ -68,14 +78,20 @@ def ours(shape: Shape) -> Callable[[Mapping[str, jax.Array]], Any]:
         lambdas = [1e-4 * lam for lam in LAMBDAS]
         return capsjax.em_routing(*arrays, inverse_temperature=lambdas, variance_floor=1.0)[:2]
 
+    def mind(params: Mapping[str, jax.Array]) -> Any:
+        mask, parent_mask = plain_shapes.mind_masks(*params["logits"].shape)
+        return capsjax.dynamic_routing(**params, mask=mask, parent_mask=parent_mask)[:2]
+
     def layer(params: Mapping[str, jax.Array]) -> Any:
         module = nnx.eval_shape(lambda: _layer(shape))
-        module.kernel.set_value(params["kernel"])
         for name, param in module.routing_params.items():
             param.set_value(params[name])
+        if shape.kind == "sequence":
+            return module(params["tokens"])
+        module.kernel.set_value(params["kernel"])
         return module(nn.Capsules(params["poses"], params["activations"]))
 
-    return function if shape.kind == "function" else layer
+    return {"function": function, "mind": mind}.get(shape.kind, layer)
 
 
 def gradient_of(function: Callable[..., Any]) -> Any:

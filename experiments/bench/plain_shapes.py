@@ -17,7 +17,11 @@ Function = Callable[[Params], tuple[Array, Array]]
 
 def forms(shape: Shape) -> dict[str, Function]:
     """Each maps the parameters and inputs to the parents' flat poses and their activations."""
+    if shape.kind == "sequence":
+        return {"einsum": _sequence}
     names = ["einsum", "broadcast"]
+    if shape.kind == "mind":
+        return {name: functools.partial(_mind, name) for name in names}
     if shape.kind == "class" and shape.rule == "dynamic":
         names.append("no votes")
     return {name: functools.partial(_route, shape, name) for name in names}
@@ -153,3 +157,41 @@ def _em(
             scores = scores + density / (ITERATIONS - 1) if is_layer else density
             couplings = _softmax(shape, scores)
     return mean, jax.nn.sigmoid(logits)
+
+
+def mind_masks(batch: int, items: int, interests: int) -> tuple[np.ndarray, np.ndarray]:
+    """The users' real items and interests, for histories of every length."""
+    lengths = 2 + np.arange(batch)[:, None] % (items - 1)
+    return np.arange(items) < lengths, np.arange(1, interests + 1) <= np.log2(lengths)
+
+
+def _mind(form: str, params: Params) -> tuple[Array, Array]:
+    votes, logits = params["votes"][:, :, 0], params["logits"]
+    mask, parent_mask = mind_masks(*logits.shape)
+    for iteration in range(1, ITERATIONS + 1):
+        couplings = jax.nn.softmax(logits, where=parent_mask[:, None]) * mask[..., None]
+        if form == "einsum":
+            sums = jnp.einsum("bij,bid->bjd", couplings, votes)
+        else:
+            sums = (couplings[..., None] * votes[:, :, None]).sum(1)
+        squares = (sums**2).sum(-1, keepdims=True) + 1e-20
+        parents = sums * jnp.sqrt(squares) / (1 + squares)
+        if iteration < ITERATIONS:
+            logits += jnp.einsum("bid,bjd->bij", votes, parents)
+    return parents, (squares / (1 + squares))[..., 0]
+
+
+def _sequence(w: Params) -> tuple[Array, Array]:
+    x = w["tokens"]
+    z = x / x.shape[1] ** 0.5
+    f = jax.nn.sigmoid(z @ w["w_a"] + w["b_a"])
+    use, ignore = x @ w["w_use"] + w["b_use"], x @ w["w_ignore"] + w["b_ignore"]
+    couplings = 1 / len(w["f1"])
+    for iteration in (1, 2):
+        phi = use * f * couplings - ignore * f * (1 - couplings)
+        y = (jnp.einsum("bij,bid->bjd", phi, z) * w["f1"]) @ w["f2"]
+        y = jax.nn.standardize(y + phi.sum(1)[..., None] * w["b_f"])
+        if iteration == 1:
+            scores = jnp.einsum("bid,bjd->bij", x, y @ w["g1"] * w["g2"] + w["b_g"])
+            couplings = jax.nn.softmax(jax.nn.log_sigmoid(w["w_s"] * scores + w["b_s"]))
+    return y, jax.nn.sigmoid(phi.sum(1) / x.shape[1] ** 0.5)

@@ -20,7 +20,16 @@ from experiments.bench.tables import render
 from experiments.bench.workloads import COMPARED, SEGMENTING, TORCH, Work, operations
 
 Part = Literal[
-    "shapes", "random", "compare", "segmentation", "rules", "scaling", "presets", "loop", "demo"
+    "shapes",
+    "beyond",
+    "random",
+    "compare",
+    "segmentation",
+    "rules",
+    "scaling",
+    "presets",
+    "loop",
+    "demo",
 ]
 
 RULES = tuple(rule.__name__ for rule in routing.RULES.values())
@@ -143,6 +152,7 @@ def main(
         "loop": functools.partial(_loop, images),
         "demo": _demo,
         "shapes": functools.partial(_shapes, shapes.TABLE),
+        "beyond": functools.partial(_shapes, shapes.BEYOND_IMAGES),
         "random": functools.partial(_shapes, list(shapes.sweep(SWEEP_SEED, SWEEP_SHAPES))),
     }
     out.mkdir(parents=True, exist_ok=True)

@@ -46,6 +46,8 @@ class Shape:
         children = "x".join(f"{size:,}" for size in (*self.grid, self.types))
         entries = (str(x) if rows == 1 else f"{rows}x{x}" for x in (columns, out_columns))
         child, parent = entries
+        if self.kind == "mind":
+            return f"MIND: {self.batch:,}, {children}, {self.parents} of {self.dim}"
         if self.kind == "function":
             return (
                 f"`{self.rule}_routing`: {self.batch:,}, {children}, {self.parents} of {self.dim}"
@@ -66,6 +68,11 @@ TABLE = (
     Shape("dense", "dynamic", 1024, 50, 4, (1, 64, 64)),
     Shape("dense", "dynamic", 8, 1024, 64, (1, 16, 64)),
     Shape("class", "dynamic", 8, 1, 16, (1, 256, 256), (128,)),
+)
+
+BEYOND_IMAGES = (
+    Shape("mind", "dynamic", 1024, 50, 4, (1, 64, 64)),
+    Shape("sequence", "dynamic", 8, 512, 64, (1, 768, 768)),
 )
 
 # So that plain JAX, which holds all the votes several times, ends in seconds.

@@ -146,6 +146,7 @@ def render(results: Mapping[str, Any]) -> str:
     )
     parts = {
         "shapes": functools.partial(_shapes, part="shapes"),
+        "beyond": functools.partial(_shapes, part="beyond"),
         "random": functools.partial(_shapes, part="random", shown=5),
         "compare": _compare,
         "segmentation": functools.partial(_compare, part="segmentation"),

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from capsjax._kernels import chunking, implementation
 from capsjax.losses import margin_loss, reconstruction_loss, spread_loss, spread_margin
 from capsjax.routing import FUNCTIONS as _FUNCTIONS
-from capsjax.routing import EMResult, RoutingResult, Votes, capsule_length, squash
+from capsjax.routing import EMResult, RoutingResult, Votes, capsule_length, route, squash
 
 if TYPE_CHECKING:
     from capsjax.routing._table import *  # noqa: F403
@@ -29,6 +29,7 @@ __all__ = [
     "implementation",
     "margin_loss",
     "reconstruction_loss",
+    "route",
     "spread_loss",
     "spread_margin",
     "squash",

@@ -42,6 +42,20 @@ def check_mask(mask: Array, expected: Sequence[int], axes: str) -> Array:
     return mask.astype(bool)
 
 
+def broadcast(
+    name: str, x: Array | None, lead: Sequence[int], last: Sequence[int], axes: str
+) -> Array | None:
+    """Give an optional argument the leading axes `lead`. Its `last` axes must be there in full."""
+    if x is None:
+        return None
+    shape, own_lead = (*lead, *last), x.shape[: -len(last)]
+    pairs = zip(reversed(own_lead), reversed(lead), strict=False)
+    fits = len(own_lead) <= len(lead) and all(size in (1, wanted) for size, wanted in pairs)
+    if not fits or x.shape[-len(last) :] != tuple(last):
+        check_shape(name, x, shape, f"..., {axes}")
+    return jnp.broadcast_to(x, shape)
+
+
 def per_axis(name: str, value: int | Sequence[int], rank: int) -> tuple[int, ...]:
     """Expand one positive integer, or one per grid axis, to a tuple."""
     values = tuple(value) if isinstance(value, Sequence) else (value,) * rank

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -11,7 +12,8 @@ import chex
 import jax
 import numpy as np
 
-from capsjax._kernels import chunking
+from capsjax._checks import InputError
+from capsjax._kernels import chunking, standard_operations
 from capsjax.routing import (
     Children,
     Geometry,
@@ -28,6 +30,7 @@ __all__ = ["check_routing"]
 
 _BATCH, _CELLS, _TYPES, _PARENTS, _POSE = 5, 4, 2, 3, (2, 2)
 _WINDOW = Geometry.sliding(3, 1, "SAME")
+_SMALL_BUDGET = 2 * 8 * 2 * _TYPES * 2 * math.prod(_POSE)  # A few examples' votes.
 _JIT = "jitted equals eager"
 _JIT_CAUSE = "route may not branch on array values, call NumPy on them or draw random numbers"
 
@@ -39,11 +42,17 @@ def check_routing(rule: Routing) -> None:
 
     - A child's couplings sum to 1, in overlapping windows too. They may sum to less if the rule
       has an attribute `leaky` that is true.
+    - Activations lie between 0 and 1.
     - The order of the children, the batch mates and the chunk size make no difference.
-    - Masked equals removed.
+    - A masked child, and a masked parent, equal a removed one.
+    - If the rule reads `votes.start`, that moves its parents, and may be zeros.
     - Values and gradients are finite on zeros and on identical votes.
     - Gradients match finite differences, unless an attribute `stop_gradient` is true.
-    - Jitted equals eager, and an equal rule causes no retracing.
+    - Jitted equals eager: two calls trace the same program. An equal rule causes no retracing.
+
+    It sees only what the rule returns. So it cannot see a wrong softmax in an iteration before the
+    last, a wrong constant, or any other equation that differs from your paper's, and it does not
+    see float32 overflow. Compare with a plain NumPy version for those.
 
     Args:
         rule: An instance of a subclass of `nn.Routing`.
@@ -58,7 +67,7 @@ def check_routing(rule: Routing) -> None:
     check_rule(rule)
     with _holds(rule, "no retracing", "a rule must be a frozen dataclass of hashable fields"):
         _require(hash(rule) == hash(copy.deepcopy(rule)), "a copy of the rule has another hash")
-    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]), standard_operations():
         whole, windows = _Layer(rule, Geometry(1)), _Layer(rule, _WINDOW)
         for name, cause, check in _PROPERTIES:
             with _holds(rule, name, cause):
@@ -77,6 +86,14 @@ def _holds(rule: Routing, name: str, cause: str) -> Iterator[None]:
         raise AssertionError(
             f'{type(rule).__name__} fails "{name}". Likely cause: {cause}.\n{error}'
         ) from error
+
+
+def _quick_jit(function: Callable[..., Any]) -> Any:
+    """The programs are tiny, so compiling them is what takes the time."""
+    options = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+    if jax.__version_info__ < (0, 11):  # Later versions have only the slower emitters.
+        options["xla_cpu_use_fusion_emitters"] = False
+    return jax.jit(function, compiler_options=options)
 
 
 def _require(condition: Any, message: str) -> None:
@@ -105,36 +122,72 @@ class _Layer:
         each = (_BATCH, _CELLS, _TYPES)
         self.inputs = random.standard_normal((*each, *_POSE)), random.uniform(0.1, 1, each)
         self.mask = np.ones(each, bool)
-        self._evaluate = jax.jit(jax.grad(self._score, (0, 1), has_aux=True))
+        self.parent_mask = np.ones((_BATCH, _PARENTS), bool) if geometry.is_shared else None
+        self._evaluate = _quick_jit(jax.grad(self._score, (0, 1), has_aux=True))
+
+    def _first_weights(self, sizes: LayerShape) -> Weights:
+        key = jax.random.key(0)
+        return Weights(init_layer(self.rule, key, sizes, self.geometry), self.rule.init(key, sizes))
 
     @functools.cached_property
     def weights(self) -> Weights:
-        def first(key: jax.Array) -> Weights:
-            kernel = init_layer(self.rule, key, self.sizes, self.geometry)
-            return Weights(kernel, self.rule.init(key, self.sizes))
-
+        shapes = jax.eval_shape(lambda: self._first_weights(self.sizes))
+        key = jax.random.key(0, impl="unsafe_rbg")
+        params = jax.device_get(_quick_jit(lambda: self.rule.init(key, self.sizes))())
         random = np.random.default_rng(1)
-        weights = jax.device_get(jax.jit(first)(jax.random.key(0)))
-        return jax.tree.map(lambda x: x + 0.1 * random.standard_normal(x.shape), weights)
+        params = jax.tree.map(lambda x: x + 0.1 * random.standard_normal(x.shape), params)
+        return Weights(0.7 * random.standard_normal(shapes.kernel.shape), params)
 
-    def route(self, weights: Weights, inputs: Any, mask: Any, rule: Routing | None = None) -> Any:
-        request = Request(couplings=True)
-        return apply_rule(
-            rule or self.rule, self.geometry, request, weights, Children(inputs[0], inputs[1], mask)
-        )
+    def weights_of(self, parents: int) -> Weights:
+        """The weights of the first few parents."""
+        sizes = dataclasses.replace(self.sizes, parents=parents)
+        shapes = jax.eval_shape(lambda: self._first_weights(sizes))
+        return jax.tree.map(lambda x, like: x[*map(slice, like.shape)], self.weights, shapes)
 
-    def _score(self, weights: Weights, inputs: Any, mask: Any) -> Any:
-        results = self.route(weights, inputs, mask)
+    def route(
+        self, weights: Weights, inputs: Any, mask: Any = None, *outset: Any, rule: Any = None
+    ) -> Any:
+        children, request = Children(inputs[0], inputs[1], mask), Request(couplings=True)
+        return apply_rule(rule or self.rule, self.geometry, request, weights, children, *outset)
+
+    def _score(self, weights: Weights, inputs: Any, mask: Any, parent_mask: Any) -> Any:
+        results = self.route(weights, inputs, mask, parent_mask)
         score = sum((x * np.cos(np.arange(x.size)).reshape(x.shape)).sum() for x in results[:2])
         return score, (score, results)
 
-    def __call__(self, inputs: Any = None, mask: Any = None, weights: Any = None) -> dict[str, Any]:
+    def __call__(
+        self, inputs: Any = None, mask: Any = None, weights: Any = None, parent_mask: Any = None
+    ) -> dict[str, Any]:
         """The results and the gradients, which all come from one compiled program."""
         inputs = self.inputs if inputs is None else tuple(inputs)
         mask = self.mask if mask is None else mask
-        found = self._evaluate(weights or self.weights, inputs, mask)
+        parent_mask = self.parent_mask if parent_mask is None else parent_mask
+        found = self._evaluate(weights or self.weights, inputs, mask, parent_mask)
         gradients, (score, (*parents, couplings)) = jax.device_get(found)
         return {"parents": parents, "couplings": couplings, "score": score, "gradients": gradients}
+
+    def masked(self, cells: int, parents: int) -> dict[str, Any]:
+        """The results with all but the first cells and parents masked."""
+        mask, inputs = self.mask.copy(), [x.copy() for x in self.inputs]
+        mask[:, cells:], inputs[0][:, cells:], inputs[1][:, cells:] = False, np.nan, np.nan
+        return self(inputs, mask, parent_mask=np.tile(np.arange(_PARENTS) < parents, (_BATCH, 1)))
+
+    def compare_with_removed(self, cells: int, parents: int, budget: int | None) -> None:
+        """Require that removing them gives the same, in chunks of a budget."""
+        inputs = [x[:, :cells] for x in self.inputs]
+        with chunking(budget):
+            removed = _quick_jit(self.route)(self.weights_of(parents), inputs)
+        found = [x[:, :parents] for x in self.masked(cells, parents)["parents"]]
+        _assert_close(found, list(removed[:2]))
+
+    @functools.cached_property
+    def ignores_all_three(self) -> bool:
+        """One program tries chunks and both masks. Only if it fails is each tried alone."""
+        try:
+            self.compare_with_removed(2, 2, _SMALL_BUDGET)
+        except AssertionError:
+            return False
+        return True
 
 
 def _sum_to_one(layer: _Layer, totals: np.ndarray) -> None:
@@ -166,20 +219,45 @@ def _batch_mates(_: _Layer, windows: _Layer) -> None:
     _assert_close([x[0] for x in others["parents"]], [x[0] for x in windows()["parents"]])
 
 
+def _activations(whole: _Layer, windows: _Layer) -> None:
+    for layer in (whole, windows):
+        for size in (1, 30):
+            weights = layer.weights._replace(kernel=size * layer.weights.kernel)
+            found = layer(weights=weights)["parents"][1]
+            is_outside = (found < -1e-6) | (found > 1 + 1e-6)
+            _require(not is_outside.any(), f"They run from {found.min():.4g} to {found.max():.4g}.")
+
+
 def _chunks(whole: _Layer, _: _Layer) -> None:
-    expected = whole()
-    with chunking(2 * 8 * _CELLS * _TYPES * _PARENTS * math.prod(_POSE)):  # Two examples' votes.
-        _assert_close(whole(), expected)
+    if not whole.ignores_all_three:
+        whole.compare_with_removed(_CELLS, _PARENTS, _SMALL_BUDGET)
 
 
 def _masked(whole: _Layer, _: _Layer) -> None:
-    mask, inputs = whole.mask.copy(), [x.copy() for x in whole.inputs]
-    mask[:, 2:], inputs[0][:, 2:], inputs[1][:, 2:] = False, np.nan, np.nan
-    found = whole(inputs, mask)
-    removed = whole.route(whole.weights, [x[:, :2] for x in inputs], None)
-    _assert_close(found["parents"], list(removed[:2]))
+    if not whole.ignores_all_three:
+        whole.compare_with_removed(2, _PARENTS, None)
+    found = whole.masked(2, _PARENTS)
     _require(not found["couplings"][:, 2:].any(), "A masked child has couplings.")
     chex.assert_tree_all_finite(found["gradients"])
+
+
+def _masked_parents(whole: _Layer, _: _Layer) -> None:
+    if not whole.ignores_all_three:
+        whole.compare_with_removed(2, 2, None)
+    for parents in (2, 0):
+        chex.assert_tree_all_finite(whole.masked(_CELLS, parents))
+
+
+def _start(whole: _Layer, _: _Layer) -> None:
+    route = _quick_jit(lambda start: whole.route(whole.weights, whole.inputs, None, None, start))
+    start = np.random.default_rng(3).standard_normal((_BATCH, _PARENTS, *_POSE))
+    try:
+        found = route(start)
+    except InputError:  # The rule does not read it, and its users are told so.
+        return
+    from_zeros = route(0 * start)
+    chex.assert_tree_all_finite((found, from_zeros))
+    _require(np.abs(found.poses - from_zeros.poses).max() > 1e-9, "The parents stay the same.")
 
 
 def _finite(whole: _Layer, windows: _Layer) -> None:
@@ -205,16 +283,23 @@ def _differences(_: _Layer, windows: _Layer) -> None:
 
 
 def _eager(whole: _Layer, _: _Layer) -> None:
-    with jax.disable_jit():
-        eager = whole.route(whole.weights, whole.inputs, whole.mask)
-    _assert_close(list(eager[:2]), whole()["parents"])
+    def trace() -> Any:
+        with jax.disable_jit():  # So that nothing is remembered, as in an eager call.
+            return jax.make_jaxpr(lambda *args: whole.route(*args))(whole.weights, whole.inputs)
+
+    first, second = trace(), trace()
+    _require(str(first) == str(second), "Two calls did different things.")
+    chex.assert_trees_all_equal(first.consts, second.consts)
 
 
 def _no_retracing(whole: _Layer, _: _Layer) -> None:
+    def route(rule: Routing) -> Any:
+        return whole.route(whole.weights, whole.inputs, whole.mask, whole.parent_mask, rule=rule)
+
     chex.clear_trace_counter()
-    route = jax.jit(chex.assert_max_traces(lambda *args: whole.route(*args), n=1), static_argnums=3)
+    once = jax.jit(chex.assert_max_traces(route, n=1), static_argnums=0)
     for rule in (whole.rule, copy.deepcopy(whole.rule)):
-        route.trace(whole.weights, whole.inputs, whole.mask, rule)
+        once.trace(rule)
 
 
 _PROPERTIES: tuple[tuple[str, str, Callable[[_Layer, _Layer], None]], ...] = (
@@ -244,6 +329,17 @@ _PROPERTIES: tuple[tuple[str, str, Callable[[_Layer, _Layer], None]], ...] = (
         "a division, root, logarithm or norm of 0. Add a floor, or use capsule_length",
         _finite,
     ),
+    (
+        "a masked parent equals a removed one",
+        "a sum, mean or softmax over the parents that ignores votes.parent_mask",
+        _masked_parents,
+    ),
+    (
+        "activations lie between 0 and 1",
+        "route returns logits, masses or lengths as the activations. Take their sigmoid, or squash",
+        _activations,
+    ),
+    ("start moves the parents", "votes.start is overwritten, or divided by its length", _start),
     (
         "gradients match finite differences",
         "stop_gradient or a wrong custom derivative. A rule that stops gradients on purpose "

@@ -8,7 +8,17 @@ from capsjax._kernels import Geometry, Operands, Options, Route, load_library
 
 pytestmark = pytest.mark.usefixtures("native")
 
-SHAPES = Operands((4, 3, 4, 4), (2, 3, 4), (0, 16), (2, 3, 2, 4, 4), (2, 3, 2), (2, 3, 2), (2, 2))
+SHAPES = Operands(
+    (4, 3, 4, 4),
+    (2, 3, 4),
+    (0, 16),
+    (2, 3, 2, 4, 4),
+    (2, 3, 2),
+    (2, 3, 2),
+    (2, 2),
+    (2, 2, 0),
+    (2, 2, 3, 0),
+)
 
 
 def call(**changes):
@@ -31,6 +41,8 @@ def call(**changes):
         ("poses", (1, 2, 2, 2, 4, 4), np.float32, "shape of windows"),
         ("activations", (1, 1, 3, 2), np.float32, "shape of activations"),
         ("log_first", (1, 2, 3, 2), np.int32, "type of log_first"),
+        ("parent_mask", (1, 2, 2, 2), np.float32, "shape of parent_mask"),
+        ("first_logits", (1, 2, 2, 3, 3), np.float32, "shape of first_logits"),
         ("scales", (1, 2, 0), np.float32, "shape of scales"),
     ],
 )

@@ -2,8 +2,10 @@
 
 import jax
 import numpy as np
+from flax import nnx
 
 import capsjax
+from capsjax import nn
 from tests.helpers import assert_close, random_capsules
 
 mesh, batch = jax.make_mesh((2,), ("b",)), jax.P("b")
@@ -32,4 +34,26 @@ for function in (convolution, dense):
         mapped = jax.shard_map(function, in_specs=(jax.P(), batch, batch), out_specs=batch)
         assert_close(value_and_gradient(mapped, *args), expected, 1e-3)
         assert_close(value_and_gradient(function, *args), expected, 1e-3)
+
+
+def by_function(votes, parent_mask):
+    return capsjax.dynamic_routing(votes, parent_mask=parent_mask).poses
+
+
+def by_layer(poses, kernel):
+    layer = nn.DenseCapsules(4, 2, pose_shape=(2, 3), rngs=nnx.Rngs(0))
+    layer.kernel.set_value(kernel)
+    return layer(nn.Capsules(poses, activations[..., 0])).poses
+
+
+# Along the children and the parents, arrays are gathered.
+votes, children, parents = poses[..., 0], jax.P(None, "b"), jax.P(None, None, "b")
+for function, args, specs in (
+    (by_function, (votes, np.ones((8, 2))), (children, batch)),
+    (by_function, (votes, np.ones((8, 2))), (parents, jax.P(None, "b"))),
+    (by_layer, (poses[:, :, 0], np.ones((4, 2, 3, 3))), (children, jax.P(None, "b"))),
+):
+    expected = value_and_gradient(function, *args)
+    with jax.set_mesh(mesh):
+        assert_close(value_and_gradient(function, *jax.device_put(args, specs)), expected, 1e-3)
 print("all equal")

@@ -9,17 +9,25 @@ from capsjax._kernels._choice import (
     is_declined,
     is_demanded,
 )
-from capsjax._kernels._chunks import Chunking, chunking, keep, map_in_chunks, memory_budget
+from capsjax._kernels._chunks import (
+    Chunking,
+    chunking,
+    keep,
+    map_in_chunks,
+    memory_budget,
+    unsharded,
+)
 from capsjax._kernels._contract import contract, expand, fence, largest, summed, total, vary_alike
 from capsjax._kernels._convolution import convolve, convolve_large
 from capsjax._kernels._direct import convolve_planes
-from capsjax._kernels._factored import Factored
-from capsjax._kernels._geometry import Geometry
+from capsjax._kernels._factored import Factored, Shared
+from capsjax._kernels._geometry import Geometry, Padding
 from capsjax._kernels._held import Held
 from capsjax._kernels._libraries import WIDTHS, load_library
 from capsjax._kernels._patches import across_windows, patches, window_sums
 from capsjax._kernels._primitive import Library, NoKernelError
 from capsjax._kernels._routing import Operands, Options, Parents, Route, Source, obstacle
+from capsjax._kernels._standard import is_standard, standard_operations
 from capsjax._kernels._sweep import Swept
 
 __all__ = [
@@ -35,8 +43,10 @@ __all__ = [
     "NoKernelError",
     "Operands",
     "Options",
+    "Padding",
     "Parents",
     "Route",
+    "Shared",
     "Source",
     "Swept",
     "across_windows",
@@ -53,6 +63,7 @@ __all__ = [
     "implementation",
     "is_declined",
     "is_demanded",
+    "is_standard",
     "keep",
     "largest",
     "load_library",
@@ -60,8 +71,10 @@ __all__ = [
     "memory_budget",
     "obstacle",
     "patches",
+    "standard_operations",
     "summed",
     "total",
+    "unsharded",
     "vary_alike",
     "window_poses",
     "window_sums",

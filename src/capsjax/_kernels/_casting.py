@@ -12,7 +12,7 @@ MOST_SMALL_COLUMNS = 8
 
 
 def cast(kernel: Array, poses: Array, geometry: Geometry) -> Array:
-    """Multiply poses `[..., cells, types, P, Q]` by a kernel `[own, J, Q, R]`: `[..., N, I, J, D]`."""
+    """Poses `[..., cells, types, P, Q]` times a kernel `[own, J, Q, R]`: `[..., N, I, J, D]`."""
     *lead, cells, types, rows, columns = poses.shape
     own, parents, _, out_columns = kernel.shape
     windows = patches(poses.reshape(*lead, cells, types * rows * columns), geometry)

@@ -14,6 +14,7 @@ from capsjax._checks import InputError
 from capsjax._kernels._chunks import Chunking
 from capsjax._kernels._libraries import load_library
 from capsjax._kernels._primitive import Library
+from capsjax._kernels._standard import is_standard
 
 Implementation = Literal["auto", "native", "jax"]
 
@@ -51,12 +52,12 @@ def implementation(name: Implementation) -> Iterator[None]:
 
 def is_demanded() -> bool:
     """Whether falling back to the JAX equations is an error."""
-    return _choice.value == "native"
+    return _choice.value == "native" and not is_standard()
 
 
 def is_declined() -> bool:
     """Whether the JAX equations were asked for."""
-    return _choice.value == "jax"
+    return _choice.value == "jax" or is_standard()
 
 
 def find_library(dtype: DTypeLike, sizes: Sequence[Any]) -> Library | str:

@@ -116,10 +116,23 @@ def map_in_chunks(
     return lax.platform_dependent(**others, default=on("gpu")) if others else on("gpu")()
 
 
+def unsharded(tree: Any, batch_rank: int = 0) -> Any:
+    """Gather explicitly sharded arrays along all but their first `batch_rank` axes."""
+
+    def gather(x: Array) -> Array:
+        sharding = jax.typeof(x).sharding
+        if all(axis is None for axis in sharding.spec[batch_rank:]):
+            return x
+        return jax.reshard(x, sharding.update(spec=jax.P(*sharding.spec[:batch_rank])))
+
+    return jax.tree.map(gather, tree)
+
+
 def _per_device(function: Callable[[Any, Any], Any], shared: Any, examples: Any) -> Any:
     """Apply `function(shared, examples)`, to each device's share if the batch is sharded."""
-    sharding = jax.typeof(jax.tree.leaves(examples)[0]).sharding
-    if not sharding.spec or sharding.spec[0] is None:
+    shardings = (jax.typeof(x).sharding for x in jax.tree.leaves(examples))
+    sharding = next((x for x in shardings if x.spec and x.spec[0] is not None), None)
+    if sharding is None:
         return function(shared, examples)
     split = jax.P(sharding.spec[0])
     mapped = jax.shard_map(function, mesh=sharding.mesh, in_specs=(jax.P(), split), out_specs=split)

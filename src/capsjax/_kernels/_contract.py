@@ -22,6 +22,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
+from capsjax._kernels._standard import is_standard
+
 T = TypeVar("T")
 
 # Terms that one CPU loop adds up. More run no faster and take longer to compile.
@@ -48,7 +50,7 @@ def vary_alike(tree: T, *others: Any) -> T:
 
 def fence(x: Array) -> Array:
     """Return `x`; on a CPU, force it into memory in this layout, and its gradient too."""
-    return _fence_p.bind(x)
+    return x if is_standard() else _fence_p.bind(x)
 
 
 def _fence_on_cpu(x: Array) -> Array:
@@ -106,6 +108,8 @@ def expand(x: Array, shape: Sequence[int]) -> Array:
 
 def _contract(operands: Sequence[Array], axes: tuple[int, ...], power: int) -> Array:
     """With `power`, the first two operands enter as `(x - y) ** power`. Keeps summed axes."""
+    if is_standard():
+        return _plain(*operands, axes=axes, power=power)
     return _contract_p.bind(*vary_alike(operands), axes=axes, power=power)
 
 

@@ -1,4 +1,4 @@
-"""Sums and agreements of votes that are never made, for children that share their weights.
+"""Sums and agreements of votes that are never made, because weights or votes are shared.
 
     sum_i c_ij (u_i W_j) = (sum_i c_ij u_i) W_j          (u_i W_j) . v_j = u_i . (v_j W_j^T)
 
@@ -38,3 +38,16 @@ class Factored(Held):
         poses = poses.reshape(parents, -1, self.kernel.shape[-1])
         pulled = _einsum("jpr,bjqr->bjpq", poses, self.kernel)
         return _einsum("bjpq,cbpq->jcb", pulled, self.poses).reshape(1, parents, children)
+
+
+@dataclasses.dataclass(frozen=True)
+class Shared(Held):
+    """The votes of children that each cast one vote for all the parents."""
+
+    votes: Array  # [I, D]
+
+    def weighted_sum(self, weights: Array) -> Array:
+        return keep(_einsum("nji,id->njd", weights, self.votes))
+
+    def agreement(self, poses: Array) -> Array:
+        return _einsum("...jd,id->...ji", poses, self.votes)

@@ -3,14 +3,15 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from jax import lax
 
-from capsjax._checks import InputError, per_axis
+from capsjax._checks import InputError, check_count, per_axis
 
 Pads = tuple[tuple[int, int], ...]
+Padding = str | int | Sequence[int | tuple[int, int]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Geometry:
         cls,
         window: int | Sequence[int],
         strides: int | Sequence[int] = 1,
-        padding: str | Pads = "VALID",
+        padding: Padding = "VALID",
         dilation: int | Sequence[int] = 1,
         *,
         transposed: bool = False,
@@ -46,11 +47,13 @@ class Geometry:
         rank = len(window)
         if not 1 <= rank <= 3:
             raise InputError(f"A window must have 1, 2 or 3 axes, but {window} does not.")
-        can_be_causal = rank == 1 and not transposed
-        if padding not in ("VALID", "SAME") and not (padding == "CAUSAL" and can_be_causal):
+        names = ("VALID", "SAME", "CAUSAL") if rank == 1 and not transposed else ("VALID", "SAME")
+        if not isinstance(padding, str):
+            padding = _pairs(padding, rank)
+        elif padding not in names:
             raise InputError(
-                f'padding must be "VALID" or "SAME", or "CAUSAL" for a window of one axis that is '
-                f"not transposed, but is {padding!r}."
+                'padding must be numbers, "VALID" or "SAME", or "CAUSAL" for a window of one axis '
+                f"that is not transposed, but is {padding!r}."
             )
         window = per_axis("The window size", window, rank)
         strides = per_axis("strides", strides, rank)
@@ -123,7 +126,7 @@ class Geometry:
 
     def cells(self) -> np.ndarray:
         """[positions, slots]: the flat grid cell in each slot; one past the end for padding."""
-        cells = np.zeros((1, 1), np.int32)
+        cells: np.ndarray = np.zeros((1, 1), np.int32)
         if not self.window:
             return cells
         for axis, size in enumerate(self.grid):
@@ -149,6 +152,20 @@ class Geometry:
     def holders(self) -> np.ndarray:
         """[cells]: how many windows hold each cell."""
         return (self.positions() < math.prod(self.out)).sum(-1)
+
+
+def _pairs(padding: Any, rank: int) -> Pads:
+    """Read one number, or a number or a pair for each axis, as `nnx.Conv` does."""
+    axes = padding if isinstance(padding, Sequence) else [padding] * rank
+    pairs = tuple(tuple(x) if isinstance(x, Sequence) else (x, x) for x in axes)
+    if [len(pair) for pair in pairs] != [2] * rank:
+        raise InputError(
+            f"padding must have a number or a pair for each of {rank} axes, but is {padding!r}."
+        )
+    for pair in pairs:
+        for size in pair:
+            check_count("padding", size, minimum=0)
+    return pairs
 
 
 def _inverted(cells: np.ndarray, count: int, none: int) -> np.ndarray:

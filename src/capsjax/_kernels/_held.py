@@ -1,4 +1,4 @@
-"""The operations of `Votes` on votes that are held in memory, in the forms that XLA runs fastest."""
+"""The operations of `Votes` on votes held in memory, in the forms that XLA runs fastest."""
 
 import dataclasses
 

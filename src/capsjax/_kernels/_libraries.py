@@ -29,7 +29,8 @@ def _probe(library: Library) -> None:
     """One child votes with a matrix of ones, and so makes a parent of length 16 / 17."""
     route = Route(library, Options("dynamic"), Geometry())
     shapes = [(1, 1, 4, 4), (1, 1, 16), (0, 16), (1, 1, 1, 4, 4), (1, 1, 1), (1, 1, 1), (1, 1)]
-    values = [1, 0, 0, 0.25, 1, 0, 1]
+    shapes += [(1, 1, 0), (1, 1, 1, 0)]
+    values = [1, 0, 0, 0.25, 1, 0, 1, 0, 0]
     arrays: Any = (
         np.full((1, *shape), x, np.float32) for shape, x in zip(shapes, values, strict=True)
     )

@@ -32,6 +32,7 @@ RULES = {
     "dynamic": _Traits(lambda dim: dim + 1),
     "em": _Traits(lambda dim: 2 * dim + 4, uses_activations=True),
     "self-attention": _Traits(lambda dim: dim, on_gpu=False),
+    "primed": _Traits(lambda dim: dim + 1, on_gpu=False),
 }
 
 
@@ -40,7 +41,7 @@ class Source(enum.IntEnum):
 
     REMADE = 0  # From the poses, in each pass.
     STORED = 1  # From the poses, once.
-    GIVEN = 2  # They stand in the poses' place as `[E, N, I, 1, J * D]`, and the kernel is empty.
+    GIVEN = 2  # In the poses' place, as `[E, N, I, 1, J * D or D]`. The kernel is empty.
 
 
 class Options(NamedTuple):
@@ -71,7 +72,7 @@ def obstacle(library: Library, rule: str, pose: tuple[int, int, int], children: 
         return None
     # A parent's votes must fit the registers of a block of threads.
     if not RULES[rule].on_gpu:
-        return "on a GPU it knows only EM, dynamic and uniform routing"
+        return "on a GPU it knows only EM, uniform routing, and dynamic routing without logits"
     if pose != (4, 4, 4):
         return "on a GPU it takes only layers with 4x4 poses"
     if children > _MOST_GPU_CHILDREN:
@@ -89,6 +90,8 @@ class Operands(NamedTuple):
     activations: Array  # [E, cells, types]
     log_first: Array  # [E, cells, types]: a child's first log coupling; -inf under a mask.
     scales: Array  # [E, N]: what divides EM's cost, or multiplies the other rules' sums.
+    parent_mask: Array  # [E, N, J or 0]: 0 for a masked parent.
+    first_logits: Array  # [E, N, J, I or 0]
 
 
 class Parents(NamedTuple):
@@ -111,10 +114,10 @@ class Route(Operation):
     couplings: bool = False
     equations: Any = None
 
-    operands, shared, moving, constant, optional = 7, 3, (0, 3, 1, 4), (5, 6), (2, 3)
+    operands, shared, moving, constant, optional = 9, 3, (0, 3, 1, 4, 8), (5, 6, 7), (2, 3)
 
     def shapes(self, x: Arrays) -> list[Shape]:
-        kernel, _, _, poses, activations, _, scales = x
+        kernel, _, _, poses, activations, _, scales, _, _ = x
         types, rows = activations.shape[-1], poses.shape[-2]
         each, dim = (*scales.shape, kernel.shape[2]), rows * kernel.shape[-1]
         children = types * int(np.prod(self.geometry.window))

@@ -5,7 +5,7 @@ Every one of them, and its gradient, is one call of the sweep that `native/cpu_s
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,8 @@ class _Sweep(Operation):
     geometry: Geometry
 
     name = ""
-    operands, shared, moving = 3, 1, (0, 1, 2)
+    operands, shared = 3, 1
+    moving: ClassVar[tuple[int, ...]] = (0, 1, 2)
 
     def in_jax(self, x: Arrays) -> Arrays:
         def one_example(poses: Array, *args: Array) -> Any:

@@ -9,6 +9,7 @@ from capsjax.nn._decoder import Decoder
 from capsjax.nn._primary import PrimaryCapsules
 from capsjax.nn._routed import ClassCapsules, DenseCapsules
 from capsjax.nn._routed import RoutedLayer as _RoutedLayer  # noqa: F401
+from capsjax.nn._sequence import SequenceCapsules
 from capsjax.nn._tracing import layers_of as _layers_of  # noqa: F401
 from capsjax.nn._tracing import trace as _trace  # noqa: F401
 from capsjax.nn._windowed import ConvCapsules, ConvTransposeCapsules
@@ -29,6 +30,7 @@ __all__ = [
     "LayerShape",
     "PrimaryCapsules",
     "Routing",
+    "SequenceCapsules",
     "add_skip",
     "concatenate",
     "max_pool",

@@ -21,7 +21,7 @@ from capsjax._checks import (
 )
 from capsjax.nn._capsules import Capsules
 from capsjax.nn._convolution import make_conv
-from capsjax.routing import Geometry, capsule_length, output_mask, squash
+from capsjax.routing import Geometry, Padding, capsule_length, output_mask, squash
 
 _LECUN = nnx.initializers.lecun_normal()
 
@@ -34,7 +34,7 @@ class PrimaryCapsules(nnx.Module):
         types: The capsules per position.
         kernel_size: The window, with 1 to 3 axes. As in Flax, one integer means one axis.
         strides: One integer, or one per axis.
-        padding: `"VALID"`, `"SAME"` or, on one axis, `"CAUSAL"`.
+        padding: As in `ConvCapsules`.
         kernel_dilation: The step between the cells of a window; one integer, or one per axis.
         pose_shape: The rows and columns of a pose; `(1, n)` for vectors.
         activation: `"sigmoid"` takes it from a channel of its own, as matrix capsules do.
@@ -59,7 +59,7 @@ class PrimaryCapsules(nnx.Module):
         kernel_size: int | Sequence[int],
         strides: int | Sequence[int] = 1,
         *,
-        padding: Literal["VALID", "SAME", "CAUSAL"] = "VALID",
+        padding: Padding = "VALID",
         kernel_dilation: int | Sequence[int] = 1,
         pose_shape: tuple[int, int] = (4, 4),
         activation: Literal["sigmoid", "length"] = "sigmoid",
@@ -78,13 +78,17 @@ class PrimaryCapsules(nnx.Module):
         check_count("types", types)
         rows, columns = per_axis("pose_shape", pose_shape, 2)
         self.types, self.pose_shape, self.activation = types, (rows, columns), activation
-        self.kernel_size, self.strides, self.padding = geometry.window, geometry.strides, padding
+        self.kernel_size, self.strides, self.padding = (
+            geometry.window,
+            geometry.strides,
+            geometry.padding,
+        )
         self.conv = make_conv(
             in_features,
             types * (rows * columns + (activation == "sigmoid")),
             geometry.window,
             self.strides,
-            padding=padding,
+            padding=geometry.padding,
             kernel_dilation=geometry.dilation,
             use_bias=use_bias,
             kernel_init=kernel_init,

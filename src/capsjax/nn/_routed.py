@@ -1,16 +1,18 @@
 """The routed layers whose parents see every child, and what all routed layers share."""
 
 import math
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from capsjax._checks import InputError, check_count, check_shape, per_axis
+from capsjax._checks import InputError, broadcast, check_count, check_rank, per_axis
 from capsjax.nn._capsules import Capsules, gathered
 from capsjax.routing import (
     RULES,
@@ -72,8 +74,18 @@ class RoutedLayer(nnx.Module):
             kernel = kernel_init(rngs.params(), (*slots, *sizes.kernel[1:]), param_dtype)
         self.kernel = nnx.Param(kernel.astype(param_dtype))
         params = routing.init(rngs.params(), sizes)
+        leaves, tree = jax.tree.flatten_with_path(
+            dict(params) if isinstance(params, Mapping) else params
+        )
+        names = tuple(
+            jax.tree_util.keystr(x, simple=True, separator=".") or "value" for x, _ in leaves
+        )
+        self._param_layout = nnx.static((tree, names))
         self.routing_params = nnx.Dict(
-            {name: nnx.Param(value.astype(param_dtype)) for name, value in params.items()}
+            {
+                name: nnx.Param(jnp.asarray(x, param_dtype))
+                for name, (_, x) in zip(names, leaves, strict=True)
+            }
         )
         self.routing = routing
         self.pose_shape = (rows, columns)
@@ -88,13 +100,22 @@ class RoutedLayer(nnx.Module):
         return Children(poses, activations, expand_mask(mask, activations))
 
     def _route(
-        self, children: Children, couplings: bool, coordinates: Array | None = None
+        self,
+        children: Children,
+        couplings: bool,
+        parent_mask: Array | None,
+        start: Array | None,
+        coordinates: Array | None = None,
     ) -> Output:
-        params = {name: param[...] for name, param in self.routing_params.items()}
+        tree, names = self._param_layout
+        params = jax.tree.unflatten(tree, [self.routing_params[name][...] for name in names])
         weights = Weights(self.kernel[...], params, coordinates)
         request = Request(self.dtype, couplings=couplings)
-        *parents, found = apply_rule(self.routing, self._geometry, request, weights, children)
-        return (Capsules(*parents), found) if couplings else Capsules(*parents)
+        found = apply_rule(
+            self.routing, self._geometry, request, weights, children, parent_mask, start
+        )
+        parents = Capsules(found.poses, found.activations)
+        return (parents, found.couplings) if couplings else parents
 
 
 class DenseCapsules(RoutedLayer):
@@ -136,6 +157,8 @@ class DenseCapsules(RoutedLayer):
         activations: Array | None = None,
         *,
         mask: Array | None = None,
+        parent_mask: Array | None = None,
+        start: Array | None = None,
         return_couplings: bool = False,
     ) -> Output:
         """Route `[..., I]` capsules to `[..., J]`.
@@ -144,9 +167,12 @@ class DenseCapsules(RoutedLayer):
             capsules: The children.
             activations: As in `ConvCapsules`.
             mask: `[..., I]`, True for a real child.
+            parent_mask: `[..., J]`, True for a real parent. The others take no share, and are 0.
+            start: `[..., J, rows, out_columns]`, the parents' first poses, if the rule iterates.
             return_couplings: Also return the couplings, `[..., I, J]`.
         """
-        return self._route(self._children(capsules, activations, mask), return_couplings)
+        children = self._children(capsules, activations, mask)
+        return self._route(children, return_couplings, parent_mask, start)
 
 
 class ClassCapsules(RoutedLayer):
@@ -200,6 +226,8 @@ class ClassCapsules(RoutedLayer):
         activations: Array | None = None,
         *,
         mask: Array | None = None,
+        parent_mask: Array | None = None,
+        start: Array | None = None,
         coordinates: Array | None = None,
         return_couplings: bool = False,
     ) -> Output:
@@ -209,15 +237,36 @@ class ClassCapsules(RoutedLayer):
             capsules: The children.
             activations: As in `ConvCapsules`.
             mask: `[..., *grid]` or `[..., *grid, B]`, True for a real child.
-            coordinates: `[*grid, grid_rank]`; by default the cells' centres, between 0 and 1.
+            parent_mask: `[..., J]`, True for a real parent. The others take no share, and are 0.
+            start: `[..., J, rows, out_columns]`, the parents' first poses, if the rule iterates.
+            coordinates: `[*grid, axes]`, or `[..., *grid, axes]` for each example, with no more
+                axes than a pose has rows. By default, the cells' centres, between 0 and 1.
             return_couplings: Also return the couplings, `[..., *grid, B, J]`.
         """
         children = self._children(capsules, activations, mask)
         if not self.coordinate_addition:
-            return self._route(children, return_couplings)
-        grid = children.activations.shape[-1 - self.grid_rank : -1]
+            if coordinates is not None:
+                warnings.warn(
+                    "With coordinate_addition=False, coordinates are unused.", stacklevel=2
+                )
+            return self._route(children, return_couplings, parent_mask, start)
+        column = self._column_of(coordinates, children.activations.shape[:-1])
+        if column.ndim == self.grid_rank + 1:
+            return self._route(children, return_couplings, parent_mask, start, column)
+        per_child = jnp.broadcast_to(column[..., None, :], children.poses.shape[:-1])
+        children = children._replace(coordinates=per_child)
+        return self._route(children, return_couplings, parent_mask, start)
+
+    def _column_of(self, coordinates: Any, cells: tuple[int, ...]) -> Array:
+        """Check the coordinates, and give them an entry for each row of a pose."""
+        lead, grid, rows = cells[: -self.grid_rank], cells[-self.grid_rank :], self.pose_shape[0]
         if coordinates is None:
-            coordinates = jnp.asarray((np.moveaxis(np.indices(grid), 0, -1) + 0.5) / grid)
-        check_shape("coordinates", coordinates, (*grid, self.grid_rank), "*grid, grid_rank")
-        other_rows = [(0, 0)] * self.grid_rank + [(0, self.pose_shape[0] - self.grid_rank)]
-        return self._route(children, return_couplings, jnp.pad(coordinates, other_rows))
+            coordinates = (np.moveaxis(np.indices(grid), 0, -1) + 0.5) / grid
+        coordinates = jnp.asarray(coordinates)
+        check_rank("coordinates", coordinates, (*["grid"] * self.grid_rank, "axes"))
+        axes = coordinates.shape[-1]
+        if axes > rows:
+            raise InputError(f"The coordinates have {axes} axes, but a pose has only {rows} rows.")
+        lead = () if coordinates.ndim == self.grid_rank + 1 else lead
+        coordinates = broadcast("coordinates", coordinates, lead, (*grid, axes), "*grid, axes")
+        return jnp.pad(coordinates, [(0, 0)] * (coordinates.ndim - 1) + [(0, rows - axes)])

@@ -1,7 +1,7 @@
 """The routed layers whose parents each see a window of the grid."""
 
 from collections.abc import Sequence
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 import jax.numpy as jnp
 from flax import nnx
@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from capsjax.nn._capsules import Capsules
 from capsjax.nn._routed import EM, Initializer, Output, RoutedLayer
-from capsjax.routing import Geometry, Routing, output_mask
+from capsjax.routing import Geometry, Padding, Routing, output_mask
 
 
 class ConvCapsules(RoutedLayer):
@@ -23,9 +23,9 @@ class ConvCapsules(RoutedLayer):
         out_types: The parent types, C.
         kernel_size: The window, with 1 to 3 axes. As in Flax, one integer means one axis.
         strides: One integer, or one per axis.
-        padding: `"VALID"`, `"SAME"` or, on one axis, `"CAUSAL"`. Padding is not a child. Causal
-            windows do not compete, since that would let later children reach earlier parents:
-            a child's couplings sum to 1 in each window.
+        padding: `"VALID"`, `"SAME"`, one number, a number or a pair for each axis, or on one axis
+            `"CAUSAL"`. Padding is not a child. Causal windows do not compete, since that would let
+            later children reach earlier parents: a child's couplings sum to 1 in each window.
         kernel_dilation: The step between the cells of a window; one integer, or one per axis.
         sum_window: Vote as SegCaps does. All child types share one kernel, and each type casts
             one vote: the sum over its window. Each position is routed alone. It is far cheaper.
@@ -52,7 +52,7 @@ class ConvCapsules(RoutedLayer):
         kernel_size: int | Sequence[int],
         strides: int | Sequence[int] = 1,
         *,
-        padding: Literal["VALID", "SAME", "CAUSAL"] = "VALID",
+        padding: Padding = "VALID",
         kernel_dilation: int | Sequence[int] = 1,
         sum_window: bool = False,
         pose_shape: tuple[int, int] = (4, 4),
@@ -71,7 +71,11 @@ class ConvCapsules(RoutedLayer):
             transposed=self._transposed,
             summed=sum_window,
         )
-        self.kernel_size, self.strides, self.padding = geometry.window, geometry.strides, padding
+        self.kernel_size, self.strides, self.padding = (
+            geometry.window,
+            geometry.strides,
+            geometry.padding,
+        )
         super().__init__(
             geometry, in_types, out_types,
             pose_shape, out_columns, routing, kernel_init, dtype, param_dtype, rngs,
@@ -83,6 +87,7 @@ class ConvCapsules(RoutedLayer):
         activations: Array | None = None,
         *,
         mask: Array | None = None,
+        start: Array | None = None,
         return_couplings: bool = False,
     ) -> Output:
         """Route `[..., *grid, B]` capsules to `[..., *out, C]`.
@@ -91,10 +96,13 @@ class ConvCapsules(RoutedLayer):
             capsules: The children.
             activations: Only for `nnx.Sequential`, which passes the children as two arguments.
             mask: `[..., *grid]` or `[..., *grid, B]`, True for a real child.
+            start: `[..., *out, C, rows, out_columns]`, the parents' first poses, if the rule
+                iterates.
             return_couplings: Also return the couplings, `[..., *out, *window, B, C]`; with
                 `sum_window`, `[..., *out, B, C]`.
         """
-        return self._route(self._children(capsules, activations, mask), return_couplings)
+        children = self._children(capsules, activations, mask)
+        return self._route(children, return_couplings, None, start)
 
     def output_mask(self, mask: Array) -> Array:
         """Turn a mask `[..., *grid]` into the next layer's: the windows with a real child."""

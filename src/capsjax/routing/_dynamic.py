@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from capsjax._checks import check_shape
 from capsjax._kernels import Options, Parents
-from capsjax.routing._functions import check_votes, route_arrays
+from capsjax.routing._functions import Given, route_arrays
 from capsjax.routing._iterate import check_iterations, iterate
 from capsjax.routing._problem import Fusable
 from capsjax.routing._rule import Fused, Iterative, LayerShape, Params, Summing
@@ -43,7 +43,7 @@ def route_dynamic(
 
     def to_parents(_: Array, logits: Array) -> tuple[Array, Array]:
         # R_i = softmax(b_i), which with one iteration is known
-        is_uniform = iterations == 1 and not leaky
+        is_uniform = iterations == 1 and not leaky and votes.start is votes._logits is None
         couplings = votes.uniform() if is_uniform else votes.softmax(logits, leaky=leaky)
         total = votes.weighted_sum(couplings) * votes.sum_scale()  # s_j = sum_i R_ij V_ij
         if bias is not None:
@@ -53,9 +53,14 @@ def route_dynamic(
     def to_logits(logits: Array, parents: tuple[Array, Array]) -> Array:
         return logits + votes.agreement(parents[0])  # b_ij += V_ij . v_j
 
-    zeros = jnp.zeros_like(votes.activations)
     (poses, couplings), _ = iterate(
-        votes, zeros, to_parents, to_logits, iterations=iterations, stop_gradient=stop_gradient
+        votes,
+        jnp.zeros_like(votes.activations) if votes._logits is None else votes._logits,
+        to_parents,
+        to_logits,
+        with_poses=lambda parents, poses: (poses, parents[1]),
+        iterations=iterations,
+        stop_gradient=stop_gradient,
     )
     return RoutingResult(poses, capsule_length(poses), couplings)
 
@@ -67,9 +72,16 @@ class Dynamic(Fusable):
     iterations: int
     leaky: bool = False
     stop_gradient: bool = False
+    has_logits: bool = False
 
     def __call__(self, votes: Votes, bias: Array | None) -> Parents:
-        poses, _, couplings = route_dynamic(votes, bias, **dataclasses.asdict(self))
+        poses, _, couplings = route_dynamic(
+            votes,
+            bias,
+            iterations=self.iterations,
+            leaky=self.leaky,
+            stop_gradient=self.stop_gradient,
+        )
         return Parents(poses, None, None, couplings)
 
     def finish(self, parents: Parents) -> tuple[Array, Array]:
@@ -77,18 +89,21 @@ class Dynamic(Fusable):
 
     @property
     def options(self) -> Options:
-        return Options("dynamic", leaky=self.leaky, stop_gradient=self.stop_gradient)
+        rule = "primed" if self.has_logits else "dynamic"
+        return Options(rule, leaky=self.leaky, stop_gradient=self.stop_gradient)
 
     def pack(self, bias: Array | None, parents: int, dim: int, children: int) -> Array:
-        return jnp.broadcast_to(0 if bias is None else bias, (self.iterations, parents, dim))
+        # To the kernel, loading the logits is one more iteration.
+        iterations = self.iterations + 1 if self.has_logits else self.iterations
+        return jnp.broadcast_to(0 if bias is None else bias, (iterations, parents, dim))
 
     def unpack(self, params: Array) -> Array:
         return params[0]
 
 
-def route_finished(rule: Fusable, params: Any, votes: Array, mask: Array | None) -> RoutingResult:
+def route_finished(rule: Fusable, params: Any, given: Given) -> RoutingResult:
     """A public function's result, for a rule that ignores the children's activations."""
-    parents = route_arrays(rule, params, votes, mask=mask)
+    parents = route_arrays(rule, params, given)
     return RoutingResult(*rule.finish(parents), parents.couplings)
 
 
@@ -98,23 +113,31 @@ def dynamic_routing(
     *,
     iterations: int = 3,
     bias: Array | None = None,
+    logits: Array | None = None,
     mask: Array | None = None,
+    parent_mask: Array | None = None,
+    start: Array | None = None,
     leaky: bool = False,
     stop_gradient: bool = False,
 ) -> RoutingResult:
     """Route votes to the parents whose poses they agree with.
 
-    The logits `b` start at 0, and each iteration computes
+    The logits `b` start at `logits`, or at 0, and each iteration computes
 
         R_i = softmax(b_i)                      over the parents
         v_j = squash(sum_i R_ij V_ij + bias_j)
         b_ij += V_ij . v_j
 
     Args:
-        votes: `[..., I, J, D]`: the vote of each of I children for each of J parents.
+        votes: `[..., I, J, D]`: the vote of each of I children for each of J parents. If
+            `logits`, `parent_mask` or `start` says what J is, `[..., I, 1, D]` is one vote for
+            all parents, which is never copied.
         iterations: How often the parents are computed.
         bias: `[J, D]`. Not in the paper, but in its authors' code.
+        logits: `[..., I, J]`. Random ones part parents that get the same votes, as in MIND.
         mask: `[..., I]`, True for a real child. Other children have no effect.
+        parent_mask: `[..., J]`, True for a real parent. The others take no share, and are zeros.
+        start: `[..., J, D]`, poses whose agreement with the votes is added to the first logits.
         leaky: Add a parent with logit 0 and drop its share, so a child may choose none.
         stop_gradient: Treat the couplings as constants when differentiating.
 
@@ -129,15 +152,18 @@ def dynamic_routing(
     References:
         Sabour, Frosst and Hinton 2017, Dynamic Routing Between Capsules.
     """
-    shape = check_votes(votes)
+    given = Given(votes, mask=mask, parent_mask=parent_mask, start=start, logits=logits)
     if bias is not None:
-        check_shape("bias", bias, shape[1:], "parents, dim")
+        check_shape("bias", bias, given.sizes[1:], "parents, dim")
     check_iterations(iterations)
-    return route_finished(Dynamic(iterations, leaky, stop_gradient), bias, votes, mask)
+    rule = Dynamic(iterations, leaky, stop_gradient, has_logits=logits is not None)
+    return route_finished(rule, bias, given)
 
 
 @jax.jit
-def uniform_routing(votes: Array, *, mask: Array | None = None) -> RoutingResult:
+def uniform_routing(
+    votes: Array, *, mask: Array | None = None, parent_mask: Array | None = None
+) -> RoutingResult:
     """Share every child equally among its parents: the control for any claim about routing.
 
         v_j = squash(sum_i V_ij / J)
@@ -145,6 +171,7 @@ def uniform_routing(votes: Array, *, mask: Array | None = None) -> RoutingResult
     Args:
         votes: `[..., I, J, D]`.
         mask: `[..., I]`, True for a real child.
+        parent_mask: `[..., J]`, True for a real parent. The others take no share, and are zeros.
 
     Returns:
         The poses, their lengths as activations, and the couplings.
@@ -156,7 +183,9 @@ def uniform_routing(votes: Array, *, mask: Array | None = None) -> RoutingResult
     References:
         Paik, Kwak and Kim 2019, arXiv 1907.13327.
     """
-    return route_finished(Dynamic(iterations=1), None, votes, mask)
+    return route_finished(
+        Dynamic(iterations=1), None, Given(votes, mask=mask, parent_mask=parent_mask)
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

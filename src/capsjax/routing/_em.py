@@ -10,11 +10,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from capsjax._checks import InputError, check_shape
-from capsjax._kernels import Geometry, Options, Parents, total
-from capsjax.routing._functions import check_votes, route_arrays
+from capsjax._kernels import Geometry, Options, Padding, Parents, total
+from capsjax.routing._functions import Given, route_arrays
 from capsjax.routing._iterate import check_iterations, iterate
-from capsjax.routing._layer import check_children, check_kernel, expand_mask, route_layer
-from capsjax.routing._problem import Children, Fusable, Request, Rule, Unfused, Weights
+from capsjax.routing._layer import (
+    check_children,
+    check_kernel,
+    expand_mask,
+    layer_inputs,
+    route_layer,
+)
+from capsjax.routing._problem import Children, Fusable, Outset, Request, Rule, Unfused, Weights
 from capsjax.routing._rule import Averaging, Fused, Iterative, LayerShape, Params
 from capsjax.routing._votes import Votes
 
@@ -67,7 +73,7 @@ def _log_densities(votes: Votes, parents: _Gaussians) -> Array:
 
 
 def _cost_unit(votes: Votes) -> Array:
-    expected_mass = votes.uniform().sum(-1)
+    expected_mass = votes._equal_share().sum(-1)
     return votes.values.shape[-2] * jnp.where(expected_mass > 0, expected_mass, 1)
 
 
@@ -93,10 +99,12 @@ def route_em(
     lambdas, floor = inverse_temperatures.astype(dtype), jnp.asarray(variance_floor, dtype)
     unit = _cost_unit(votes) if relative_cost else jnp.ones((), dtype)
 
+    e_steps = len(lambdas) - 1 if votes.start is None else len(lambdas)
+
     def e_step(log_couplings: Array, parents: _Gaussians) -> Array:
         scores = _log_densities(votes, parents)
-        if damped and len(lambdas) > 2:  # A single E-step is the paper's.
-            scores = log_couplings + scores / (len(lambdas) - 1)
+        if damped and e_steps > 1:  # A single E-step is the paper's.
+            scores = log_couplings + scores / e_steps
         return votes.log_softmax(scores)
 
     (means, variances, _, logits), log_couplings = iterate(
@@ -104,6 +112,7 @@ def route_em(
         votes.log_uniform(),
         lambda t, log_r: _m_step(votes, log_r, beta_u, beta_a * unit, lambdas[t] / unit, floor),
         e_step,
+        with_poses=lambda parents, poses: parents._replace(means=poses),
         iterations=len(lambdas),
         stop_gradient=stop_gradient,
     )
@@ -149,8 +158,9 @@ def _rule(stop_gradient: bool, floor: ArrayLike) -> Rule:
     return Unfused(rule, "variance_floor is not one number") if jnp.ndim(floor) else rule
 
 
-def _result(parents: Parents) -> EMResult:
-    return EMResult(parents.poses, jax.nn.sigmoid(parents.logits), *parents[1:])
+def _result(parents: Parents, parent_mask: Array | None) -> EMResult:
+    activations = Outset(parent_mask).applied_to(jax.nn.sigmoid(parents.logits))
+    return EMResult(parents.poses, activations, *parents[1:])
 
 
 def lambda_schedule(value: ArrayLike | Sequence[float] | None, iterations: int) -> Array:
@@ -184,6 +194,8 @@ def em_routing(
     inverse_temperature: ArrayLike | Sequence[float] | None = None,
     variance_floor: ArrayLike = 1e-4,
     mask: Array | None = None,
+    parent_mask: Array | None = None,
+    start: Array | None = None,
     stop_gradient: bool = False,
 ) -> EMResult:
     """Fit one Gaussian per parent to the votes, and activate the parents that fit tightly.
@@ -209,6 +221,9 @@ def em_routing(
             `None` is the authors' `0.01 (1 - 0.95^(t + 1))`.
         variance_floor: Added to every variance; keep it above 0.
         mask: `[..., I]`, True for a real child. Other children have no effect.
+        parent_mask: `[..., J]`, True for a real parent. The others take no share, and are zeros.
+        start: `[..., J, D]`, the means for a first E-step. Its variances and activations are
+            those that uniform couplings give.
         stop_gradient: Treat the couplings as constants when differentiating.
 
     Returns:
@@ -223,10 +238,11 @@ def em_routing(
     References:
         Hinton, Sabour and Frosst 2018, Matrix Capsules with EM Routing.
     """
-    check_betas(beta_u, beta_a, check_votes(votes)[1])
+    given = Given(votes, activations, mask, parent_mask, start)
+    check_betas(beta_u, beta_a, given.sizes[1])
     params = (beta_u, beta_a, lambda_schedule(inverse_temperature, iterations), variance_floor)
     return _result(
-        route_arrays(_rule(stop_gradient, variance_floor), params, votes, activations, mask)
+        route_arrays(_rule(stop_gradient, variance_floor), params, given), given.outset().mask
     )
 
 
@@ -242,12 +258,14 @@ def conv_em_routing(
     beta_a: Array,
     *,
     strides: int | tuple[int, ...] = 1,
-    padding: str = "VALID",
+    padding: Padding = "VALID",
     kernel_dilation: int | tuple[int, ...] = 1,
     iterations: int = 3,
     inverse_temperature: ArrayLike | Sequence[float] | None = None,
     variance_floor: ArrayLike = 1e-4,
     mask: Array | None = None,
+    parent_mask: Array | None = None,
+    start: Array | None = None,
     stop_gradient: bool = False,
 ) -> EMResult:
     """A convolutional capsule layer with EM routing, on a grid of 1 to 3 axes.
@@ -263,12 +281,14 @@ def conv_em_routing(
         beta_u: `[C]`.
         beta_a: `[C]`.
         strides: One integer, or a tuple with one per grid axis.
-        padding: `"VALID"`, `"SAME"` or `"CAUSAL"`, as in `nn.ConvCapsules`.
+        padding: As in `nn.ConvCapsules`, with tuples and not lists.
         kernel_dilation: The step between the cells of a window.
         iterations: As in `em_routing`.
         inverse_temperature: As in `em_routing`.
         variance_floor: As in `em_routing`.
         mask: `[..., *grid, B]` or `[..., *grid]`, True for a real child.
+        parent_mask: `[..., C]`, True for a real parent type.
+        start: `[..., *out, C, P, R]`, as in `em_routing`.
         stop_gradient: As in `em_routing`.
 
     Returns:
@@ -288,9 +308,10 @@ def conv_em_routing(
     params = (beta_u, beta_a, lambda_schedule(inverse_temperature, iterations), variance_floor)
     geometry = Geometry.sliding(kernel.shape[:-4], strides, padding, kernel_dilation)
     check_children(poses, activations, geometry.rank, (kernel.shape[-4], None, kernel.shape[-2]))
-    children = Children(poses, activations, expand_mask(mask, activations)).masked()
+    children = Children(poses, activations, expand_mask(mask, activations))
+    weights, batch = layer_inputs(geometry, Weights(kernel, params), children, parent_mask, start)
     rule, request = _rule(stop_gradient, variance_floor), Request(variances=True, couplings=True)
-    parents = _result(route_layer(rule, geometry, request, Weights(kernel, params), children))
+    parents = _result(route_layer(rule, geometry, request, weights, batch), batch.outset.mask)
     shape = (*parents.logits.shape, poses.shape[-2], kernel.shape[-1])
     return parents._replace(
         poses=parents.poses.reshape(shape), variances=parents.variances.reshape(shape)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jaxtyping import Array
 from capsjax._checks import InputError, check_shape
 from capsjax._kernels import total
 from capsjax.routing._em import EMResult
-from capsjax.routing._functions import check_votes, route_votes
+from capsjax.routing._functions import Given, route_votes
 from capsjax.routing._iterate import iterate
 from capsjax.routing._rule import Averaging, Iterative, LayerShape, Params, Routed
 from capsjax.routing._votes import Votes
@@ -59,6 +59,7 @@ def route_heinsen(
         votes.log_uniform(),
         lambda _, log_r: _m_step(votes, log_r, use, ignore, variance_floor),
         lambda _, parents: _e_step(votes, parents),
+        with_poses=lambda parents, poses: parents._replace(means=poses),
         iterations=iterations,
         stop_gradient=stop_gradient,
     )
@@ -74,6 +75,8 @@ def heinsen_routing(
     *,
     iterations: int = 3,
     mask: Array | None = None,
+    parent_mask: Array | None = None,
+    start: Array | None = None,
     stop_gradient: bool = False,
 ) -> EMResult:
     """Fit a Gaussian per parent, and activate it by the children that it uses and ignores.
@@ -93,6 +96,8 @@ def heinsen_routing(
         beta_ignore: `[I, J]`, what it loses from ignoring one.
         iterations: How often the parents are computed.
         mask: `[..., I]`, True for a real child.
+        parent_mask: `[..., J]`, True for a real parent. The others take no share, and are zeros.
+        start: `[..., J, D]`, poses from which the first couplings are found.
         stop_gradient: Treat the couplings as constants when differentiating.
 
     Returns:
@@ -106,17 +111,15 @@ def heinsen_routing(
     References:
         Heinsen 2019, An Algorithm for Routing Capsules in All Domains.
     """
-    pairs = check_votes(votes)[:2]
+    given = Given(votes, activations, mask, parent_mask, start)
+    pairs = given.sizes[:2]
     check_shape("beta_use", beta_use, pairs, "children, parents")
     check_shape("beta_ignore", beta_ignore, pairs, "children, parents")
-    route = functools.partial(
-        route_heinsen,
-        beta_use=beta_use.T,
-        beta_ignore=beta_ignore.T,
-        iterations=iterations,
-        stop_gradient=stop_gradient,
-    )
-    return route_votes(route, votes, activations, mask)
+
+    def route(votes: Votes, betas: Any) -> EMResult:
+        return route_heinsen(votes, *betas, iterations=iterations, stop_gradient=stop_gradient)
+
+    return route_votes(route, (beta_use.T, beta_ignore.T), given)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jaxtyping import Array
 
 from capsjax._checks import check_shape
 from capsjax.routing._dynamic import RoutingResult
-from capsjax.routing._functions import check_votes, route_votes
+from capsjax.routing._functions import Given, route_votes
 from capsjax.routing._iterate import iterate
 from capsjax.routing._rule import Iterative, LayerShape, Params, Routed, Routing
 from capsjax.routing._vectors import standardize
@@ -34,6 +35,7 @@ def route_inverted_attention(
         votes.uniform(),
         lambda _, couplings: standardize(votes.weighted_sum(couplings), 1e-5) * scale + offset,
         lambda _, poses: votes.softmax(votes.agreement(poses / math.sqrt(shape[-1]))),
+        with_poses=lambda _, poses: poses,
         iterations=iterations,
         stop_gradient=stop_gradient,
     )
@@ -49,6 +51,8 @@ def inverted_attention_routing(
     offset: Array | None = None,
     readout: Array | None = None,
     mask: Array | None = None,
+    parent_mask: Array | None = None,
+    start: Array | None = None,
     stop_gradient: bool = False,
 ) -> RoutingResult:
     """Let the parents compete for each child's attention. The couplings start uniform.
@@ -67,6 +71,8 @@ def inverted_attention_routing(
         offset: `[D]`, the layer normalisation's; 0 by default.
         readout: `[D]`; 0 by default, which makes every activation 0.5.
         mask: `[..., I]`, True for a real child.
+        parent_mask: `[..., J]`, True for a real parent. The others take no share, and are zeros.
+        start: `[..., J, D]`, poses from which the first couplings are found.
         stop_gradient: Treat the couplings as constants when differentiating.
 
     Returns:
@@ -79,22 +85,25 @@ def inverted_attention_routing(
     References:
         Tsai et al. 2020, Capsules with Inverted Dot-Product Attention Routing.
     """
-    dim = check_votes(votes)[2]
+    given = Given(votes, mask=mask, parent_mask=parent_mask, start=start)
+    dim = given.sizes[2]
 
     def vector(name: str, x: Array | None, default: float) -> Array:
         x = jnp.full(dim, default) if x is None else x
         check_shape(name, x, (dim,), "dim")
         return x
 
-    route = functools.partial(
-        route_inverted_attention,
-        scale=vector("scale", scale, 1.0),
-        offset=vector("offset", offset, 0.0),
-        readout=vector("readout", readout, 0.0),
-        iterations=iterations,
-        stop_gradient=stop_gradient,
+    def route(votes: Votes, params: Any) -> RoutingResult:
+        return route_inverted_attention(
+            votes, *params, iterations=iterations, stop_gradient=stop_gradient
+        )
+
+    params = (
+        vector("scale", scale, 1.0),
+        vector("offset", offset, 0.0),
+        vector("readout", readout, 0.0),
     )
-    return route_votes(route, votes, mask=mask)
+    return route_votes(route, params, given)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

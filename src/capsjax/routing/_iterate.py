@@ -30,6 +30,7 @@ def iterate(
     to_parents: Callable[[Any, Array], Parents],
     to_pairs: Callable[[Array, Parents], Array],
     *,
+    with_poses: Callable[[Parents, Array], Parents],
     iterations: int,
     stop_gradient: bool,
 ) -> tuple[Parents, Array]:
@@ -40,6 +41,8 @@ def iterate(
         first: The first iteration's value per pair.
         to_parents: Maps the iteration's index and the value per pair to the parents.
         to_pairs: Maps the old value per pair and the parents to the next value per pair.
+        with_poses: Gives parents other poses. With `votes.start`, the parents that `first` makes
+            take those poses, and make the first iteration's value per pair.
         iterations: How often `to_parents` runs; `to_pairs` runs once less.
         stop_gradient: Whether the values per pair count as constants.
 
@@ -54,6 +57,9 @@ def iterate(
         pairs = lax.stop_gradient(pairs) if stop_gradient else pairs
         return to_parents(index, pairs), pairs
 
+    if votes.start is not None:
+        first = to_pairs(first, with_poses(to_parents(0, first), votes.start))
+    first = lax.stop_gradient(first) if stop_gradient else first
     parents = to_parents(0, first)
     dtype = jnp.result_type(*jax.tree.leaves(parents))
     state = vary_alike((parents, votes._per_pair(first).astype(dtype)))

@@ -8,60 +8,102 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from capsjax._checks import InputError, at_least_float32, check_mask, check_rank, check_shape
-from capsjax._kernels import Geometry, convolve_planes, patches, window_sums
+from capsjax._checks import (
+    InputError,
+    at_least_float32,
+    broadcast,
+    check_mask,
+    check_rank,
+    check_shape,
+)
+from capsjax._kernels import Geometry, convolve_planes, patches, unsharded, window_sums
 from capsjax.routing._flat import route, route_given
-from capsjax.routing._problem import Children, Request, Rule, Weights
+from capsjax.routing._problem import Batch, Children, Outset, Request, Rule, Weights
+
+
+def layer_inputs(
+    geometry: Geometry,
+    weights: Weights,
+    children: Children,
+    parent_mask: Array | None = None,
+    start: Array | None = None,
+) -> tuple[Weights, Batch]:
+    """Check what is said of the parents, apply the masks, and leave only the batch sharded."""
+    batch_rank = children.activations.ndim - 1 - geometry.rank
+    lead = children.activations.shape[:batch_rank]
+    out = geometry.over(children.activations.shape[batch_rank:-1]).out
+    parents, _, columns = weights.kernel.shape[-3:]
+    rows = children.poses.shape[-2]
+    parent_mask = broadcast("parent_mask", parent_mask, lead, (parents,), "parents")
+    start = broadcast(
+        "start", start, (*lead, *out), (parents, rows, columns), "parents, rows, columns"
+    )
+    children, parent_mask, start = unsharded((children, parent_mask, start), batch_rank)
+    if parent_mask is not None:
+        parent_mask = parent_mask.astype(bool)
+        children = children.without_orphans(parent_mask)
+        parent_mask = parent_mask.reshape(*lead, *(1 for _ in out), parents)
+        parent_mask = jnp.broadcast_to(parent_mask, (*lead, *out, parents))
+    if start is not None:
+        start = start.reshape(*lead, *out, parents, rows * columns)
+    return unsharded(weights), Batch(children.masked(), Outset(parent_mask, start))
 
 
 def route_layer(
-    rule: Rule, geometry: Geometry, request: Request, weights: Weights, children: Children
+    rule: Rule, geometry: Geometry, request: Request, weights: Weights, batch: Batch
 ) -> Any:
     """Route `[..., *grid, B, P, Q]` through a kernel `[*window, B or 1, C, Q, R]`.
 
-    The children have been through `Children.masked`, and the coordinates are `[*grid, P]`.
+    The batch is from `layer_inputs`, and the weights' coordinates are `[*grid, P]`.
 
     Returns:
-        The values per parent, `[..., *out, C, ...]`. The couplings are `[..., *out, *window, B, C]`;
-        for summed windows `[..., *out, B, C]`; and with no window `[..., *grid, B, C]`.
+        The values per parent, `[..., *out, C, ...]`. The couplings are
+        `[..., *out, *window, B, C]`; for summed windows `[..., *out, B, C]`; and with no window
+        `[..., *grid, B, C]`.
     """
+    children, outset = batch
     *lead, types = children.activations.shape
-    batch = lead[: len(lead) - geometry.rank]
-    geometry = geometry.over(lead[len(batch) :])
-    examples, cells = math.prod(batch), math.prod(geometry.grid)
+    batch_shape = lead[: len(lead) - geometry.rank]
+    geometry = geometry.over(lead[len(batch_shape) :])
+    examples, cells = math.prod(batch_shape), math.prod(geometry.grid)
+    out = (*batch_shape, *geometry.out)
+    outset = _reshaped(outset, len(out), (examples, math.prod(geometry.out)))
+    seen: tuple[int, ...] = ()  # The axes of one parent's children, before their types.
     if geometry.summed:
-        children = _reshaped(children, (examples, *geometry.grid, types))
-        parents, seen = _route_summed(rule, geometry, request, weights, children), ()
+        children = _reshaped(children, len(lead), (examples, *geometry.grid))
+        parents = _route_summed(rule, geometry, request, weights, Batch(children, outset))
     elif geometry.window:
-        children = _reshaped(children, (examples, cells, types))
-        parents, seen = _route_windows(rule, geometry, request, weights, children), geometry.window
+        children, seen = _reshaped(children, len(lead), (examples, cells)), geometry.window
+        parents = _route_windows(rule, geometry, request, weights, Batch(children, outset))
     else:
         if weights.coordinates is not None:
             each_cell = weights.coordinates.reshape(cells, children.poses.shape[-2])
             weights = weights._replace(coordinates=jnp.repeat(each_cell, types, 0))
-        children = _reshaped(children, (examples, 1, cells * types))
-        parents, seen = route(rule, geometry, request, weights, children), geometry.grid
+        children, seen = (
+            _reshaped(children, len(lead) + 1, (examples, 1, cells * types)),
+            geometry.grid,
+        )
+        parents = route(rule, geometry, request, weights, Batch(children, outset))
 
-    out, couplings = (*batch, *geometry.out), parents.couplings
+    couplings = parents.couplings
     if couplings is not None:
         couplings = couplings.swapaxes(-1, -2).reshape(*out, *seen, types, couplings.shape[-2])
-    each = jax.tree.map(lambda x: x.reshape(*out, *x.shape[2:]), parents._replace(couplings=None))
-    return each._replace(couplings=couplings)
+    return _reshaped(parents._replace(couplings=None), 2, out)._replace(couplings=couplings)
 
 
-def _reshaped(children: Children, shape: tuple[int, ...]) -> Children:
-    rank = children.activations.ndim
-    return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[rank:]), children)
+def _reshaped(tree: Any, rank: int, shape: tuple[int, ...]) -> Any:
+    """Give the first `rank` axes of each array another shape."""
+    return jax.tree.map(lambda x: x.reshape((*shape, *x.shape[rank:])), tree)
 
 
 def _route_windows(
-    rule: Rule, geometry: Geometry, request: Request, weights: Weights, children: Children
+    rule: Rule, geometry: Geometry, request: Request, weights: Weights, batch: Batch
 ) -> Any:
     weights = weights._replace(kernel=weights.kernel.reshape(-1, *weights.kernel.shape[-3:]))
     if geometry.competes:
-        return route(rule, geometry, request, weights, children)
+        return route(rule, geometry, request, weights, batch)
     # Competing with later windows would let the future in, so each is an example of its own.
-    poses, activations, mask = children
+    poses, activations, mask, _ = batch.children
     examples, cells, types, *pose = poses.shape
     mask = jnp.ones_like(activations, bool) if mask is None else mask
     poses = poses.reshape(examples, cells, types * math.prod(pose))
@@ -71,14 +113,15 @@ def _route_windows(
         patches(activations, geometry).reshape(shape),
         patches(mask, geometry).reshape(shape),
     )
-    return route(rule, Geometry(), request, weights, windows)
+    outset = _reshaped(batch.outset, 2, shape[:2])
+    return route(rule, Geometry(), request, weights, Batch(windows, outset))
 
 
 def _route_summed(
-    rule: Rule, geometry: Geometry, request: Request, weights: Weights, children: Children
+    rule: Rule, geometry: Geometry, request: Request, weights: Weights, batch: Batch
 ) -> Any:
-    """Each child type casts one vote, the sum of its window's, and each position is routed alone."""
-    poses, activations, mask = children
+    """Each child type casts one vote, its window's sum, and each position is routed alone."""
+    poses, activations, mask, _ = batch.children
     examples, *grid, types, rows, columns = poses.shape
     parents, _, out_columns = weights.kernel.shape[-3:]
     dtype = request.dtype or jnp.result_type(poses, weights.kernel)
@@ -98,7 +141,8 @@ def _route_summed(
 
     is_full = mask is None and not geometry.has_empty_windows()
     means = Children(mean(poses), mean(activations), None if is_full else real > 0)
-    return route_given(rule, request, weights.params, votes, means)
+    outset = _reshaped(batch.outset, 2, (count,))
+    return route_given(rule, request, weights.params, parents, votes, Batch(means, outset))
 
 
 def output_mask(geometry: Geometry, mask: Array) -> Array:

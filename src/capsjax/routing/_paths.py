@@ -15,7 +15,7 @@ from jaxtyping import Array
 
 from capsjax import _kernels as kernels
 from capsjax._kernels import Held, Library
-from capsjax.routing._problem import Rule, Unfused
+from capsjax.routing._problem import Outset, Rule, Unfused
 
 
 class Path(enum.Enum):
@@ -49,6 +49,15 @@ class Sizes(NamedTuple):
     out_columns: int
     own_weights: int
     dtype: Any
+    masks_parents: bool = False
+    has_start: bool = False
+    shares_votes: bool = False  # A child has one given vote for all its parents.
+
+    def with_outset(self, outset: Outset) -> "Sizes":
+        """The same, with a note of what the caller says of the parents."""
+        return self._replace(
+            masks_parents=outset.mask is not None, has_start=outset.start is not None
+        )
 
     @property
     def dim(self) -> int:
@@ -77,6 +86,8 @@ _ENTRY_COST, _PAIR_COST, _FACTORED_PAIR_COST = 60, 150, 700
 _THIN_PRODUCTS = 3
 # Handing XLA's votes to the kernel costs as much as this many columns, given enough rows.
 _XLA_PRODUCT_COLUMNS, _LEAST_PRODUCT_ROWS = 64, 8
+# For so many parents, the kernel's copies of shared votes cost less than XLA's thin products.
+_MOST_COPIED_PARENTS = 8
 # Up to these, making a vote again costs less than fetching it.
 _MOST_REMADE_COLUMNS, _MOST_REMADE_WEIGHTS = 5, 2**19
 
@@ -99,12 +110,15 @@ def _cheapest(rule: Rule, sizes: Sizes, needs: Callable[[], Needs]) -> Choice:
     if may_factor and _factoring_pays(sizes, has_kernel=obstacle is None) and not any(needs()):
         reason = "many children share their weights, and the rule needs only sums and agreements"
         return Choice(Path.FACTORED, reason)
+    if may_factor and sizes.shares_votes and (obstacle or sizes.parents > _MOST_COPIED_PARENTS):
+        return Choice(Path.FACTORED, "all the parents share each child's vote")
     if obstacle is None:
         assert isinstance(library, Library)
         return _in_kernel(sizes, library)
     is_on_cpu = isinstance(library, Library) and library.platform == "cpu"
     is_small = 0 < sizes.columns <= kernels.MOST_SMALL_COLUMNS and sizes.dtype == jnp.float32
-    if isinstance(rule, Unfused) and is_on_cpu and is_small and not needs().values:
+    needs_equations = isinstance(rule, Unfused) or sizes.has_start
+    if needs_equations and is_on_cpu and is_small and not needs().values:
         return Choice(
             Path.SWEPT, f"the poses are small, and the kernel declines ({obstacle})", library
         )
@@ -118,6 +132,10 @@ def _obstacle(rule: Rule, sizes: Sizes, library: Library | str) -> str | None:
     if isinstance(library, str):
         return library
     assert not isinstance(rule, Unfused)
+    if sizes.has_start:
+        return "it does not take first poses"
+    if sizes.masks_parents and library.platform != "cpu":
+        return "on a GPU it does not take a parent mask"
     pose = (sizes.rows, sizes.columns, sizes.out_columns)
     if not sizes.columns:
         pose = (1, 0, sizes.parents * sizes.dim)
@@ -192,7 +210,13 @@ def survey(equations: Callable[[Held], Any], sizes: Sizes, dtype: Any) -> Needs:
     """Trace a rule, to see what it does with the votes."""
     squares: list[bool] = []
     shape = (sizes.positions, sizes.parents, sizes.dim, sizes.children)
-    trace = jax.make_jaxpr(lambda values: equations(_Watched(values, squares)))
-    jaxpr = trace(jax.ShapeDtypeStruct(shape, dtype)).jaxpr
-    inputs = [*jaxpr.outvars, *(x for equation in jaxpr.eqns for x in equation.invars)]
-    return Needs(any(x is jaxpr.invars[0] for x in inputs), any(squares))
+    values = jax.ShapeDtypeStruct(shape, dtype)
+    reads_values = reads(lambda values: equations(_Watched(values, squares)), values)
+    return Needs(reads_values, any(squares))
+
+
+def reads(function: Callable[[Array], Any], x: Any) -> bool:
+    """Whether a function uses more of its argument than the shape."""
+    jaxpr = jax.make_jaxpr(function)(x).jaxpr
+    inputs = [*jaxpr.outvars, *(y for equation in jaxpr.eqns for y in equation.invars)]
+    return any(y is jaxpr.invars[0] for y in inputs)

@@ -2,9 +2,11 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
@@ -70,15 +72,50 @@ class Children(NamedTuple):
     poses: Any  # [E, cells, types, P, Q]
     activations: Array  # [E, cells, types]
     mask: Array | None  # Likewise.
+    coordinates: Array | None = None  # [E, cells, types, P], where each example has its own.
 
     def masked(self) -> "Children":
         """The same, with zeros for whatever stands under the mask."""
-        poses, activations, mask = self
-        if mask is None:
+        if self.mask is None:
             return self
-        if poses is not None:
-            poses = jnp.where(mask[..., None, None], poses, 0)
-        return Children(poses, jnp.where(mask, activations, 0), mask)
+        poses, activations, coordinates = jax.tree.map(
+            functools.partial(zero_unless, self.mask),
+            (self.poses, self.activations, self.coordinates),
+        )
+        return Children(poses, activations, self.mask, coordinates)
+
+    def without_orphans(self, parent_mask: Array | None) -> "Children":
+        """The same, with the children masked in each example that has no parent."""
+        if parent_mask is None:
+            return self
+        mask = jnp.ones_like(self.activations, bool) if self.mask is None else self.mask
+        return self._replace(mask=zero_unless(parent_mask.any(-1), mask))
+
+
+def zero_unless(mask: Array, x: Array) -> Array:
+    """Zero `x` where a mask over its leading axes is False."""
+    return jnp.where(jnp.expand_dims(mask, range(mask.ndim, x.ndim)), x, jnp.zeros((), x.dtype))
+
+
+class Outset(NamedTuple):
+    """What the caller says of the parents before routing begins."""
+
+    mask: Array | None = None  # [E, N, J], the same at all positions.
+    start: Array | None = None  # [E, N, J, D]
+    logits: Array | None = None  # [E, N, J, I]
+
+    def applied_to(self, tree: Any) -> Any:
+        """Values per parent, with zeros for the masked ones."""
+        if self.mask is None:
+            return tree
+        return jax.tree.map(functools.partial(zero_unless, self.mask), tree)
+
+
+class Batch(NamedTuple):
+    """All that each example has of its own."""
+
+    children: Children
+    outset: Outset = Outset()
 
 
 class Request(NamedTuple):

@@ -60,14 +60,14 @@ class Routing(abc.ABC):
     """
 
     @abc.abstractmethod
-    def route(self, votes: Votes, params: Mapping[str, Array]) -> tuple[Array, Array, Array]:
+    def route(self, votes: Votes, params: Any) -> tuple[Array, Array, Array]:
         """Map one example's votes to poses `[..., J, D]`, activations `[..., J]` and couplings.
 
         The couplings are `[..., J, I]`, or `[..., 1, I]` if they are the same for all parents.
         """
 
-    def init(self, key: Array, shape: LayerShape) -> dict[str, Array]:
-        """The first values of the rule's own parameters; by default it has none."""
+    def init(self, key: Array, shape: LayerShape) -> Any:
+        """The first values of the rule's own parameters: any tree of arrays. By default, none."""
         return {}
 
     def init_kernel(self, key: Array, shape: LayerShape) -> Array:

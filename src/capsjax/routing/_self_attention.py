@@ -11,7 +11,7 @@ from jaxtyping import Array
 from capsjax._checks import check_shape
 from capsjax._kernels import Options, Parents
 from capsjax.routing._dynamic import RoutingResult, route_finished
-from capsjax.routing._functions import check_votes
+from capsjax.routing._functions import Given
 from capsjax.routing._problem import Fusable
 from capsjax.routing._rule import Fused, LayerShape, Params, Summing
 from capsjax.routing._vectors import capsule_length, exponential_squash
@@ -20,7 +20,7 @@ from capsjax.routing._votes import Votes
 
 @dataclasses.dataclass(frozen=True)
 class SelfAttention(Fusable):
-    """The equations of `self_attention_routing`. The parameter is the prior, `[J, own]`, or None."""
+    """The equations of `self_attention_routing`. Its parameter is a prior `[J, own]` or None."""
 
     def __call__(self, votes: Votes, prior: Array | None) -> Parents:
         scale = votes.sum_scale()
@@ -51,7 +51,11 @@ class SelfAttention(Fusable):
 
 @jax.jit
 def self_attention_routing(
-    votes: Array, *, prior: Array | None = None, mask: Array | None = None
+    votes: Array,
+    *,
+    prior: Array | None = None,
+    mask: Array | None = None,
+    parent_mask: Array | None = None,
 ) -> RoutingResult:
     """Route in one pass, by how well each vote agrees with all the votes for its parent.
 
@@ -63,6 +67,7 @@ def self_attention_routing(
         votes: `[..., I, J, D]`.
         prior: B, `[I, J]`, learned from 0.
         mask: `[..., I]`, True for a real child.
+        parent_mask: `[..., J]`, True for a real parent. The others take no share, and are zeros.
 
     Returns:
         The poses, their lengths as activations, and the couplings R, without the prior.
@@ -75,11 +80,11 @@ def self_attention_routing(
     References:
         Mazzia, Salvetti and Chiaberge 2021, Efficient-CapsNet.
     """
-    shape = check_votes(votes)
+    given = Given(votes, mask=mask, parent_mask=parent_mask)
     if prior is not None:
-        check_shape("prior", prior, shape[:2], "children, parents")
+        check_shape("prior", prior, given.sizes[:2], "children, parents")
         prior = prior.T
-    return route_finished(SelfAttention(), prior, votes, mask)
+    return route_finished(SelfAttention(), prior, given)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

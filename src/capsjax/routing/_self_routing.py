@@ -9,7 +9,7 @@ from jaxtyping import Array
 from capsjax._checks import check_rank, check_shape
 from capsjax._kernels import contract
 from capsjax.routing._dynamic import RoutingResult
-from capsjax.routing._functions import check_votes, route_votes
+from capsjax.routing._functions import Given, route_votes
 from capsjax.routing._rule import Averaging, LayerShape, Params, Routed
 from capsjax.routing._votes import Votes
 
@@ -35,6 +35,7 @@ def self_routing(
     bias: Array,
     *,
     mask: Array | None = None,
+    parent_mask: Array | None = None,
 ) -> RoutingResult:
     """Let each child choose its parents from its own pose, with no agreement and no iteration.
 
@@ -49,6 +50,7 @@ def self_routing(
         kernel: W, `[I, entries, J]`, learned from 0.
         bias: b, `[I, J]`, learned from 0.
         mask: `[..., I]`, True for a real child.
+        parent_mask: `[..., J]`, True for a real parent. The others take no share, and are zeros.
 
     Returns:
         The poses, activations and couplings.
@@ -63,15 +65,14 @@ def self_routing(
     References:
         Hahn, Pyeon and Kim 2019, Self-Routing Capsule Networks.
     """
-    children, parents, _ = check_votes(votes)
+    given = Given(votes, activations, mask, parent_mask, child_poses=poses)
+    children, parents, _ = given.sizes
     check_rank("poses", poses, ("children", "entries"))
     entries = poses.shape[-1]
     check_shape("poses", poses, (*votes.shape[:-2], entries), "..., children, entries")
     check_shape("kernel", kernel, (children, entries, parents), "children, entries, parents")
     check_shape("bias", bias, (children, parents), "children, parents")
-    return route_votes(
-        lambda votes: route_self(votes, kernel.T, bias.T), votes, activations, mask, poses
-    )
+    return route_votes(lambda votes, params: route_self(votes, *params), (kernel.T, bias.T), given)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from capsjax._kernels import expand, fence, total
 from capsjax.routing._em import EMResult, betas, check_betas
-from capsjax.routing._functions import check_votes, route_votes
+from capsjax.routing._functions import Given, route_votes
 from capsjax.routing._iterate import iterate
 from capsjax.routing._rule import Averaging, Iterative, LayerShape, Params, Routed
 from capsjax.routing._vectors import standardize
@@ -50,7 +50,8 @@ def _update_parents(votes: Votes, log_couplings: Array) -> _Posterior:
     shrink = (mass / kappa)[..., None]
     scatter = 1 + mass[..., None] * variance + shrink * mean**2
     log_precision = _digammas(nu, dim) + dim * math.log(2) - total(jnp.log(scatter))
-    log_share = digamma(kappa) - digamma(kappa.sum(-1, keepdims=True))
+    all_kappas = kappa.sum(-1, keepdims=True, where=votes.parent_mask)
+    log_share = digamma(kappa) - digamma(jnp.maximum(all_kappas, 0.5))  # There may be no parent.
     return _Posterior(shrink * mean, scatter, kappa, nu, log_precision, log_share)
 
 
@@ -69,6 +70,7 @@ def route_variational(
         votes.log_uniform(),
         lambda _, log_r: _update_parents(votes, log_r),
         lambda _, q: _update_couplings(votes, q),
+        with_poses=lambda q, poses: q._replace(means=poses),
         iterations=iterations,
         stop_gradient=stop_gradient,
     )
@@ -88,6 +90,8 @@ def variational_bayes_routing(
     *,
     iterations: int = 3,
     mask: Array | None = None,
+    parent_mask: Array | None = None,
+    start: Array | None = None,
     stop_gradient: bool = False,
 ) -> EMResult:
     """Fit a Bayesian mixture of Gaussians to the votes; its priors keep variances from zero.
@@ -113,6 +117,8 @@ def variational_bayes_routing(
         beta_a: `[J]`.
         iterations: How often the parents are computed.
         mask: `[..., I]`, True for a real child.
+        parent_mask: `[..., J]`, True for a real parent. The others take no share, and are zeros.
+        start: `[..., J, D]`, poses from which the first couplings are found.
         stop_gradient: Treat the couplings as constants when differentiating.
 
     Returns:
@@ -127,14 +133,13 @@ def variational_bayes_routing(
     References:
         Ribeiro, Leontidis and Kollias 2020, Capsule Routing via Variational Bayes.
     """
-    check_betas(beta_u, beta_a, check_votes(votes)[1])
+    given = Given(votes, activations, mask, parent_mask, start)
+    check_betas(beta_u, beta_a, given.sizes[1])
 
-    def route(votes: Votes) -> EMResult:
-        return route_variational(
-            votes, beta_u, beta_a, iterations=iterations, stop_gradient=stop_gradient
-        )
+    def route(votes: Votes, betas: Any) -> EMResult:
+        return route_variational(votes, *betas, iterations=iterations, stop_gradient=stop_gradient)
 
-    return route_votes(route, votes, activations, mask)
+    return route_votes(route, (beta_u, beta_a), given)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -161,5 +166,5 @@ class VariationalBayesRouting(Iterative, Averaging):
             votes, **params, iterations=self.iterations, stop_gradient=self.stop_gradient
         )
         # A large epsilon keeps a gradient when there are only two parents.
-        logits = standardize(parents.logits, epsilon=0.01)
+        logits = standardize(parents.logits, epsilon=0.01, mask=votes.parent_mask)
         return parents.poses, jax.nn.sigmoid(logits), parents.couplings

@@ -1,6 +1,7 @@
 """Lengths and squashing of vector capsules, with finite derivatives at zero."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -62,10 +63,14 @@ def exponential_squash(x: Array, axis: int | tuple[int, ...] = -1) -> Array:
     return x * jnp.where(is_small, 1 - length / 2, -jnp.expm1(-safe) / safe)
 
 
-def standardize(x: Array, epsilon: float) -> Array:
-    """Shift and scale the last axis to mean 0 and variance 1."""
-    centred = x - x.mean(-1, keepdims=True)
-    return centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + epsilon)
+def standardize(x: Array, epsilon: float, mask: Array | None = None) -> Array:
+    """Shift and scale the last axis to mean 0 and variance 1, over the entries of a mask."""
+    count: Any = x.shape[-1]
+    if mask is not None:
+        count = jnp.maximum(mask.sum(-1, keepdims=True), 1).astype(x.dtype)
+    centred = x - x.sum(-1, keepdims=True, where=mask) / count
+    variance = jnp.square(centred).sum(-1, keepdims=True, where=mask) / count
+    return centred * jax.lax.rsqrt(variance + epsilon)
 
 
 def unit_rms(poses: Array) -> Array:

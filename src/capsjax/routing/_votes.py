@@ -26,7 +26,7 @@ _MIN_TOTAL_WEIGHT = 1e-12
 
 @functools.partial(
     jax.tree_util.register_dataclass,
-    data_fields=["values", "activations", "mask", "child_poses"],
+    data_fields=["values", "activations", "mask", "child_poses", "parent_mask", "start", "_logits"],
     meta_fields=["_geometry"],
     drop_fields=["_shortcut"],
 )
@@ -43,6 +43,12 @@ class Votes:
         activations: The children's activations, `[..., 1, I]`; zero likewise.
         mask: True for a real child, `[..., 1, I]`.
         child_poses: The flattened poses that voted, `[..., entries, I]`.
+        parent_mask: True for a real parent, `[..., J]`; None if all are. `uniform` and the
+            softmaxes apply it, and the results for the other parents become zeros. A rule needs
+            it only to sum or average over the parents.
+        start: The parents' first poses, `[..., J, D]`, if the caller gave any. A rule that
+            iterates should take its first couplings from them. For a rule that does not read
+            them, they are refused.
     """
 
     values: Float[Array, "*lead J D I"]
@@ -50,12 +56,14 @@ class Votes:
     mask: Bool[Array, "*lead 1 I"]
     child_poses: Array | None = None
     _geometry: Geometry = dataclasses.field(default_factory=Geometry)
+    parent_mask: Array | None = dataclasses.field(default=None, kw_only=True)
+    start: Array | None = dataclasses.field(default=None, kw_only=True)
+    _logits: Array | None = dataclasses.field(default=None, kw_only=True)  # Dynamic routing's.
     # A faster way to the same votes. A copy, whose values may differ, does not inherit it.
     _shortcut: Held | None = dataclasses.field(default=None, init=False, repr=False, compare=False)
 
-    @classmethod
-    def _of(cls, source: Held, *fields: Any) -> "Votes":
-        votes = cls(source.values, *fields)
+    def _from(self, source: Held, **changes: Any) -> "Votes":
+        votes = dataclasses.replace(self, values=source.values, **changes)
         object.__setattr__(votes, "_shortcut", source)
         return votes
 
@@ -63,16 +71,17 @@ class Votes:
     def _source(self) -> Held:
         return self._shortcut or Held(self.values)
 
-    def uniform(self) -> Float[Array, "... 1 I"]:
-        """Couplings that share each child equally among all the parents that see it."""
-        parents: Any = self.values.shape[-3]
-        if self._geometry.window:
-            overlaps = self._geometry.overlaps()
-            parents *= overlaps.repeat(self.mask.shape[-1] // overlaps.shape[-1], -1)[:, None]
-        return jnp.where(self.mask, jnp.asarray(1 / parents, self.values.dtype), 0)
+    def uniform(self) -> Float[Array, "... #J I"]:
+        """Couplings that share each child equally among all the parents that see it.
 
-    def log_uniform(self) -> Float[Array, "... 1 I"]:
-        """The logarithm of `uniform`; minus infinity for a child that is not real."""
+        They are `[..., 1, I]`, or with a parent mask `[..., J, I]`.
+        """
+        if self.parent_mask is None:
+            return self._equal_share()
+        return jnp.where(self.parent_mask[..., None], self._equal_share(), 0)
+
+    def log_uniform(self) -> Float[Array, "... #J I"]:
+        """The logarithm of `uniform`; minus infinity for a child or parent that is not real."""
         return jnp.log(self.uniform())
 
     def softmax(
@@ -126,7 +135,7 @@ class Votes:
             return types / jnp.maximum(children, types)
         if not self._geometry.window:
             return jnp.ones_like(children)
-        mass = self.uniform().sum(-1, keepdims=True) * self.values.shape[-3]
+        mass = self._equal_share().sum(-1, keepdims=True) * self._real_parents()
         return children / jnp.where(mass > 0, mass, 1)
 
     def moments(
@@ -151,8 +160,23 @@ class Votes:
 
     def _biased(self, bias: Array) -> "Votes":
         """These votes plus a bias `[J, D, own]`."""
-        source = self._source.biased(bias, self.mask)
-        return Votes._of(source, self.activations, self.mask, self.child_poses, self._geometry)
+        return self._from(self._source.biased(bias, self.mask))
+
+    def _real_parents(self) -> Any:
+        """The number of parents at a position, `[..., 1, 1]`, but at least 1."""
+        if self.parent_mask is None:
+            return self.values.shape[-3]
+        count = self.parent_mask.sum(-1)[..., None, None].astype(self.values.dtype)
+        return jnp.maximum(count, 1)
+
+    def _equal_share(self) -> Array:
+        """What each real parent gets of a child under uniform couplings, `[..., 1, I]`."""
+        share = jnp.asarray(1 / self._real_parents(), self.values.dtype)
+        if self._geometry.window:
+            overlaps = self._geometry.overlaps()
+            overlaps = overlaps.repeat(self.mask.shape[-1] // overlaps.shape[-1], -1)[:, None]
+            share /= overlaps.astype(share.dtype)
+        return jnp.where(self.mask, share, 0)
 
     def _per_pair(self, x: Array) -> Array:
         *parents, _, children = self.values.shape
@@ -161,6 +185,8 @@ class Votes:
     def _compete(self, logits: Array, leaky: bool) -> tuple[Array, Array, Array]:
         """Logits less each child's largest, their exponentials, and each child's total."""
         logits = jnp.where(self.mask, fence(self._per_pair(logits)), 0)
+        if self.parent_mask is not None:
+            logits = jnp.where(self.parent_mask[..., None], logits, -jnp.inf)
         top = self._across(largest(lax.stop_gradient(logits), -2), largest=True)
         top = jnp.where(self.mask, jnp.maximum(top, 0) if leaky else top, 0)
         top = keep(fence(top))

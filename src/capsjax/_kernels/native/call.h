@@ -1,9 +1,13 @@
 // The buffers of a call that routes a layer. `_routing.py` makes them.
 #pragma once
 
+#include <type_traits>
+
 #include "buffers.h"
 
 namespace capsjax {
+
+struct Primed;
 
 // The bits of the attribute `options`.
 enum Option { kAccumulates, kLeaky, kRelativeCost, kStopGradient, kBfloat16, kIsBackward };
@@ -23,17 +27,26 @@ inline Layer layer_of(const Buffers &buffers, Source source) {
   const auto cells = buffers.shape_of(0, 2, "cells");
   const auto kernel = buffers.shape_of(2, 5, "kernel");
   const auto poses = buffers.shape_of(3, 6, "poses");
-  Layer layer{poses[1],           positive(cells[0]),  positive(cells[1]), positive(poses[2]),
-              positive(poses[3]), positive(kernel[2]), kernel[1],          small(poses[4]),
-              small(poses[5]),    small(kernel[4])};
+  Layer layer{};
+  layer.examples = poses[1];
+  layer.positions = positive(cells[0]);
+  layer.slots = positive(cells[1]);
+  layer.cells = positive(poses[2]);
+  layer.types = positive(poses[3]);
+  layer.parents = positive(kernel[2]);
+  layer.own_weights = kernel[1];
+  layer.pose_rows = small(poses[4]);
+  layer.in_columns = small(poses[5]);
+  layer.out_columns = small(kernel[4]);
   layer.source = source;
   small(Index{layer.pose_rows} * std::max(layer.in_columns, layer.out_columns));
   if (source == kGiven) {
     layer.cells = positive(buffers.shape_of(1, 2, "windows")[0]);
     layer.types = positive(poses[3] / layer.slots);
-    require(layer.own_weights == 0 && layer.pose_rows == 1 &&
-                layer.in_columns == layer.parents * layer.dim(),
-            "those votes");
+    require(
+        layer.own_weights == 0 && layer.pose_rows == 1 &&
+            (layer.in_columns == layer.parents * layer.dim() || layer.in_columns == layer.dim()),
+        "those votes");
   } else {
     small(Index{layer.in_columns} * layer.out_columns);
     require(layer.own_weights > 0 && layer.children() % layer.own_weights == 0, "kernel");
@@ -68,8 +81,9 @@ class Call {
   Call(Rule /*rule*/, ffi::RemainingArgs arguments, ffi::RemainingRets results, int64_t source,
        int64_t options)
       : is_backward(has(options, kIsBackward)),
-        buffers_(arguments, results, is_backward ? 20 : 16),
-        needs_logits_(Rule::kUsesActivations) {
+        buffers_(arguments, results, is_backward ? 23 : 18),
+        needs_logits_(Rule::kUsesActivations),
+        needs_first_logits_(std::is_same_v<Rule, Primed>) {
     require(source >= kRemade && source <= kGiven, "that source of votes");
     layer = layer_of(buffers_, static_cast<Source>(source));
     const auto params = buffers_.shape_of(4, 4, "params");
@@ -94,6 +108,7 @@ class Call {
     const Buffers::Shape params = {l.iterations, l.parents, l.param_size()};
     const Buffers::Shape children = {batch, l.cells, l.types};
     const Buffers::Shape parents = {batch, l.positions, l.parents, l.dim()};
+    const Buffers::Shape pairs = {batch, l.positions, l.parents, l.children()};
     const auto kept = is_backward ? Buffers::kRequired : kOptional;
     Buffers::Reader read(buffers_, groups, group);
     Arrays a{};
@@ -103,12 +118,14 @@ class Call {
     a.activations = read.floats("activations", children);
     a.log_first = read.floats("log_first", children);
     a.scales = read.floats("scales", {batch, l.positions});
+    a.parent_mask = read.floats("parent_mask", {batch, l.positions, l.parents}, kOptional);
+    const auto logits = needs_first_logits_ ? Buffers::kRequired : kOptional;
+    a.first_logits = read.floats("first_logits", pairs, logits);
     a.out_poses = read.floats("the parents' poses", parents);
     a.out_logits = read.floats("logits", {batch, l.positions, l.parents},
                                needs_logits_ ? Buffers::kRequired : kOptional);
     a.out_variances = read.floats("variances", parents, kOptional);
-    a.out_couplings =
-        read.floats("couplings", {batch, l.positions, l.parents, l.children()}, kOptional);
+    a.out_couplings = read.floats("couplings", pairs, kOptional);
     a.records = read.floats("records",
                             {batch, l.positions, l.parents, l.iterations, l.record_size()}, kept);
     a.normalisers = read.floats("normalisers", {batch, l.last(), 2, l.capsules()}, kept);
@@ -116,6 +133,7 @@ class Call {
     read_gradients(read, l, a);
     a.d_params = read.floats("the parameters' gradient", params);
     a.d_activations = read.floats("the activations' gradient", children);
+    a.d_first_logits = read.floats("the first logits' gradient", pairs, logits);
     return a;
   }
 
@@ -123,7 +141,7 @@ class Call {
   static bool has(int64_t options, Option option) { return (options >> option & 1) != 0; }
 
   Buffers buffers_;
-  bool needs_logits_;
+  bool needs_logits_, needs_first_logits_;
 };
 
 }  // namespace capsjax

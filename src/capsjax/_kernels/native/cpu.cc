@@ -8,6 +8,7 @@
 #include "attention.h"
 #include "dynamic.h"
 #include "em.h"
+#include "primed.h"
 
 namespace capsjax {
 namespace {
@@ -17,7 +18,7 @@ constexpr int kUsualDim = 16;
 ffi::Error route(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
                  int64_t rule, int64_t source, int64_t options) {
   return reporting_errors([&] {
-    Rules<Dynamic, Em, SelfAttention>::with(rule, [&](auto chosen) {
+    Rules<Dynamic, Em, SelfAttention, Primed>::with(rule, [&](auto chosen) {
       using Rule = decltype(chosen);
       const Call call(chosen, arguments, results, source, options);
       const Layer &layer = call.layer;

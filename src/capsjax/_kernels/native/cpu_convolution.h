@@ -99,11 +99,12 @@ class Convolution {
     // Positions whose windows have the same holes go together, so that a tile can skip those.
     order_.resize(out_[2]);
     std::iota(order_.begin(), order_.end(), 0);
-    const auto hole_before = [&](int32_t a, int32_t b) { return (a < 0) < (b < 0); };
-    std::stable_sort(order_.begin(), order_.end(), [&](Index a, Index b) {
+    const auto are_alike = [](int32_t a, int32_t b) { return (a < 0) == (b < 0); };
+    std::sort(order_.begin(), order_.end(), [&](Index a, Index b) {
       const int32_t *x = tables[2] + a * window_[2];
       const int32_t *y = tables[2] + b * window_[2];
-      return std::lexicographical_compare(x, x + window_[2], y, y + window_[2], hole_before);
+      const auto differs = std::mismatch(x, x + window_[2], y, are_alike);
+      return differs.first == x + window_[2] ? a < b : *differs.second < 0;
     });
   }
 

@@ -102,7 +102,7 @@ class Router {
     chunk_.loops.in_ranges(layer_.parents, cost, [&](Range types, int /*thread*/) {
       for (Index row = 0; row < chunk_.rows(); ++row) {
         for (Index type = types.first; type < types.end; ++type) {
-          const Parent parent = parent_of({nullptr, row, type});
+          const Parent parent = parent_of({nullptr, row, type, 0, 0});
           for (int t = layer_.first(); t < layer_.iterations; ++t) {
             add(sum + (t * layer_.parents + type) * size,
                 parent.gradient(t) + layer_.coefficients_size(), size);

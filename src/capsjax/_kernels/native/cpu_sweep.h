@@ -116,8 +116,14 @@ void sweep_layer(const Layer &layer, const Sweep &sweep, bool has_gradients,
     return [&, chunk = std::move(chunk), votes = std::move(votes)](Index shard) {
       chunk->each_of(shard, [&] {
         votes->pass(has_gradients ? backward : Votes::kReads, [&](const Visit &visit) {
-          CpuTile<kDim> tile{static_cast<int>(plan.vectors), layer.dim(), layer.children(),
-                             visit.votes, rows[visit.thread]};
+          CpuTile<kDim> tile{static_cast<int>(plan.vectors),
+                             layer.dim(),
+                             layer.children(),
+                             visit.votes,
+                             rows[visit.thread],
+                             nullptr,
+                             nullptr,
+                             nullptr};
           const Index parent = (chunk->first_row() + visit.row) * layer.parents + visit.type;
           sweep_parent(sweep, tile, parent, has_gradients);
         });

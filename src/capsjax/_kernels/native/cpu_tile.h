@@ -10,6 +10,7 @@ namespace capsjax {
 template <int kDim>
 struct CpuTile {
   static constexpr bool kIsKept = true;
+  static constexpr bool kMasksParents = true;
 
   int vectors, any_dim;
   Index children;

@@ -196,13 +196,20 @@ class Votes {
     });
   }
 
+  // Whether a child has one given vote for all its parents.
+  bool are_shared() const { return layer_.in_columns == layer_.dim(); }
+
   void store_given(Range rows) const {
     const Index dim = layer_.dim();
+    const float *mask = chunk_.arrays.parent_mask;
     each_vector(rows, [&](Index held, Index k) {
       const auto places = chunk_.poses_of(rows.first + held, k);
       for (Index type = 0; type < layer_.parents; ++type) {
-        to_lanes(places, type * dim, dim, stored(held, type, k));
-        clear(stored(held, type, k) + dim, vote_size(layer_) - dim);
+        Lanes *votes = stored(held, type, k);
+        const Index parent = (chunk_.first_row() + rows.first + held) * layer_.parents + type;
+        const Index count = mask && mask[parent] == 0 ? 0 : dim;
+        to_lanes(places, are_shared() ? 0 : type * dim, count, votes);
+        clear(votes + count, vote_size(layer_) - count);
       }
     });
   }
@@ -210,7 +217,12 @@ class Votes {
   void return_given(Range rows) const {
     each_vector(rows, [&](Index held, Index k) {
       const auto places = d_places(0, rows.first + held, k);
-      for (Index type = 0; type < layer_.parents; ++type) {
+      const Index votes = are_shared() ? 1 : layer_.parents;
+      for (Index type = votes; type < layer_.parents; ++type) {
+        add(floats(stored(held, 0, k)), floats(stored(held, type, k)),
+            Index{layer_.dim()} * kWidth);
+      }
+      for (Index type = 0; type < votes; ++type) {
         from_lanes<false>(stored(held, type, k), places, type * layer_.dim(), layer_.dim());
       }
     });

@@ -11,6 +11,7 @@ constexpr int kMostThreads = 256;
 // Each thread holds `kCount` children.
 template <int kCount>
 struct CudaTile {
+  static constexpr bool kMasksParents = false;
   static constexpr bool kIsKept = false;
 
   int children;

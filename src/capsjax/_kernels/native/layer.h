@@ -76,11 +76,12 @@ struct Arrays {
   const int32_t *cells;    // [positions, slots]; out of range for padding.
   const int32_t *windows;  // [cells, slots]: the position with that cell in that slot, likewise.
   const float *poses, *activations, *log_first, *scales;
+  const float *parent_mask, *first_logits;
   // A forward pass writes these, and a backward pass reads their cotangents.
   float *out_poses, *out_logits, *out_variances, *out_couplings;
   // A forward pass writes these, and a backward pass reads them.
   float *records, *normalisers;
-  float *d_kernel, *d_params, *d_poses, *d_activations;
+  float *d_kernel, *d_params, *d_poses, *d_activations, *d_first_logits;
 };
 
 // The values per child that a step reads, with what stands in a slot that is padding.
@@ -97,6 +98,7 @@ struct Parent {
   Index pair_stride;           // To the next array; 0 in a forward pass, which needs only one.
 
   INLINE Index index() const { return row * layer.parents + type; }
+  INLINE bool is_masked() const { return arrays.parent_mask && arrays.parent_mask[index()] == 0; }
   INLINE float scale() const { return arrays.scales[row]; }
   INLINE const float *params(int t) const {
     return arrays.params + (t * layer.parents + type) * layer.param_size();

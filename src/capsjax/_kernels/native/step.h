@@ -25,10 +25,11 @@ enum Row { kLogCouplings, kCouplings, kWork, kDScores, kRows };
 
 template <class Tile>
 DEVICE void find_log_couplings(Tile &tile, const Parent &parent, int t) {
+  const bool is_masked = Tile::kMasksParents && parent.is_masked();
   EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
     Lanes shifted = tile.child(kShift, k);
     if (t > 0) shifted = (tile.load(parent.scores(t), k) + shifted) - tile.child(kLogTotal, k);
-    tile.row(kLogCouplings)[k] = shifted;
+    tile.row(kLogCouplings)[k] = is_masked ? splat(-kInfinity) : shifted;
   }
 }
 
@@ -43,9 +44,10 @@ DEVICE void find_couplings(Tile &tile) {
 template <class Tile, class Score>
 DEVICE void save_scores(Tile &tile, const Parent &parent, int t, Score score) {
   const bool adds = parent.layer.accumulates && t > 0;
+  const bool is_masked = Tile::kMasksParents && parent.is_masked();
   EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
     const Lanes old = adds ? tile.load(parent.scores(t), k) : splat(0);
-    tile.store(parent.scores(t + 1), k, old + score(k));
+    tile.store(parent.scores(t + 1), k, is_masked ? splat(-kInfinity) : old + score(k));
   }
 }
 
