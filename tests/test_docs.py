@@ -12,11 +12,11 @@ from PIL import Image
 
 import capsjax
 from capsjax import training
-from capsjax._runs import DATA_SETTINGS, Code
+from capsjax._spec import DATA_SETTINGS, Request
 from capsjax.cli import main
+from capsjax.data._internal import Source
 from capsjax.data._sources._builtin import read_sample
-from capsjax.training._presets import with_preset
-from capsjax.training._request import Request
+from capsjax.training._plan import early_settings, open_parent
 from tests.helpers import TINY, discs, stripes, write_folder, write_pairs
 
 pytestmark = pytest.mark.whole
@@ -33,8 +33,8 @@ def blocks(page):
 def train_briefly(source=None, out=None, *, masks=None, **settings):
     """Check the settings as they are, then train a far smaller network in their place."""
     source = settings.pop("data", source)
-    request = Request.of(source, None, masks, Code(), dict(settings))
-    with_preset(request.with_parent().settings, request.code, masks is not None)
+    request = Request.of(Source(source, None, masks), settings)
+    early_settings(request, open_parent(request))
     network = TINY if masks is None else {"preset": "unet", "channels": 2, "steps": 1}
     kept = {k: x for k, x in settings.items() if k in (*DATA_SETTINGS, "folds")}
     return TRAIN(source, out, masks=masks, progress=False, **network | kept)

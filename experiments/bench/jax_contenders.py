@@ -1,6 +1,5 @@
 """capsjax and plain JAX, set up to do the same work on the same numbers."""
 
-import functools
 import runpy
 from collections.abc import Callable
 from pathlib import Path
@@ -23,16 +22,16 @@ _ADAM = optax.adam(1e-6)
 _OWN_RULE = Path(__file__).parents[2] / "examples" / "own_rule.py"
 
 
-@functools.cache
-def _own_rule() -> nn.Routing:
+def _rule(work: Work) -> nn.Routing:
+    if work.rule != "SoftKMeans":
+        return getattr(nn, work.rule)()
     with mock.patch("capsjax.testing.check_routing"):  # The example's check is slow.
         return runpy.run_path(str(_OWN_RULE))["SoftKMeans"]()
 
 
-def _module(work: Work) -> Any:
+def _module(work: Work, rule: nn.Routing) -> Any:
     rngs = nnx.Rngs(0)
     if work.network == "layer":
-        rule = _own_rule() if work.rule == "SoftKMeans" else getattr(nn, work.rule)()
         layer = nn.ConvCapsules(16, 16, (3, 3), padding=work.padding, routing=rule, rngs=rngs)
         return nnx.Dict(layer=layer)
     if work.network == "capsnet":
@@ -47,7 +46,7 @@ def _module(work: Work) -> Any:
 def make_inputs(work: Work) -> tuple[dict[str, np.ndarray], tuple[np.ndarray, ...]]:
     """Seeded parameters and a batch. A layer's inputs count as parameters, to get gradients."""
     random = np.random.default_rng(0)
-    state = nnx.to_flat_state(nnx.state(_module(work)))
+    state = nnx.to_flat_state(nnx.state(_module(work, _rule(work))))
     params = {"/".join(map(str, path)): np.asarray(x[...]) for path, x in state}
     if work.network == "layer":
         shape = (work.batch, *work.grid, 16)
@@ -61,7 +60,8 @@ def make_inputs(work: Work) -> tuple[dict[str, np.ndarray], tuple[np.ndarray, ..
 
 
 def _capsjax_function(work: Work) -> Callable[..., Any]:
-    graph, state = nnx.split(nnx.eval_shape(lambda: _module(work)))
+    rule = _rule(work)
+    graph, state = nnx.split(nnx.eval_shape(lambda: _module(work, rule)))
 
     def function(params: Any, *batch: Any) -> Any:
         flat = nnx.to_flat_state(state)

@@ -104,10 +104,8 @@ def _route(shape: Shape, form: str, params: Params) -> tuple[Array, Array]:
     votes, activations = _votes(shape, params)
     if shape.rule == "em":
         return _em(shape, form, params, votes, activations)
-    total, agreement = (
-        functools.partial(_sum, form, votes=votes),
-        functools.partial(_dot, form, votes),
-    )
+    total = functools.partial(_sum, form, votes=votes)
+    agreement = functools.partial(_dot, form, votes)
     if form == "no votes":
         poses, kernel = _prepared(shape, params), params["kernel"]
 

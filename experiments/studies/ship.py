@@ -26,7 +26,7 @@ def pack(run: training.Run, folder: Path) -> None:
         arrays[f"{name}:scale"] = scale = np.abs(arrays[name]).max(0) / _DECODER_STEPS
         arrays[name] = np.round(arrays[name] / scale).astype(np.int8)
     config = json.loads((run.path / "config.json").read_text())
-    config["data"]["data_dir"] = None
+    config["data"]["place"][1:] = None, None
     folder.mkdir(parents=True, exist_ok=True)
     np.savez_compressed(folder / "weights.npz", **arrays)
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")

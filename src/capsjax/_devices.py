@@ -1,7 +1,7 @@
 """The devices and hosts that share a batch."""
 
 import contextlib
-import json
+import pickle
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -73,8 +73,8 @@ def on_any_host(flag: int) -> int:
 
 
 def is_same_on_all_hosts(value: Any) -> bool:
-    """Whether every host has the first host's JSON value."""
-    return not on_any_host(int(share_json(value) != value))
+    """Whether every host has the first host's value."""
+    return not on_any_host(int(share(value) != value))
 
 
 def from_first_host(tree: T) -> T:
@@ -96,10 +96,10 @@ def on_first_host(action: Callable[[], T]) -> T | None:
     return result
 
 
-def share_json(value: Any) -> Any:
-    """The first host's JSON value, on all."""
+def share(value: Any) -> Any:
+    """The first host's value, on all. The hosts of one run trust each other."""
     if jax.process_count() == 1:
         return value
-    text = np.frombuffer(json.dumps(value).encode(), np.uint8)
-    text = np.resize(text, int(from_first_host(np.int32(len(text)))))
-    return json.loads(np.asarray(from_first_host(text), np.uint8).tobytes())
+    content = np.frombuffer(pickle.dumps(value), np.uint8)
+    content = np.resize(content, int(from_first_host(np.int32(len(content)))))
+    return pickle.loads(np.asarray(from_first_host(content), np.uint8).tobytes())

@@ -3,14 +3,27 @@
 import logging
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 _NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?(e[+-]?[0-9]+)?")
 _DIRECTION_CONTROLS = "\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069"
 _SHOWN = 5
 # Offered more, the detector takes short Western tables for other scripts.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+
+
+class Table(NamedTuple):
+    """Rows to be printed. The columns after the first few hold figures."""
+
+    header: Sequence[str]
+    rows: Iterable[Sequence[object]]
+    text_columns: int = 1
+
+
+# What a command prints: lines and tables.
+Report = list[str | Table]
 
 
 def read_text(path: Path) -> tuple[str, str]:

@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from capsjax import data
-from capsjax.data._masks import mask_image
+from capsjax.data._internal import about
 from tests.helpers import discs, write_pairs
 
 IMAGES, MASKS = discs(10, (40, 48))
@@ -32,7 +32,7 @@ def test_masks_become_ids_and_come_back_in_their_own_values(kind, tmp_path):
     assert dataset.class_names == names
     rows = [int(x.stem) for x in dataset.train.sources]
     np.testing.assert_array_equal(dataset.train.labels, MASKS[rows])
-    back = mask_image(MASKS[0], dataset._masks)
+    back = about(dataset).targets.picture(MASKS[0])
     np.testing.assert_array_equal(back.convert("RGB"), picture(MASKS[0]).convert("RGB"))
 
 

@@ -180,3 +180,39 @@ def test_a_patient_stays_in_one_split(table):
     patients = [{int(x.stem[2:]) // 2 for x in split.sources} for split in splits]
     assert sum(map(len, patients)) == len(set().union(*patients)) == 15
     assert all(np.unique(x.labels).size == 3 for x in splits)
+
+
+def numbered(root, rows):
+    for k, image in enumerate(stripes(len(rows))[0], 1):
+        Image.fromarray(image).save(root / f"{k:03}.bmp")
+    (root / "labels.csv").write_text(
+        "id,label\n" + "".join(f"{k},{x}\n" for k, x in enumerate(rows, 1))
+    )
+    return root / "labels.csv"
+
+
+@pytest.mark.parametrize("count", [12, 120])
+def test_ids_match_files_with_leading_zeros(count, tmp_path):
+    dataset = data.load(numbered(tmp_path, [1 + k % 2 for k in range(count)]))
+    splits = (dataset.train, dataset.validation, dataset.test)
+    labels = {
+        int(path.stem): y for x in splits for path, y in zip(x.sources, x.labels, strict=True)
+    }
+    assert labels == {k + 1: k % 2 for k in range(count)}
+
+
+def test_na_is_a_missing_label_except_among_codes(tmp_path):
+    with pytest.raises(ValueError, match=r"line 4, 7.*NA stands for a missing label"):
+        data.load(numbered(tmp_path, ["cat", "dog", "NA"] * 4))
+    assert data.load(numbered(tmp_path, ["EU", "AS", "NA"] * 4)).class_names == ("AS", "EU", "NA")
+
+
+def test_a_column_for_each_pixel_of_a_large_image(tmp_path):
+    images, labels = stripes(9, shape=(128, 128))
+    header = ",".join(["label", *(f"pixel{k}" for k in range(128 * 128))])
+    table = np.column_stack([labels, images.reshape(9, -1)])
+    np.savetxt(tmp_path / "wide.csv", table, "%d", ",", header=header, comments="")
+    train = data.load(tmp_path / "wide.csv", image_size=128).train
+    np.testing.assert_allclose(
+        255 * train.images([0])[0, ..., 0], images[train.sources[0]], atol=1e-3
+    )

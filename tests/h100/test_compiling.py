@@ -7,7 +7,7 @@ import jax
 import pytest
 
 from capsjax._devices import BATCH, make_mesh
-from capsjax.training._presets import PRESETS
+from capsjax._spec import PRESETS
 from experiments import h100
 from experiments.bench.workloads import OURS, Work
 from tests.training.steps import step_and_arguments

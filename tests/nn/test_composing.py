@@ -11,6 +11,7 @@ from flax import nnx
 
 import capsjax
 from capsjax import models, nn
+from capsjax.nn._internal import suit_to_loop
 from tests.helpers import RULES, assert_close, build, random_capsules, rule_name, weigh
 
 
@@ -91,7 +92,7 @@ def test_a_users_convolution_keeps_its_values_under_accumulation(options):
     )
     function = jax.jit(jax.value_and_grad(lambda conv: weigh(conv(x))))
     expected = function(conv)
-    nn._suit_to_loop(conv)
+    suit_to_loop(conv)
     assert_close(jax.tree.leaves(function(conv)), jax.tree.leaves(expected))
 
 

@@ -6,12 +6,15 @@ import jax
 import numpy as np
 
 from capsjax import data
-from capsjax._runs import Code
-from capsjax._tasks import Batch
-from capsjax.training._config import describe_run
-from capsjax.training._presets import PRESETS
-from capsjax.training._request import Request
-from capsjax.training._train import make_learner
+from capsjax._runs import Network
+from capsjax._spec import PRESETS, Code, Request, resolve
+from capsjax.data._internal import Batch, Source
+from capsjax.models._internal import BLUEPRINTS
+from capsjax.training._job import make_learner
+
+
+def segments(preset):
+    return BLUEPRINTS[PRESETS[preset].network].task == "segmentation"
 
 
 @functools.cache
@@ -24,9 +27,10 @@ def _digits(with_masks):
 
 def configure(dataset=None, **settings):
     """The data, the network and the learner."""
-    dataset = dataset or _digits(PRESETS[settings.get("preset", "demo")].segments)
-    config, network = describe_run(Request.of(dataset, None, None, Code(), settings), dataset)
-    return dataset, network, make_learner(config, network, Code())
+    dataset = dataset or _digits(segments(settings.get("preset", "demo")))
+    spec = resolve(Request.of(Source(dataset), settings), dataset)
+    network = Network(spec, Code())
+    return dataset, network, make_learner(spec, network, Code())
 
 
 def step_and_arguments(mesh, **settings):

@@ -3,11 +3,12 @@
 import errno
 import shutil
 
+import jax
 import numpy as np
 import pytest
 
 from capsjax import training
-from capsjax._analysis._labels import shortened, text_style
+from capsjax._pictures._names import shortened, text_style
 from capsjax._runs import RunFolder
 from capsjax.training import _memory
 from tests.helpers import stripes
@@ -103,7 +104,7 @@ def test_a_control_groups_limit_is_seen_and_can_be_overridden(
     (tmp_path / "own").write_text(f"{own_group}\n")
     monkeypatch.setattr(_memory, "_CGROUPS", tmp_path)
     monkeypatch.setattr(_memory, "_OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr("jax.local_devices", lambda: [type("CPU", (), {"memory_stats": dict})])
+    monkeypatch.setattr(type(jax.devices()[0]), "memory_stats", lambda _: None)
     with pytest.raises(MemoryError, match="--memory-limit"):
         training.train(DATA, tmp_path / "run", **SETTINGS)
     assert training.train(DATA, tmp_path / "run", memory_limit=1, **SETTINGS).step

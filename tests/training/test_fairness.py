@@ -11,7 +11,8 @@ from sklearn import metrics
 
 from capsjax import data, nn, training
 from capsjax._runs import RunFolder
-from capsjax._tasks import Batch, Classification, Objective
+from capsjax._tasks import Classification, Objective
+from capsjax.data._internal import Batch, Labels
 from capsjax.training._verdict import still_improving
 from tests.helpers import assert_close, stripes
 from tests.training import own
@@ -41,7 +42,7 @@ def test_always_answering_the_commonest_class_is_called_that(tmp_path, caplog):
 def test_balanced_weights_remove_the_pull_of_the_commonest_class(tmp_path):
     run = training.train(NOISE, tmp_path, class_weights="balanced", **LINEAR)
     run = training.load_run(tmp_path, checkpoint="latest", model=own.Linear)
-    assert_close(run._config["class_weights"], [2 / 3, 2])
+    assert_close(run._spec.class_weights, (2 / 3, 2))
     assert abs(training.predict(run, NOISE[0][0])[0].activations["1"] - 0.5) < 0.08
 
 
@@ -49,7 +50,9 @@ def test_balanced_weights_remove_the_pull_of_the_commonest_class(tmp_path):
 def test_class_weights_scale_every_loss(loss):
     output = nn.Capsules(np.ones((2, 2, 1, 1)), np.array([[0.3, 0.6], [0.5, 0.2]]))
     plain, weighted = (
-        Classification(2, Objective(loss, x)).loss(None, output, Batch(None, np.arange(2)), 0.5)
+        Classification(Labels(names=("a", "b")), Objective(loss, x)).loss(
+            None, output, Batch(None, np.arange(2)), 0.5
+        )
         for x in (None, (0.5, 3.0))
     )
     assert plain.min() > 0
@@ -63,6 +66,13 @@ def test_the_chosen_figure_picks_the_checkpoint(name, tmp_path):
     scores = [(sign * x[key], x["step"]) for x in RunFolder(tmp_path).read_metrics() if key in x]
     assert len(set(dict(scores))) > 1
     assert run.step == training.load_run(tmp_path, model=own.Linear).step == max(scores)[1]
+
+
+def test_class_weights_choose_the_figure_that_is_shown_and_advised(tmp_path, capsys):
+    run = training.train(NOISE, tmp_path, **LINEAR | {"class_weights": (1, 1e-3), "progress": True})
+    assert run.settings.select_by == "balanced_accuracy"
+    assert "balanced accuracy 50.00%" in capsys.readouterr().err
+    assert "never predicted: 1. Train for longer" in " ".join(run.result["warnings"])
 
 
 def test_patience_ends_a_run_and_counts_across_a_stop(tmp_path):
@@ -107,6 +117,11 @@ def test_folds_test_each_example_once_and_resume(tmp_path):
     assert_close(found.result["test_accuracy"], expected)
     with pytest.raises(ValueError, match="Name one of its folds"):
         training.load_run(tmp_path)
+    pooled = training.evaluate(found)
+    assert (pooled.examples, pooled.notes) == (45, [])
+    assert_close(pooled.accuracy, np.mean(values))
+    each = [training.predict(x, NOISE[0][0])[0].activations["1"] for x in (found, *found.runs)]
+    assert_close(each[0], np.mean(each[1:]))
 
 
 @pytest.fixture(scope="module")

@@ -26,7 +26,7 @@ def test_it_reads_the_bundled_digits(run):
 def test_it_is_the_network_of_the_accuracy_study(run):
     result = json.loads((RESULTS / f"cpu/accuracy/{run.settings.preset}-mnist.json").read_text())
     assert run.result.items() <= result.items()
-    assert run._data["data_dir"] is None
+    assert run._spec.data.place.data_dir is None
 
 
 def test_the_networks_fit_in_two_megabytes(run):

@@ -1,6 +1,5 @@
 """What a preset fills in for a data set, and the choice of its optimiser."""
 
-import dataclasses
 import json
 import re
 from pathlib import Path
@@ -12,11 +11,14 @@ import tyro
 from flax import nnx
 
 from capsjax import data
-from capsjax._runs import Code, RunFolder, Settings
+from capsjax._runs import RunFolder
+from capsjax._spec import PRESETS, Code, Settings, fill, given_in, resolve_settings
 from capsjax.cli._flags import Flags
+from capsjax.data._dataset import with_about
+from capsjax.data._internal import Source
 from capsjax.training._optimizer import make_optimizer
-from capsjax.training._presets import ARCHITECTURE, PRESETS, resolve, with_preset
 
+ARCHITECTURE = ("routing", "channels", "types", "depth", "head", "coordinate_addition")
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 TUNED = [(preset, name) for preset, x in PRESETS.items() for name in x.tuned]
 
@@ -25,13 +27,17 @@ TUNED = [(preset, name) for preset, x in PRESETS.items() for name in x.tuned]
 def named():
     """One set of images, under the name of any built-in set."""
     digits = data.load("multimnist:sample")  # Large enough that no run is lengthened.
-    return lambda name: dataclasses.replace(digits, _name=name)
+    return lambda name: with_about(digits, source=Source(name))
+
+
+def resolve(settings, code, dataset):
+    return resolve_settings(given_in(settings), {}, code, dataset)
 
 
 @pytest.mark.parametrize(("preset", "name"), TUNED)
 def test_a_built_in_set_changes_the_recipe_and_never_the_network(preset, name, named):
     tuned, plain = (resolve(Settings(preset=preset), Code(), named(x)) for x in (name, "sample"))
-    assert data._is_name(name)
+    assert Source(name).is_named
     assert tuned != plain
     assert all(getattr(tuned, key) == getattr(plain, key) for key in ARCHITECTURE)
 
@@ -42,7 +48,7 @@ def test_the_manual_lists_each_sets_recipe(named):
     assert sorted(row[:2] for row in rows) == sorted(TUNED)
     for preset, name, flags in rows:
         parsed = tyro.cli(Flags, args=flags.split(), config=(tyro.conf.DisallowNone,))
-        given = Settings(preset=preset, **parsed._given())
+        given = Settings(preset=preset, **given_in(parsed))
         by_name = resolve(Settings(preset=preset), Code(), named(name))
         assert resolve(given, Code(), named("sample")) == by_name
 
@@ -69,11 +75,13 @@ def test_own_code_wins_over_a_sets_recipe(named):
     ],
 )
 def test_muon_moves_a_convolution_alike_in_every_direction(preset, muon, is_even):
-    settings = with_preset(Settings(preset=preset, muon=muon, steps=10, learning_rate=0.01), Code())
+    settings = fill(
+        given_in(Settings(preset=preset, muon=muon, steps=10, learning_rate=0.01)), {}, Code(), ""
+    )
     model = nnx.Dict(conv=nnx.Conv(2, 4, (3, 3), rngs=nnx.Rngs(0)))
     params = {"conv": {"kernel": np.zeros((3, 3, 2, 4), np.float32)}}
     lopsided = np.random.default_rng(0).normal(size=(18, 1)) + np.eye(18, 4)
-    optimizer = make_optimizer(settings, model)
+    optimizer = make_optimizer(settings, model, True)
     grads = {"conv": {"kernel": np.float32(lopsided).reshape(3, 3, 2, 4)}}
     moves, _ = optimizer.update(grads, optimizer.init(params), params)
     sizes = np.linalg.svd(moves["conv"]["kernel"].reshape(18, 4), compute_uv=False)
@@ -88,4 +96,4 @@ def test_a_run_that_does_not_name_its_optimiser_keeps_the_one_it_had(preset, muo
     config = json.loads((FIXTURES / "run-format-3/config.json").read_text())
     config["settings"]["preset"] = preset
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert RunFolder(tmp_path).read_config()["settings"]["muon"] is muon
+    assert RunFolder(tmp_path).read_spec().settings.muon is muon

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from capsjax import training
-from capsjax._runs import Code, Network, RunFolder, arrays_of
+from capsjax._runs import Network, RunFolder, arrays_of
+from capsjax._spec import Code
 from tests.helpers import TINY, assert_close, finish, flags, run_python, start_python, stripes
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -122,7 +123,8 @@ def test_a_moved_run_gives_identical_outputs_in_a_new_process(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["run-format-1", "run-format-1-undamped", "run-format-2", "run-format-3"]
+    "name",
+    ["run-format-1", "run-format-1-undamped", "run-format-2", "run-format-3", "run-format-4"],
 )
 def test_every_format_opens_and_resumes(name, tmp_path):
     """Each fixture was stopped at step 4 of 6. It stands for users' runs: never regenerate it."""
@@ -156,7 +158,7 @@ def test_the_capsule_rate_factor_speeds_up_the_vote_matrices_alone(stripes_file,
         train(stripes_file, tmp_path / str(factor), steps=1, capsule_rate_factor=factor)
         for factor in (1, 4)
     )
-    start = Network(RunFolder(slow.path).read_config(), Code()).first_arrays()
+    start = Network(RunFolder(slow.path).read_spec(), Code()).first_arrays()
     for name, x in arrays_of(slow.model).items():
         factor = 4 if name == "classes/kernel" else 1
         assert np.abs(x - start[name]).max() > 1e-4

@@ -9,11 +9,13 @@ from flax import nnx
 
 from capsjax import chunking, implementation, nn, training
 from capsjax._devices import is_first_host, make_mesh, own_share
-from capsjax._runs import Code, RunFolder, arrays_of
+from capsjax._runs import RunFolder, arrays_of
+from capsjax._spec import PRESETS, Request
+from capsjax.data._internal import Source
+from capsjax.models._internal import BLUEPRINTS
 from capsjax.routing import RULES
 from capsjax.training._batches import batch_indices
-from capsjax.training._presets import PRESETS
-from capsjax.training._request import Request
+from capsjax.training._plan import load_data
 from tests.helpers import (
     TINY,
     assert_close,
@@ -25,7 +27,7 @@ from tests.helpers import (
     start_python,
     stripes,
 )
-from tests.training.steps import configure, step_and_arguments
+from tests.training.steps import configure, segments, step_and_arguments
 
 
 def losses(folder):
@@ -157,7 +159,9 @@ def test_cpu_convolutions_are_in_the_layout_that_has_a_fast_kernel(accumulate, d
     if jax.default_backend() != "cpu":
         pytest.skip("about XLA's CPU back end")
     text = trace_step(preset="cnn", accumulate=accumulate, dtype=dtype).lower().compile().as_text()
-    assert set(re.findall(r"dim_labels=([\w>-]+)", text)) == {"b01f_01io->b01f"}
+    layouts = set(re.findall(r"dim_labels=([\w>-]+)", text))
+    is_native = accumulate > 1 and 'custom_call_target="capsjax' in text
+    assert layouts == (set() if is_native else {"b01f_01io->b01f"})
 
 
 @pytest.mark.parametrize("routing", RULES)
@@ -189,10 +193,10 @@ def test_presets_start_unsaturated_and_the_accelerators_plan_gives_the_same(pres
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_preset_takes_8x8_images(preset):
     images, labels = stripes(shape=(8, 8), classes=2)
-    source = (images, images > 99 if PRESETS[preset].segments else labels)
-    dataset = Request.of(source, None, None, Code(), {"preset": preset}).load(None, False)
+    source = (images, images > 99 if segments(preset) else labels)
+    dataset = load_data(Request.of(Source(source), {"preset": preset}), None, False)[0]
     _, network, _ = configure(dataset, preset=preset)
-    assert min(network.input_shape[:2]) >= PRESETS[preset].least_side
+    assert min(network.input_shape[:2]) >= BLUEPRINTS[PRESETS[preset].network].least_side
     inputs = dataset.train.images([0])
     output = jax.eval_shape(lambda x: network.skeleton.fill(x)(inputs), network.shapes)
     assert getattr(output, "activations", output).shape == (*dataset.train.labels[:1].shape, 2)

@@ -8,13 +8,18 @@ from PIL import Image
 from sklearn.metrics import f1_score, jaccard_score
 
 from capsjax import data, nn, training
-from capsjax._tasks import Batch, Objective, Segmentation
+from capsjax._tasks import Objective, Segmentation
 from capsjax.cli import main
+from capsjax.data._internal import Augmentation, Batch, Masks, augment
 from tests.helpers import assert_close, discs, write_pairs
 from tests.training import own
 
 IMAGES, MASKS = discs()
 LEVELS = np.uint8([0, 128, 255])
+
+
+def targets(count):
+    return Masks(names=tuple(map(str, range(count))), values=tuple(range(count)))
 
 
 class Shallow(nnx.Module):
@@ -91,14 +96,14 @@ def test_the_segcaps_recipe_steps_alike_in_every_direction_of_a_kernel(tmp_path)
 
 
 def test_masks_move_with_their_images_and_are_never_blended():
-    how = data._Augmentation(shift=3, rotate=30, zoom=0.2, flip=True)
+    how = Augmentation(shift=3, rotate=30, zoom=0.2, flip=True)
     keys, shape = (
         jax.random.split(jax.random.key(0), 8),
         data.Preprocessing(size=(15, 18), channels=1),
     )
-    change = jax.vmap(lambda key, x: data._augment_image(key, x, how, shape))
+    change = jax.vmap(lambda key, x: augment(key, x, how, shape))
     batch = Batch(np.float32(MASKS[:8, ..., None]), 3 * MASKS[:8])
-    images, masks, _ = Segmentation(7, Objective("dice")).augmented(
+    images, masks, _ = Segmentation(targets(7), Objective("dice")).augmented(
         batch, lambda x: change(keys, x)
     )
     assert np.unique(masks).tolist() == [0, 3, 6]
@@ -111,7 +116,7 @@ def test_missing_a_small_foreground_costs_as_much_as_missing_a_large_one():
     labels = np.int32(np.arange(10_000).reshape(1, 100, 100) < np.array([[[20]], [[3000]]]))
     nothing = np.broadcast_to([9.0, -9.0], (2, 100, 100, 2))
     dice, plain = (
-        Segmentation(2, Objective(x)).loss(None, nothing, Batch(None, labels), 0)
+        Segmentation(targets(2), Objective(x)).loss(None, nothing, Batch(None, labels), 0)
         for x in ("dice", "cross-entropy")
     )
     assert_close(dice - plain, np.array([20 / 21, 1]), 1e-3)

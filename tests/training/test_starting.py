@@ -1,5 +1,7 @@
 """Runs that start from trained weights: a backbone's, or another run's."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -8,8 +10,9 @@ from safetensors.numpy import save_file
 
 from capsjax import training
 from capsjax._runs import RunFolder, arrays_of
-from capsjax.models import _backbone
-from capsjax.training import _start
+from capsjax.models import _resnet
+from capsjax.models._internal import BACKBONES
+from capsjax.training import _job
 from tests.helpers import TINY, assert_close, stripes
 from tests.training.steps import configure
 
@@ -51,8 +54,9 @@ def test_other_classes_get_a_new_class_layer_and_freezing_spares_the_rest(parent
 def weights(tmp_path_factory):
     """A file laid out as PyTorch's, of a ResNet-18 with one block in each stage."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(_backbone._BLOCKS, 18, (1, 1, 1, 1))
-        shapes = nnx.state(nnx.eval_shape(lambda: _backbone.ResNet(18, rngs=nnx.Rngs(0))))
+        build = functools.partial(_resnet.ResNet, (1, 1, 1, 1), False)
+        patch.setitem(BACKBONES, "resnet18", BACKBONES["resnet18"]._replace(build=build))
+        shapes = nnx.state(nnx.eval_shape(lambda: build(rngs=nnx.Rngs(0))))
         random, arrays = np.random.default_rng(0), {}
         for (*path, kind), x in nnx.to_flat_state(shapes):
             name = {"kernel": "weight", "scale": "weight", "bias": "bias"}.get(
@@ -76,7 +80,7 @@ def test_a_frozen_backbone_runs_once_and_stays_in_the_run(weights, tmp_path, cap
     (path := tmp_path / "own.safetensors").symlink_to(weights[0])
     once = training.train(stripes(), tmp_path / "once", backbone=path, **BACKBONE)
     assert "features, once" in capsys.readouterr().err
-    monkeypatch.setattr(_start, "_FEATURE_BYTES", 0)
+    monkeypatch.setattr(_job, "sees_fixed_features", lambda _: False)
     each = training.train(stripes(), tmp_path / "each", backbone=path, **BACKBONE)
     assert "features, once" not in capsys.readouterr().err
     assert_close(*(RunFolder(x.path).read_metrics() for x in (once, each)), 1e-4)
@@ -91,7 +95,7 @@ def test_a_frozen_backbone_runs_once_and_stays_in_the_run(weights, tmp_path, cap
 
 def test_the_backbones_pooling_is_flaxs():
     x = np.random.default_rng(0).random((2, 7, 6, 3))
-    assert_close(_backbone._max_pool(x), nnx.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1))))
+    assert_close(_resnet._max_pool(x), nnx.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1))))
 
 
 def test_an_unfrozen_backbone_learns_at_a_tenth_of_the_rate(weights):
@@ -114,7 +118,7 @@ def test_unusable_weights_are_named_and_leave_no_folder(weights, tmp_path, monke
         ("resnet18", r"huggingface\.co/timm/resnet18\.a1_in1k/resolve/main/model\.safetensors"),
         ("resnet19", "backbone must be resnet18, resnet50 or a"),
         (__file__, "is no safetensors file"),
-        (tmp_path / "other.safetensors", "is no ResNet-18 or ResNet-50"),
+        (tmp_path / "other.safetensors", "weights of none of resnet18, resnet50"),
     ):
         with pytest.raises((ValueError, OSError), match=message):
             training.train(stripes(), tmp_path / "run", backbone=name, **BACKBONE)

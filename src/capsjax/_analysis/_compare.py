@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from capsjax._analysis._plots import plot_curves
 from capsjax._checks import InputError
-from capsjax._runs import Run, RunFolder, RunLike, local_path, open_folder
+from capsjax._files import local_path
+from capsjax._outputs import Outputs
+from capsjax._pictures import plot_curves
+from capsjax._runs import Run, RunFolder, RunLike, open_folder
+from capsjax._spec import RunSpec, flattened
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,29 +43,19 @@ def compare(runs: Sequence[RunLike], *, out: str | os.PathLike[str] | None = Non
     if isinstance(runs, Run | str | os.PathLike) or not runs:
         raise InputError("Give a list of the runs to compare.")
     folders: list[RunFolder] = [open_folder(x.path if isinstance(x, Run) else x) for x in runs]
-    configs = [folder.read_config() for folder in folders]
+    specs = [folder.read_spec() for folder in folders]
     results = [folder.read_result() or {} for folder in folders]
-    settings = _columns(
-        [
-            {"data": x["data"]["name"] or "arrays", "model": x["model"].get("class")}
-            | x["settings"]
-            | {"image_size": x["preprocessing"]["size"]}
-            | {
-                f"routing.{k}": v
-                for k, v in x["model"].get("routing", {}).get("options", {}).items()
-            }
-            | {f"own {name}": value for name, value in x["own"].items()}
-            for x in configs
-        ]
-    )
+    settings = _columns([*map(_described, specs)])
     metrics = _columns([{k: v for k, v in x.items() if type(v) in (int, float)} for x in results])
     notes = [f"{x.path} has not finished." for x, y in zip(folders, results, strict=True) if not y]
-    splits = ("fold", "validation_share", "test_share")
+    for folder, result in zip(folders, results, strict=True):
+        notes += [f"{folder.path}: {warning}" for warning in result.get("leaks", ())]
+    data = (spec.data for spec in specs)
     if (
         len(
             {
-                repr([x["data"]["fingerprint"], *map(x["data"]["options"].get, splits)])
-                for x in configs
+                (x.fingerprint, x.options.fold, x.options.validation_share, x.options.test_share)
+                for x in data
             }
         )
         > 1
@@ -72,13 +65,29 @@ def compare(runs: Sequence[RunLike], *, out: str | os.PathLike[str] | None = Non
         )
     picture = None
     if out is not None:
-        picture = plot_curves({str(x.path): x.read_metrics() for x in folders}, local_path(out))
+        curves = plot_curves(
+            {str(x.path): x.read_metrics() for x in folders}, specs[0].task().metric
+        )
+        picture = Outputs("compare").picture(local_path(out), curves)
     return Comparison(
         runs=[folder.path for folder in folders],
         settings={k: row for k, row in settings.items() if any(x != row[0] for x in row)},
         metrics=metrics,
         notes=notes,
         picture=picture,
+    )
+
+
+def _described(spec: RunSpec) -> dict[str, Any]:
+    return flattened(
+        {"data": spec.data.name or "arrays", "model": spec.model.class_name}
+        | vars(spec.settings)
+        | {"image_size": spec.preprocessing.size}
+        | {
+            f"routing.{k}": x
+            for k, x in (spec.model.routing.options if spec.model.routing else {}).items()
+        }
+        | {f"own {name}": x for name, x in spec.own.items()}
     )
 
 

@@ -8,17 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from capsjax import data, nn
-from capsjax._checks import InputError
-from capsjax._runs import (
-    RunLike,
-    Skeleton,
-    arrays_of,
-    as_run,
-    json_bytes,
-    local_path,
-    write_atomically,
-)
+from capsjax import nn
+from capsjax._files import json_bytes, local_path
+from capsjax._runs import RunLike, Skeleton, arrays_of, as_run, home_of, outputs_of, spec_of
+from capsjax.data._internal import crops, network_input
 
 FORMAT_VERSION = 1
 
@@ -43,18 +36,17 @@ def export(run: RunLike, out: str | os.PathLike[str] | None = None) -> Path:
         The file's path.
     """
     run = as_run(run)
-    path = run._outputs / "model.stablehlo" if out is None else local_path(out)
+    path = home_of([run]) / "model.stablehlo" if out is None else local_path(out)
     sidecar = path.with_name(f"{path.name}.json")
-    is_export = sidecar.is_file() and b'"capsjax_export"' in sidecar.read_bytes()
-    if path.is_dir() or ((path.exists() or sidecar.exists()) and not is_export):
-        raise InputError(f"{path} or its .json exists and is no export. Choose another file name.")
+    outputs, task = outputs_of([run], "export"), spec_of(run).task()
+    outputs.claim(path, sidecar)
 
     def classify(images: Array) -> dict[str, Array]:
-        images = data._network_input(data._crops(images, run.preprocessing)[0], run.preprocessing)
+        images = network_input(crops(images, run.preprocessing)[0], run.preprocessing)
         output = Skeleton.of(run.model).fill(arrays_of(run.model))(images)
         if isinstance(output, nn.Capsules):
             return output._asdict()
-        return {"activations": run._task.activations(output), "logits": output}
+        return {"activations": task.activations(output), "logits": output}
 
     shape = (*run.preprocessing.size, run.preprocessing.channels)
     images = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), *shape), jnp.float32)
@@ -65,9 +57,10 @@ def export(run: RunLike, out: str | os.PathLike[str] | None = None) -> Path:
         "input_shape": [None, *shape],
         "class_names": run.class_names,
         "preprocessing": dataclasses.asdict(run.preprocessing),
-        "mask_values": run._data["mask_values"],
+        "mask_values": None,
+        **task.description(),
         "step": run.step,
     }
-    write_atomically(sidecar, json_bytes(description))
-    write_atomically(path, bytes(exported.serialize()))
+    outputs.write(sidecar, json_bytes(description))
+    outputs.write(path, bytes(exported.serialize()))
     return path

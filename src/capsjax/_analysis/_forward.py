@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import jax
@@ -14,8 +14,9 @@ from jaxtyping import Array
 
 from capsjax import data
 from capsjax._devices import BATCH, make_mesh, own_share, replicate, shard
-from capsjax._runs import Arrays, Run, Skeleton, arrays_of
-from capsjax._tasks import Batch, Task
+from capsjax._runs import Arrays, Run, Skeleton, arrays_of, spec_of
+from capsjax._tasks import Scorer, Task
+from capsjax.data._internal import Batch, batch_of, crops, network_input
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,30 +26,30 @@ class Forward:
     skeleton: Skeleton
     preprocessing: data.Preprocessing
     task: Task
-    wanted: Literal["activations", "poses", "summaries", "with losses", "features"]
+    wanted: Literal["activations", "poses", "summaries and losses", "features"]
     multi_crop: bool = False
 
     def __call__(self, arrays: Arrays, batch: Batch) -> Any:
-        views = data._crops(batch.images, self.preprocessing, several=self.multi_crop)
+        views = crops(batch.images, self.preprocessing, several=self.multi_crop)
 
         def see(view: Array) -> Any:
-            return self.skeleton.fill(arrays)(data._network_input(view, self.preprocessing))
+            return self.skeleton.fill(arrays)(network_input(view, self.preprocessing))
 
         if self.wanted == "features":
-            inputs = data._network_input(views[0], self.preprocessing)
+            inputs = network_input(views[0], self.preprocessing)
             return self.skeleton.fill(arrays).backbone(inputs).astype(jnp.float32)
         if self.multi_crop:
-            activations = lax.map(lambda x: self.task.activations(see(x)), jnp.stack(views)).mean(0)
-        else:
-            activations = self.task.activations(output := see(views[0]))
-        if self.wanted in ("activations", "poses"):
-            return output.poses if self.wanted == "poses" else activations
-        summaries = self.task.summarize(activations, batch.labels)
-        if self.wanted == "summaries":
-            return summaries
+            return lax.map(lambda x: self.task.activations(see(x)), jnp.stack(views)).mean(0)
+        output = see(views[0])
+        if self.wanted == "poses":
+            return output.poses
+        activations = self.task.activations(output)
+        if self.wanted == "activations":
+            return activations
         # As at the end of the run, so that a rising margin does not look like getting worse.
         model, batch = self.skeleton.fill(arrays), batch._replace(images=views[0])
-        return summaries, self.task.loss(model, output, batch, jnp.ones(()))
+        losses = self.task.loss(model, output, batch, jnp.ones(()))
+        return self.task.summarize(activations, batch.labels), losses
 
 
 @functools.partial(jax.jit, static_argnames=("forward", "mesh"))
@@ -60,16 +61,21 @@ def _on_devices(forward: Forward, mesh: Mesh, arrays: Arrays, batch: Batch) -> A
     return jax.shard_map(gathered, mesh=mesh, **specs, check_vma=False)(arrays, batch)
 
 
-def _in_batches(
+def in_batches(
     forward: Forward,
     arrays: Arrays,
     read: Callable[[np.ndarray], Batch],
     count: int,
     batch_size: int,
-    mesh: Mesh | None,
+    mesh: Mesh | None = None,
 ) -> Iterator[Any]:
+    """`forward` of each batch.
+
+    With a mesh, the arrays must already be on it; otherwise this host's devices share the work.
+    """
     if mesh is None:
-        arrays = replicate(mesh := make_mesh(jax.local_devices()), arrays)
+        mesh = make_mesh(jax.local_devices())
+        arrays = replicate(mesh, arrays)
     size, pending = -(-batch_size // mesh.size) * mesh.size, None
     for start in range(0, count, size):
         # The last batch repeats the last image, so that there is only one shape to compile.
@@ -82,41 +88,33 @@ def _in_batches(
 
 
 def map_examples(
-    forward: Forward, arrays: Arrays, split: data.Split, batch_size: int, mesh: Mesh | None = None
+    forward: Forward, arrays: Arrays, split: data.Split, batch_size: int, mesh: Mesh
 ) -> Any:
-    """`forward` of every example.
-
-    With a mesh, the arrays must already be on it; otherwise this host's devices share the work.
-    """
-
-    def read(indices: np.ndarray) -> Batch:
-        parts = split._read_parts and split._read_parts(indices)
-        return Batch(split.images(indices), split.labels[indices], parts)
-
-    results = _in_batches(forward, arrays, read, len(split), batch_size, mesh)
+    """`forward` of every example."""
+    results = in_batches(
+        forward, arrays, functools.partial(batch_of, split), len(split), batch_size, mesh
+    )
     return jax.tree.map(lambda *xs: np.concatenate(xs), *results)
 
 
-def _of_run(
-    run: Run, wanted: Any, count: int, multi_crop: bool = False
-) -> tuple[Forward, Arrays, int]:
-    """A run's batches are no larger than those it was trained with."""
-    forward = Forward(Skeleton.of(run.model), run.preprocessing, run._task, wanted, multi_crop)
-    size = min(count, run.settings.batch_size // run.settings.accumulate)
-    return forward, arrays_of(run.model), size
+def scorer(runs: Sequence[Run], wanted: Any = "activations", multi_crop: bool = False) -> Scorer:
+    """What yields each image's activations or poses: the mean of some runs'."""
 
+    def of_run(
+        run: Run, read: Callable[[np.ndarray], np.ndarray], count: int
+    ) -> Iterator[np.ndarray]:
+        forward = Forward(
+            Skeleton.of(run.model), run.preprocessing, spec_of(run).task(), wanted, multi_crop
+        )
+        # No larger than the batches that it was trained with.
+        size = min(count, run.settings.batch_size // run.settings.accumulate)
+        for rows in in_batches(
+            forward, arrays_of(run.model), lambda k: Batch(read(k), None), count, size
+        ):
+            yield from rows
 
-def summaries_of(run: Run, split: data.Split, multi_crop: bool) -> np.ndarray:
-    """The task's summary of each example of a split."""
-    forward, arrays, size = _of_run(run, "summaries", len(split), multi_crop)
-    return map_examples(forward, arrays, split, size)
+    def score(read: Callable[[np.ndarray], np.ndarray], count: int) -> Iterator[np.ndarray]:
+        each = (of_run(run, read, count) for run in runs)
+        return (np.mean(rows, 0) for rows in zip(*each, strict=True))
 
-
-def outputs_of(
-    run: Run, inputs: data._Inputs, wanted: Literal["activations", "poses"]
-) -> Iterator[np.ndarray]:
-    """Each image's activations or poses, one after another."""
-    forward, arrays, size = _of_run(run, wanted, count := len(inputs.paths))
-    read = inputs.reader()
-    for rows in _in_batches(forward, arrays, lambda k: Batch(read(k), None), count, size, None):
-        yield from rows
+    return score

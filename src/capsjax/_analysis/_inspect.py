@@ -10,13 +10,20 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from PIL import Image
 
-from capsjax import data, nn
-from capsjax._analysis import _plots as plots
+from capsjax import _pictures as plots
+from capsjax import nn
 from capsjax._analysis._sizes import Layer, sizes_of, training_bytes
-from capsjax._analysis._splits import split_for
-from capsjax._runs import Run, RunLike, as_run, local_path
-from capsjax._tasks import Segmentation
+from capsjax._analysis._splits import examples_for
+from capsjax._checks import InputError
+from capsjax._files import local_path
+from capsjax._runs import Run, RunLike, as_run, home_of, outputs_of, spec_of
+from capsjax.data._internal import Source, crops, network_input, read_inputs
+from capsjax.models._internal import primary_extent
+from capsjax.nn._internal import geometry_of, layers_of, trace
+
+Pictures = dict[str, Image.Image]  # By their files' names.
 
 _EXAMPLES = 10
 _NUDGES = np.linspace(-0.25, 0.25, 11)
@@ -62,72 +69,86 @@ def inspect(
     """
     run = as_run(run)
     model, (chosen, labels) = run.model, _choose(run, images, data_dir)
-    pixels = data._crops(jnp.asarray(chosen), run.preprocessing)[0]
-    output, calls = _traced(model, data._network_input(pixels, run.preprocessing))
+    pixels = crops(jnp.asarray(chosen), run.preprocessing)[0]
+    output, calls = _traced(model, network_input(pixels, run.preprocessing))
     entropies = {x.name: _entropy(x) for x in calls if x.couplings is not None}
     sizes = sizes_of(model, run.preprocessing.input_shape)
     layers = [dataclasses.replace(x, entropy=entropies.get(x.name)) for x in sizes]
 
-    folder = run._outputs / "inspect" if out is None else local_path(out)
-    activations = np.asarray(run._task.activations(output))
-    if isinstance(run._task, Segmentation):
-        masks = ({} if labels is None else {"true": labels}) | {"predicted": activations.argmax(-1)}
-        pictures, notes = (
-            [plots.plot_masks(np.asarray(pixels), masks, folder / "masks.png")],
-            list[str](),
-        )
-    else:
+    task, notes = spec_of(run).task(), list[str]()
+    activations = np.asarray(task.activations(output))
+    pictures = task.answers(pixels, labels, activations)
+    if not pictures:
         ranked = np.argsort(-activations, -1)
-        pictures, notes = _draw_decodings(run, pixels, output, ranked, folder)
-        if (maps := _regions(calls, activations.shape[-1])) is None:
-            notes.append("There is no routing picture: no capsules on a grid route to the classes.")
-        else:
-            (height, width), grid = pixels.shape[1:3], maps.shape[-2:]
-            extent = getattr(model, "_primary_extent", lambda _: None)(grid)
-            extent = extent or [-0.5, width - 0.5, height - 0.5, -0.5]
-            truths = (
-                None if labels is None else [np.flatnonzero(x) if x.ndim else [x] for x in labels]
-            )
-            how = (ranked, truths, run.class_names, folder / "routing.png")
-            pictures.append(plots.plot_routing(pixels, maps, extent, *how))
+        pictures = _decodings(run, pixels, output, ranked, notes)
+        pictures |= _routing(run, pixels, calls, ranked, labels, notes)
+    folder = home_of([run]) / "inspect" if out is None else local_path(out)
+    outputs = outputs_of([run], "inspect")
+    outputs.claim(*(folder / name for name in pictures))
     return Inspection(
         layers=layers,
         training_bytes=training_bytes(layers, run.settings.batch_size // run.settings.accumulate),
-        pictures=pictures,
+        pictures=[outputs.picture(folder / name, x) for name, x in pictures.items()],
         notes=notes,
     )
 
 
 def _choose(run: Run, images: Any, data_dir: Any) -> tuple[np.ndarray, np.ndarray | None]:
-    """The first of the given images; or a held-out image of each class, and their labels."""
+    """The first of the given images; or some held-out images, and their labels."""
     if images is not None:
-        inputs = data._read_inputs(images, run.preprocessing)
+        if data_dir is not None:
+            raise InputError("data_dir is for the run's own data. Leave it out, or the images.")
+        inputs = read_inputs(images, run.preprocessing)
         return inputs.reader()(np.arange(min(len(inputs.paths), _EXAMPLES))), None
-    has_test = run._data["options"].get("test_share") != 0
-    split = split_for(run, None, "test" if has_test else "validation", data_dir)
-    rows = np.arange(min(len(split), 6))
-    if split.labels.ndim < 3:
-        rows = np.sort(np.unique(split.labels, axis=0, return_index=True)[1])[:_EXAMPLES]
+    spec = spec_of(run)
+    has_test = spec.data.options.test_share != 0
+    split = examples_for(
+        run, Source(None, data_dir), "test" if has_test else "validation", {}
+    ).split
+    rows = spec.task().telling_rows(split.labels)
     return split.images(rows), split.labels[rows]
 
 
-def _draw_decodings(
-    run: Run, pixels: Any, classes: Any, ranked: np.ndarray, folder: Path
-) -> tuple[list[Path], list[str]]:
+def _decodings(
+    run: Run, pixels: Any, classes: Any, ranked: np.ndarray, notes: list[str]
+) -> Pictures:
     decoder = getattr(run.model, "decoder", None)
-    if not isinstance(decoder, nn.Decoder) or not isinstance(classes, nn.Capsules):
-        note = (
-            "Reconstructions and pose sweeps need a decoder: train with --reconstruction-weight "
-            "0.0005."
-        )
-        return [], [note] * (run.settings.routing is not None and isinstance(classes, nn.Capsules))
-    shown, names = ranked[:, : max(run._data["labels_per_image"] or 1, 1)], run.class_names
+    if not isinstance(classes, nn.Capsules):
+        return {}
+    if not isinstance(decoder, nn.Decoder):
+        if run.settings.routing is not None:
+            notes.append(
+                "Reconstructions and pose sweeps need a decoder: train with "
+                "--reconstruction-weight 0.0005."
+            )
+        return {}
+    count = getattr(spec_of(run).targets, "per_image", None) or 1
+    shown, names, best = ranked[:, :count], run.class_names, int(ranked[0, 0])
     drawn = jax.jit(nn.Decoder.each)(decoder, classes, shown)
-    sweeps = _sweeps(decoder, classes, best := int(ranked[0, 0]))
-    return [
-        plots.plot_reconstructions(pixels, drawn, shown, names, folder / "reconstructions.png"),
-        plots.plot_sweeps(sweeps, _NUDGES, names[best], folder / "pose_sweeps.png"),
-    ], []
+    return {
+        "reconstructions.png": plots.plot_reconstructions(pixels, drawn, shown, names),
+        "pose_sweeps.png": plots.plot_sweeps(_sweeps(decoder, classes, best), _NUDGES, names[best]),
+    }
+
+
+def _routing(
+    run: Run,
+    pixels: Any,
+    calls: Sequence["_Call"],
+    ranked: np.ndarray,
+    labels: Any,
+    notes: list[str],
+) -> Pictures:
+    maps = _regions(calls, len(run.class_names))
+    if maps is None:
+        notes.append("There is no routing picture: no capsules on a grid route to the classes.")
+        return {}
+    height, width = pixels.shape[1:3]
+    extent = primary_extent(run.model, maps.shape[-2:]) or [-0.5, width - 0.5, height - 0.5, -0.5]
+    truths = None if labels is None else [np.flatnonzero(x) if x.ndim else [x] for x in labels]
+    return {
+        "routing.png": plots.plot_routing(pixels, maps, extent, ranked, truths, run.class_names)
+    }
 
 
 class _Call(NamedTuple):
@@ -139,8 +160,8 @@ class _Call(NamedTuple):
 
 
 def _traced(model: Any, inputs: Any) -> tuple[Any, list[_Call]]:
-    output, calls = jax.device_get(jax.jit(nn._trace)(model, inputs))
-    layers = dict(nn._layers_of(model))
+    output, calls = jax.device_get(jax.jit(trace)(model, inputs))
+    layers = dict(layers_of(model))
     return output, [_Call(name, layers[name], *x) for each in calls for name, x in each.items()]
 
 
@@ -153,7 +174,7 @@ def _per_child(call: _Call, values: np.ndarray) -> np.ndarray:
     """Sum `[n, *out, *window, B, x]` over the windows that hold each child: `[n, *grid, B, x]`."""
     *lead, types = call.children.activations.shape
     batch, grid = lead[: -call.layer.grid_rank], lead[-call.layer.grid_rank :]
-    cells, count = call.layer._geometry.over(grid).cells().ravel(), math.prod(batch)
+    cells, count = geometry_of(call.layer).over(grid).cells().ravel(), math.prod(batch)
     sums = np.zeros((math.prod(grid) + 1, count, types, values.shape[-1]))
     np.add.at(sums, cells, values.reshape(count, len(cells), types, -1).swapaxes(0, 1))
     return sums[:-1].swapaxes(0, 1).reshape(*lead, types, -1)
@@ -163,9 +184,9 @@ def _entropy(call: _Call) -> float:
     couplings = call.couplings
     each = -(couplings * np.log(np.maximum(couplings, 1e-30))).sum(-1)
     sums = np.stack(
-        [each, np.ones_like(each) if call.layer._geometry.competes else couplings.any(-1)], -1
+        [each, np.ones_like(each) if geometry_of(call.layer).competes else couplings.any(-1)], -1
     )
-    sums = _per_child(call, sums) if call.layer._geometry.competes else sums
+    sums = _per_child(call, sums) if geometry_of(call.layer).competes else sums
     entropy, windows = sums[sums[..., 1] > 0].T
     uniform = np.log(windows * couplings.shape[-1]).sum()
     return float(entropy.sum() / uniform) if uniform else 1.0
@@ -173,7 +194,8 @@ def _entropy(call: _Call) -> float:
 
 def _regions(calls: Sequence[_Call], classes: int) -> np.ndarray | None:
     """The activation that each lowest cell sends to each class: `[n, classes, rows, columns]`."""
-    if not (routed := [x for x in calls if isinstance(x.output, nn.Capsules)]):
+    routed = [x for x in calls if isinstance(x.output, nn.Capsules)]
+    if not routed:
         return None
     *lower, top = routed
     if top.couplings is None or top.output.activations.shape[1:] != (classes,):
@@ -191,7 +213,7 @@ def _regions(calls: Sequence[_Call], classes: int) -> np.ndarray | None:
         return None
     for call in reversed(lower):
         is_below = call.output.activations.shape == flow.shape[:-1]
-        if call.couplings is None or not is_below or not call.layer._geometry.competes:
+        if call.couplings is None or not is_below or not geometry_of(call.layer).competes:
             break
         flow = _per_child(call, np.einsum("nyxuvbc,nyxck->nyxuvbk", call.couplings, flow))
         below = call.children.activations

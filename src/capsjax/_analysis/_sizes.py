@@ -10,6 +10,7 @@ from flax import nnx
 
 from capsjax import nn
 from capsjax._kernels import memory_budget
+from capsjax.nn._internal import layers_of, trace
 
 # A step holds the parameters, Adam's two moments, the gradients and about two working copies.
 _COPIES_OF_PARAMETERS = 6
@@ -32,12 +33,13 @@ class Layer:
 
 def sizes_of(model: nnx.Module, input_shape: Sequence[int]) -> list[Layer]:
     """The layers of a network, which may be abstract: those that it calls, and then the rest."""
-    traced = jax.eval_shape(lambda m: nn._trace(m, jnp.zeros((1, *input_shape)))[1], model)
+    traced = jax.eval_shape(lambda m: trace(m, jnp.zeros((1, *input_shape)))[1], model)
     calls = {name: call for each in traced for name, call in each.items()}
-    modules, layers = dict(nn._layers_of(model)), []
+    modules, layers = dict(layers_of(model)), []
     for name in [*calls, *(name for name in modules if name not in calls)]:
         output, _, couplings = calls.get(name, (None,) * 3)
-        if isinstance(module := modules[name], nn.Decoder) and output is None:
+        module = modules[name]
+        if isinstance(module, nn.Decoder) and output is None:
             output = jax.ShapeDtypeStruct((1, *module.output_shape), float)
         arrays = jax.tree.leaves(output)
         shape = arrays[0].shape[1:] if arrays else ()
@@ -50,6 +52,14 @@ def sizes_of(model: nnx.Module, input_shape: Sequence[int]) -> list[Layer]:
                 vote_bytes=0 if couplings is None else 4 * couplings.size * math.prod(shape[-2:]),
             )
         )
+    for (*owners, name), x in nnx.to_flat_state(nnx.state(model, nnx.Param)):
+        path = "/".join(map(str, (*owners, name)))
+        if not any(path.startswith(f"{layer}/") for layer in modules):  # It belongs to no layer.
+            layers.append(
+                Layer(
+                    name=path, shape=(), parameters=math.prod(x.shape), output_bytes=0, vote_bytes=0
+                )
+            )
     return layers
 
 

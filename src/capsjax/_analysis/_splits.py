@@ -1,104 +1,146 @@
 """The examples to measure a run on."""
 
 import dataclasses
-import os
-from typing import Any, Literal
+from collections.abc import Collection, Mapping
+from typing import Any, Literal, NamedTuple
 
-from capsjax import data as sources
 from capsjax._checks import InputError
-from capsjax._runs import Run, data_options
+from capsjax._runs import Run, StoredData, data_of, spec_of
 from capsjax._text import warn
-from capsjax.data import Dataset, Split
+from capsjax.data import Dataset, Split, load
+from capsjax.data._internal import (
+    SPLITS,
+    ChangedError,
+    ColumnError,
+    Manifest,
+    Options,
+    Source,
+    about,
+    find,
+    gather,
+    load_with,
+    make_options,
+)
 
 SplitName = Literal["train", "validation", "test"]
 
 
-def split_for(
-    run: Run,
-    data: Any,
-    split: SplitName,
-    data_dir: str | os.PathLike[str] | None,
-    masks: Any = None,
-    **columns: Any,
-) -> Split:
-    """A split of the run's own data or of other data, in the run's terms."""
-    if split not in ("train", "validation", "test"):
+class Chosen(NamedTuple):
+    """Examples in a run's terms, and the identities of those that it has learnt from, if known."""
+
+    split: Split
+    trained_on: Collection[str] | None
+    is_own: bool = False  # Whether they are one of the run's own splits.
+
+
+def examples_for(run: Run, given: Source, split: SplitName, columns: Mapping[str, Any]) -> Chosen:
+    """A split of the run's own data, or of other data."""
+    if split not in SPLITS:
         raise InputError(f"split must be train, validation or test, but is {split!r}.")
-    if run._is_pretrained and data is None and data_dir is None:
-        data = "sample"  # The part of MNIST that needs no download.
-    options, stored = data_options(run._config), run._data
-    if data is None and data_dir is None and run._dataset is not None:
-        data = run._dataset
-    elif data is None:
-        if stored["source"] is None:
-            raise InputError(f"{run.path} was trained on data from Python. Pass that data in.")
-        where = (stored["source"], data_dir or stored["data_dir"], stored["masks"])
-        data = sources._load_with(*where, run.settings.seed, options)
-        if data._fingerprint != stored["fingerprint"]:
+    stored = dataclasses.replace(data_of(run), spec=spec_of(run))
+    columns = {
+        name: x
+        for name, x in vars(make_options(**columns)).items()
+        if columns.get(name) is not None
+    }
+    relabels = bool(columns) or given.masks is not None
+    if given.data is None and given.data_dir is None and stored.is_pretrained:
+        # The part of MNIST that needs no download.
+        given = dataclasses.replace(given, data="sample" if relabels else load())
+    if given.data is None and stored.dataset is not None:
+        given = dataclasses.replace(given, data=stored.dataset)
+    if isinstance(given.data, Dataset):
+        if relabels or given.data_dir is not None:
             raise InputError(
-                f"{stored['source']} has changed since {run.path} was trained on it, so its "
-                "held-out examples are unknown. Name the examples to use with --data."
+                "For a loaded data set, give masks, columns and data_dir to capsjax.data.load."
             )
-    elif sources._is_generated(data):
-        data = sources._load_with(data, data_dir, None, run.settings.seed, options)
-    elif not isinstance(data, Dataset):
-        return _other_split(run, (data, data_dir, masks), split, columns)
-    elif (
-        data._reload
-        and _scale(data) != _scale(run)
-        and (
-            data.preprocessing.pixel_type == run.preprocessing.pixel_type
-            or data._fingerprint == stored["fingerprint"]
+        dataset = _in_terms_of(stored, given.data)
+        return _chosen(
+            dataset, split, stored.listed(about(dataset).source), given.data is stored.dataset
         )
-    ):
-        data = data._reload(dataclasses.replace(data._options, like=run.preprocessing))
 
-    shape, expected = ((x.preprocessing.size, x.preprocessing.channels) for x in (data, run))
-    if data.class_names != run.class_names or shape != expected:
-        raise InputError(
-            f"The data has the classes {list(data.class_names)[:12]} and images of {shape}, but "
-            f"the run has {list(run.class_names)[:12]} and {expected}."
-        )
-    return _filled(getattr(data, split), split)
+    source, options = stored.source(given), dataclasses.replace(stored.spec.reading, **columns)
+    try:
+        if given.data is None and not relabels:
+            return _own(stored, source, split)
+        return _perhaps_own(stored, source, options, split, columns)
+    except ChangedError as error:
+        if given.data is None and not relabels:
+            raise InputError(
+                f"{source.data} has changed since {run.path} was trained on it: {error}. Name the "
+                "examples to use, or the data's new place, with --data."
+            ) from None
+    manifest = stored.listed()
+    if source.is_generated:
+        return _chosen(_in_terms_of(stored, load_with(source, options)), split, manifest, False)
+    trained_on = None if manifest is None else manifest.trained_on
+    return Chosen(_other_split(stored, source, options, split, columns), trained_on)
 
 
-def _scale(holder: Dataset | Run) -> Any:
-    return holder.preprocessing.pixel_range
-
-
-def _filled(examples: Split, split: str) -> Split:
+def _chosen(dataset: Dataset, split: str, manifest: Manifest | None, is_own: bool) -> Chosen:
+    examples = getattr(dataset, split)
     if not len(examples):
         raise InputError(f"The run has no {split} split. Give --split validation, or other --data.")
-    return examples
+    return Chosen(examples, None if manifest is None else manifest.trained_on, is_own)
 
 
-def _other_split(run: Run, where: tuple[Any, Any, Any], split: SplitName, columns: Any) -> Split:
-    options, given = data_options(run._config), sources._make_options(**columns)
-    names = ("path_column", "label_column", "split_column", "group_column")
-    plain = dataclasses.replace(options, **{name: getattr(given, name) for name in names})
-    # The run's own columns where the table has them, since it may be the training data, moved.
-    as_run = dataclasses.replace(
-        options,
-        **{name: getattr(given, name) for name in names if getattr(given, name) is not None},
+def _own(stored: StoredData, source: Source, split: str) -> Chosen:
+    dataset = stored.open(source, [split])
+    return _chosen(dataset, split, stored.manifest or Manifest.of(dataset), True)
+
+
+def _perhaps_own(
+    stored: StoredData, source: Source, options: Options, split: str, columns: Mapping[str, Any]
+) -> Chosen:
+    """The training data keeps the run's splits, also in another place or with other targets."""
+    if "split_column" in columns:
+        raise ChangedError("other splits were asked for")
+    relabels = bool(columns) or source.masks is not None
+    if not relabels and (stored.manifest is None or stored.manifest.lists(source)):
+        return _own(stored, source, split)
+    manifest = stored.listed(source)
+    if manifest is None:
+        raise ChangedError("its examples are not known")
+    try:
+        dataset = manifest.reopen(source, options, stored.spec.targets, [split], relabel=True)
+    except ColumnError as error:
+        raise ChangedError(str(error)) from None
+    return _chosen(dataset, split, manifest, True)
+
+
+def _in_terms_of(stored: StoredData, dataset: Dataset) -> Dataset:
+    read, ours, theirs = about(dataset), stored.spec.preprocessing, dataset.preprocessing
+    is_alike = (
+        theirs.pixel_type == ours.pixel_type or read.fingerprint == stored.spec.data.fingerprint
     )
-    tries = list(
-        dict.fromkeys(
-            [
-                as_run,
-                dataclasses.replace(as_run, split_column=given.split_column, group_column=None),
-                plain,
-            ]
+    if theirs.pixel_range != ours.pixel_range and is_alike:
+        links_copies = stored.spec.data.options.links_copies
+        dataset = load_with(
+            read.source, dataclasses.replace(read.options, like=ours, links_copies=links_copies)
         )
-    )
-    for each in tries:
+    shape, expected = ((x.size, x.channels) for x in (dataset.preprocessing, ours))
+    if dataset.class_names != stored.spec.targets.names or shape != expected:
+        raise InputError(
+            f"The data has the classes {list(dataset.class_names)[:12]} and images of {shape}, but "
+            f"the run has {list(stored.spec.targets.names)[:12]} and {expected}."
+        )
+    return dataset
+
+
+def _other_split(
+    stored: StoredData, source: Source, options: Options, split: str, columns: Mapping[str, Any]
+) -> Split:
+    # With the run's own columns, as far as the table has them.
+    names = ("split_column", "group_column", "path_column", "label_column")
+    for count in (0, 2, 4):
+        dropped: Any = {name: None for name in names[:count] if name not in columns}
         try:
-            pool = sources._like_run(*where, each, run.class_names, run._data["mask_values"])
+            found = find(source, dataclasses.replace(options, **dropped))
             break
-        except sources._ColumnError:
-            if each is tries[-1]:
+        except ColumnError:
+            if count == len(names):
                 raise
-    if pool.fingerprint == run._data["fingerprint"]:  # The training data: split it as then.
-        return _filled(getattr(pool.divide(options), split), split)
+    pool = gather(found, options, stored.spec.targets)
     for note in pool.found.notes:
         warn(note)
     if len(pool.splits) == 1:

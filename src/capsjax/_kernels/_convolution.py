@@ -58,10 +58,8 @@ def convolve_large(
     def directly(x: Array, kernel: Array) -> Array:
         return convolve(x, kernel, strides, padding, **options)
 
-    geometry, platform = (
-        _geometry_of(x, kernel, strides, padding, options),
-        Chunking.current().platform,
-    )
+    geometry = _geometry_of(x, kernel, strides, padding, options)
+    platform = Chunking.current().platform
     if geometry is None or platform not in (None, "cpu"):
         return directly(x, kernel)
     has_kernel = library_for(x[..., None, :], kernel, geometry) is not None

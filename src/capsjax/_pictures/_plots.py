@@ -3,7 +3,6 @@
 import io
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,23 +10,22 @@ from matplotlib import colormaps
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
+from PIL import Image
 
-from capsjax._analysis._labels import shortened, text_style
-from capsjax._runs import write_atomically
-from capsjax.data import Dataset
+from capsjax._pictures._names import shortened, text_style
+from capsjax.data import Split
 
 _MAX_CLASSES_SHOWN = 10
 _MAX_ROWS = 30
 _COLOURS = np.array(colormaps["tab10"](range(10)))[:, :3]
 
 
-def _save(figure: Figure, path: Path) -> Path:
+def _drawn(figure: Figure) -> Image.Image:
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
         figure.savefig(buffer, format="png", dpi=110, bbox_inches="tight")
-    write_atomically(path, buffer.getvalue())
-    return path
+    return Image.open(buffer).convert("RGB")
 
 
 def _titles(names: Sequence[str]) -> Callable[..., None]:
@@ -55,10 +53,9 @@ def overlay(image: np.ndarray, class_ids: np.ndarray) -> np.ndarray:
     return np.where(class_ids[..., None] > 0, (image + tints) / 2, image)
 
 
-def plot_curves(runs: Mapping[str, Sequence[Mapping[str, Any]]], path: Path) -> Path:
+def plot_curves(runs: Mapping[str, Sequence[Mapping[str, Any]]], metric: str) -> Image.Image:
     """The loss and the task's figure against the step, for each named run."""
     figure = Figure((9, 3.6), layout="constrained")
-    metric = "dice" if any("dice" in row for rows in runs.values() for row in rows) else "accuracy"
     names = shortened(list(runs), 40)
     for axes, key in zip(figure.subplots(1, 2), ("loss", metric), strict=True):
         for k, rows in enumerate(runs.values()):
@@ -72,26 +69,21 @@ def plot_curves(runs: Mapping[str, Sequence[Mapping[str, Any]]], path: Path) -> 
                         "label": f" {names[k]}" if prefix else None,
                     }
                 axes.plot(*np.reshape(points, (-1, 2)).T, style, ms=4, **how)
-        faint = " (validation; faint: training)" * (len(runs) > 1)
+        faint = " (validation; faint: training)" if len(runs) > 1 else ""
         axes.set(xlabel="step", title=key.title() + faint)
         axes.grid(alpha=0.3)
     for text in axes.legend(loc="lower right", fontsize=8).get_texts():
         text.set(**text_style(names))
-    return _save(figure, path)
+    return _drawn(figure)
 
 
-def plot_examples(dataset: Dataset, path: Path) -> Path:
-    """A row of training images for each class, as the network gets them; with masks, overlays."""
-    split, names = dataset.train, dataset.class_names[:_MAX_ROWS]
-    if split.labels.ndim == 3:
-        rows = np.unique(np.linspace(0, len(split) - 1, 8, dtype=int))
-        return plot_masks(split.images(rows), {"mask": split.labels[rows]}, path)
-    part = f"the first {len(names)} classes" if len(names) < len(dataset.class_names) else "class"
+def plot_examples(split: Split, truth: np.ndarray, all_names: Sequence[str]) -> Image.Image:
+    """A row of images for each class, as the network gets them. `truth` is `[n, classes]`."""
+    names = all_names[:_MAX_ROWS]
+    part = f"the first {len(names)} classes" if len(names) < len(all_names) else "class"
     figure, panels = _panels(len(names), 8, f"Training images by {part}", 0.8)
     for k, (row, name) in enumerate(zip(panels, shortened(names, 28), strict=True)):
-        members = np.flatnonzero(
-            split.labels == k if split.labels.ndim == 1 else split.labels[:, k]
-        )
+        members = np.flatnonzero(truth[:, k])
         members = members[:: max(1, len(members) // len(row))][: len(row)]
         row[0].set_ylabel(
             name, rotation=0, ha="right", va="center", fontsize=8, **text_style(names)
@@ -100,10 +92,10 @@ def plot_examples(dataset: Dataset, path: Path) -> Path:
             _show(axes, image)
         for axes in row[max(1, len(members)) :]:
             axes.set_visible(False)
-    return _save(figure, path)
+    return _drawn(figure)
 
 
-def plot_masks(images: np.ndarray, masks: Mapping[str, np.ndarray], path: Path) -> Path:
+def plot_masks(images: np.ndarray, masks: Mapping[str, np.ndarray]) -> Image.Image:
     """Images above their overlays with each named set of masks."""
     figure, panels = _panels(1 + len(masks), len(images), "Images and their masks", 1.3)
     rows = {"image": images} | {name: [*map(overlay, images, x)] for name, x in masks.items()}
@@ -111,13 +103,14 @@ def plot_masks(images: np.ndarray, masks: Mapping[str, np.ndarray], path: Path) 
         row[0].set_ylabel(name)
         for axes, picture in zip(row, pictures, strict=True):
             _show(axes, picture)
-    return _save(figure, path)
+    return _drawn(figure)
 
 
-def plot_confusion(confusion: np.ndarray, names: Sequence[str], path: Path) -> Path:
+def plot_confusion(confusion: np.ndarray, names: Sequence[str]) -> Image.Image:
     """The counts, shaded by their share of each true class."""
     side = min(3.5 + 0.35 * len(names), 11)
-    axes = (figure := Figure((side + 1, side), layout="constrained")).subplots()
+    figure = Figure((side + 1, side), layout="constrained")
+    axes = figure.subplots()
     shares = confusion / np.maximum(confusion.sum(1, keepdims=True), 1)
     figure.colorbar(
         axes.imshow(shares, cmap="Blues", vmin=0, vmax=1),
@@ -132,20 +125,19 @@ def plot_confusion(confusion: np.ndarray, names: Sequence[str], path: Path) -> P
         for (row, column), count in np.ndenumerate(confusion):
             colour = "white" if shares[row, column] > 0.5 else "black"
             axes.text(column, row, str(count), ha="center", va="center", color=colour, fontsize=8)
-    return _save(figure, path)
+    return _drawn(figure)
 
 
 def plot_roc(
-    truth: np.ndarray, scores: np.ndarray, areas: np.ndarray, names: Sequence[str], path: Path
-) -> Path:
+    truth: np.ndarray, scores: np.ndarray, areas: np.ndarray, names: Sequence[str]
+) -> Image.Image:
     """Each class's ROC curve against the rest; of many classes, those with the smallest areas."""
     from sklearn.metrics import roc_curve
 
-    axes = (figure := Figure((5.5, 5), layout="constrained")).subplots()
-    shown, short = (
-        np.argsort(areas)[: min(_MAX_CLASSES_SHOWN, np.isfinite(areas).sum())],
-        shortened(names, 28),
-    )
+    figure = Figure((5.5, 5), layout="constrained")
+    axes = figure.subplots()
+    shown = np.argsort(areas)[: min(_MAX_CLASSES_SHOWN, np.isfinite(areas).sum())]
+    short = shortened(names, 28)
     for k in sorted(shown):
         axes.plot(*roc_curve(truth[:, k], scores[:, k])[:2], label=f"{areas[k]:.3f}  {short[k]}")
     axes.plot([0, 1], [0, 1], ":", color="grey", label="0.500  chance")
@@ -155,36 +147,35 @@ def plot_roc(
     axes.set(xlabel="false positive rate", ylabel="true positive rate", title=title)
     for text in axes.legend(loc="lower right", fontsize=8, title="area").get_texts():
         text.set(**text_style(names))
-    return _save(figure, path)
+    return _drawn(figure)
 
 
 def plot_reconstructions(
-    images: Any, drawn: Any, class_ids: np.ndarray, names: Sequence[str], path: Path
-) -> Path:
+    images: Any, drawn: Any, class_ids: np.ndarray, names: Sequence[str]
+) -> Image.Image:
     """Images `[n, ...]` above what the decoder draws for their predicted classes `[n, k, ...]`."""
-    title, label = (
-        "Images, and below them the reconstruction from each predicted class",
-        _titles(names),
-    )
+    title = "Images, and below them the reconstruction from each predicted class"
+    label = _titles(names)
     figure, panels = _panels(1 + drawn.shape[1], len(images), title, 1.0)
     for column, image, parts, ids in zip(panels.T, images, drawn, class_ids, strict=True):
         _show(column[0], image)
         for axes, part, k in zip(column[1:], parts, ids, strict=True):
             _show(axes, part)
             label(axes, k)
-    return _save(figure, path)
+    return _drawn(figure)
 
 
-def plot_sweeps(sweeps: np.ndarray, nudges: np.ndarray, name: str, path: Path) -> Path:
+def plot_sweeps(sweeps: np.ndarray, nudges: np.ndarray, name: str) -> Image.Image:
     """Reconstructions `[entries, nudges, ...]` with one pose entry changed at a time."""
     entries, count, height, width, channels = sweeps.shape
     figure, panels = _panels(1, 1, "One pose entry changed at a time", 7.0)
-    panels[0, 0].set_title(shortened([name], 60)[0], fontsize=9, **text_style([name]))
-    _show(axes := panels[0, 0], sweeps.swapaxes(1, 2).reshape(entries * height, -1, channels))
+    axes = panels[0, 0]
+    axes.set_title(shortened([name], 60)[0], fontsize=9, **text_style([name]))
+    _show(axes, sweeps.swapaxes(1, 2).reshape(entries * height, -1, channels))
     axes.set_xticks((np.arange(count) + 0.5) * width, [f"{x:+.2f}" for x in nudges], fontsize=7)
     axes.set_yticks((np.arange(entries) + 0.5) * height, map(str, range(entries)), fontsize=7)
     axes.set(xlabel="change, in units of the pose's length if that exceeds 1", ylabel="pose entry")
-    return _save(figure, path)
+    return _drawn(figure)
 
 
 def plot_routing(
@@ -194,14 +185,11 @@ def plot_routing(
     ranked: np.ndarray,
     truths: Sequence[Any] | None,
     names: Sequence[str],
-    path: Path,
-) -> Path:
+) -> Image.Image:
     """Each image under the activation `[n, classes, rows, columns]` that its regions send up."""
-    shown, label, short = (
-        np.sort(ranked[:, :_MAX_CLASSES_SHOWN]),
-        _titles(names),
-        shortened(names, 18),
-    )
+    shown = np.sort(ranked[:, :_MAX_CLASSES_SHOWN])
+    label = _titles(names)
+    short = shortened(names, 18)
     title = "The activation that each region routes to each class"
     figure, panels = _panels(len(images), shown.shape[1], title, 0.9)
     figure.set_figwidth(figure.get_figwidth() + 2)
@@ -228,4 +216,4 @@ def plot_routing(
         aspect=12 + 4 * len(images),
     )
     bar.set_label("against the classes' mean\n(each row's largest is 1)", fontsize=8)
-    return _save(figure, path)
+    return _drawn(figure)

@@ -11,17 +11,11 @@ Arrays = dict[str, Any]
 
 
 def _named(state: Any) -> dict[str, Any]:
-    paths = jax.tree.leaves_with_path(state)
-    keys = (
-        [
-            key
-            for key in path
-            if not isinstance(key, jax.tree_util.GetAttrKey) or key.name != "value"
-        ]
-        for path, _ in paths
-    )
-    names = (jax.tree_util.keystr(tuple(path), simple=True, separator="/") for path in keys)
-    return dict(zip(names, (leaf for _, leaf in paths), strict=True))
+    named = {}
+    for path, leaf in jax.tree.leaves_with_path(state):
+        keys = tuple(key for key in path if key != jax.tree_util.GetAttrKey("value"))
+        named[jax.tree_util.keystr(keys, simple=True, separator="/")] = leaf
+    return named
 
 
 def _is_key(x: Any) -> bool:

@@ -6,7 +6,7 @@ Each is one .npz file, whose format keeps a CRC-32 of every array and checks it 
 import contextlib
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,9 +14,9 @@ import jax
 import numpy as np
 
 from capsjax._checks import InputError
+from capsjax._files import synced
 from capsjax._runs._arrays import Arrays
-from capsjax._runs._files import synced
-from capsjax._runs._migrations import migrate_arrays, read_orbax
+from capsjax._runs._migrations import migrated_checkpoint, needs_migration
 from capsjax._text import warn
 
 _FILE = "state.npz"
@@ -47,26 +47,21 @@ class Checkpoints:
     """One folder per saved step. Two are kept: the latest, and the best or else the one before."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.select_by = folder.absolute(), "accuracy"
-        self._older: dict[int, tuple[Arrays, dict[str, float]]] = {}
+        self.folder = folder.absolute()
+        # Higher for better validation figures. The run's task says what that is.
+        self.rank: Callable[[Mapping[str, float]], float] = lambda _: 0.0
 
     def steps(self) -> list[int]:
         """The saved steps, in order. Unfinished saves have other names."""
         entries = self.folder.iterdir() if self.folder.is_dir() else ()
         return sorted(int(entry.name) for entry in entries if entry.name.isdecimal())
 
-    def score(self, figures: Mapping[str, float]) -> float:
-        """The validation figure that picks the best checkpoint, signed so that higher is better."""
-        if (value := figures.get(self.select_by)) is None:
-            return -np.inf
-        return -value if self.select_by == "loss" else value
-
     def best(self) -> int:
         """The step with the best score; the latest of equals, or if none has a score."""
         scores, errors = {}, []
         for step in self.steps():
             try:
-                scores[step] = self.score(self.figures(step))
+                scores[step] = self.rank(self.figures(step))
             except DamagedError as error:
                 errors.append(error)
         if not scores:
@@ -77,14 +72,13 @@ class Checkpoints:
 
     def figures(self, step: int) -> dict[str, float]:
         """A checkpoint's validation figures; none if it was saved between validations."""
-        with self._opened(step) as arrays:
-            return (
-                self._older[step][1] if step in self._older else json.loads(str(arrays["figures"]))
-            )
+        with self._opened(step, ()) as arrays:
+            return json.loads(str(arrays["figures"]))
 
     def save(self, state: State, figures: Mapping[str, float]) -> None:
         """Save a state that is on the host, then drop the checkpoints that it supersedes."""
-        (unfinished := self.folder / f"{state.step}.unfinished").mkdir(parents=True, exist_ok=True)
+        unfinished = self.folder / f"{state.step}.unfinished"
+        unfinished.mkdir(parents=True, exist_ok=True)
         try:
             with synced(unfinished / _FILE, "wb") as file:
                 np.savez(file, figures=json.dumps(figures), **named_arrays(state))
@@ -95,15 +89,14 @@ class Checkpoints:
         self.tidy()
 
     def read(self, step: int, like: Mapping[str, Any] | None = None) -> Arrays:
-        """All of a step's arrays by name, checked. `like` has the names for an older format."""
-        with self._opened(step) as arrays:
-            if step in self._older:
-                return migrate_arrays(arrays, like or ())
+        """All of a step's arrays by name, checked. A migration needs the names of `like`."""
+        with self._opened(step, like or ()) as arrays:
             return {name: arrays[name] for name in arrays if name != "figures"}
 
     def restore(self, step: int, like: State) -> State:
         """Load a step into NumPy arrays; `like` gives their names and shapes."""
-        saved = self.read(step, wanted := named_arrays(like))
+        wanted = named_arrays(like)
+        saved = self.read(step, wanted)
         return jax.tree.unflatten(
             jax.tree.structure(like), self._fitted(step, saved, wanted).values()
         )
@@ -129,31 +122,29 @@ class Checkpoints:
                 )
         return {name: _as_type(saved[name], x.dtype) for name, x in like.items()}
 
-    def last_whole(self) -> int | None:
-        """The latest step that can be read."""
-        for step in reversed(self.steps()):
+    def whole_steps(self) -> list[int]:
+        """The steps that can be read."""
+        steps = []
+        for step in self.steps():
             with contextlib.suppress(DamagedError):
                 self.read(step)
-                return step
-        return None
+                steps.append(step)
+        return steps
 
-    def set_aside_damaged(self) -> list[str]:
+    def set_aside_damaged(self) -> None:
         """Rename the damaged checkpoints, so that the run goes on without them, and say so."""
-        notes = []
-        for step in self.steps():
-            try:
-                self.read(step)
-            except DamagedError as error:
-                count = len(list(self.folder.glob(f"{step}.damaged*")))
-                kept = (self.folder / str(step)).rename(
-                    self.folder / f"{step}.damaged{count or ''}"
-                )
-                notes.append(f"{error} It is now {kept.name}, and the run goes on without it.")
-        return notes
+        for step in sorted(set(self.steps()).difference(self.whole_steps())):
+            path, count = self.folder / str(step), len(list(self.folder.glob(f"{step}.damaged*")))
+            kept = path.rename(self.folder / f"{step}.damaged{count or ''}")
+            warn(
+                f"The checkpoint {path} is damaged. It is now {kept.name}, and the run goes on "
+                "without it."
+            )
 
     def tidy(self) -> None:
         """Remove superseded checkpoints, and what an interrupted save or removal left."""
-        if len(steps := self.steps()) > 2:
+        steps = self.steps()
+        if len(steps) > 2:
             best = self.best()
             for step in set(steps[:-1]) - {steps[-2] if best == steps[-1] else best}:
                 (self.folder / str(step)).rename(self.folder / f"{step}.superseded")
@@ -162,18 +153,15 @@ class Checkpoints:
                 shutil.rmtree(leftover)
 
     @contextlib.contextmanager
-    def _opened(self, step: int) -> Iterator[Any]:
+    def _opened(self, step: int, names: Iterable[str]) -> Iterator[Any]:
         path = self.folder / str(step)
         try:
-            if (path / _FILE).exists() or not any(path.iterdir()):
-                self._older.pop(step, None)
+            if needs_migration(path):
+                yield migrated_checkpoint(path, names)
+            else:
                 with (path / _FILE).open("rb") as file, np.load(file) as arrays:
                     yield arrays
-            else:
-                if step not in self._older:
-                    self._older[step] = read_orbax(path)
-                yield self._older[step][0]
-        except (PermissionError, MemoryError, ImportError):
+        except (PermissionError, MemoryError, InputError):
             raise
         except Exception as error:  # The readers raise many kinds, even bare ones.
             raise DamagedError(f"The checkpoint {path} is damaged.") from error

@@ -1,22 +1,28 @@
 """The files of a run folder, each written so that a kill leaves it readable."""
 
 import contextlib
+import dataclasses
+import itertools
 import json
 import os
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import filelock
 
 from capsjax._checks import InputError
+from capsjax._files import json_bytes, local_path, synced, write_atomically
 from capsjax._runs._checkpoints import Checkpoints
-from capsjax._runs._files import json_bytes, local_path, synced, write_atomically
 from capsjax._runs._migrations import migrate_config
+from capsjax._runs._pretrained import is_pretrained
+from capsjax._spec import RunSpec, from_json
+from capsjax._tasks import TASKS
 from capsjax._text import warn
+from capsjax.data._internal import Entry, Manifest
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
-_CONFIG_KEYS = {"settings", "requested", "model", "data", "class_names", "preprocessing"}
 _RESULT_KEYS = {"preset", "data", "test_examples", "best_step", "steps", "parameters"}
 
 
@@ -27,6 +33,7 @@ class RunFolder:
         self.path = local_path(path)
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self._config = self.path / "config.json"
+        self._manifest = self.path / "manifest.json"
         self._metrics = self.path / "metrics.jsonl"
         self._result = self.path / "result.json"
 
@@ -39,7 +46,10 @@ class RunFolder:
         if self.path.exists() and not self.is_run():
             if not self.path.is_dir():
                 raise InputError(f"{self.path} is a file, not a run folder. Choose another --out.")
-            if any(not entry.name.startswith(".") for entry in self.path.iterdir()):
+            names = {entry.name for entry in self.path.iterdir() if not entry.name.startswith(".")}
+            if (self.path / ".lock").exists():  # A start may have been cut short.
+                names.discard(self._manifest.name)
+            if names:
                 raise InputError(f"{self.path} holds files but no run. Choose another --out.")
 
     @contextlib.contextmanager
@@ -55,48 +65,69 @@ class RunFolder:
         with lock:
             yield
 
-    def read_config(self) -> dict[str, Any]:
-        """The run's description, in the current format."""
+    def read_spec(self) -> RunSpec:
+        """The run's description."""
         if not self.is_run():
-            folds = " Name one of its folds." if (self.path / "fold-1").is_dir() else ""
+            folds = " Name one of its folds." if self.folds() else ""
             raise InputError(f"{self.path} is not a run folder: it has no config.json.{folds}")
         config = _parsed(self._config.read_bytes())
-        version = config.get("format_version")
+        version = config.pop("format_version", None)
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise InputError(
                 f"{self.path} has format version {version}, but this capsjax reads up to "
                 f"{FORMAT_VERSION}. Upgrade capsjax."
             )
-        damaged = f"{self._config} is damaged, or does not describe a capsjax run."
-        if version not in range(1, FORMAT_VERSION + 1) or not config.keys() >= _CONFIG_KEYS:
-            raise InputError(damaged)
-        try:
-            config = migrate_config(config)
-            self.checkpoints.select_by = config["settings"]["select_by"]
-        except (KeyError, TypeError, AttributeError) as error:
-            raise InputError(damaged) from error
-        return config
+        with _reading(self._config):
+            if version in range(1, FORMAT_VERSION):
+                config = migrate_config(config, version)
+            spec = from_json(RunSpec, config)
+        self.checkpoints.rank = spec.task().rank
+        return spec
 
-    def write_config(self, config: Mapping[str, Any]) -> None:
-        """Start the run."""
-        write_atomically(self._config, json_bytes({"format_version": FORMAT_VERSION, **config}))
+    def folds(self) -> list[Path]:
+        """The runs of a cross-validation that this folder holds."""
+        paths = (self.path / f"fold-{number}" for number in itertools.count(1))
+        return [] if self.is_run() else list(itertools.takewhile(Path.is_dir, paths))
+
+    def start(self, spec: RunSpec, manifest: Manifest) -> None:
+        """Make this a run. It is none until its `config.json` is there."""
+        self.write_manifest(manifest)
+        config = {"format_version": FORMAT_VERSION, **dataclasses.asdict(spec)}
+        write_atomically(self._config, json_bytes(config))
+
+    def read_manifest(self, spec: RunSpec) -> Manifest | None:
+        """The list of the run's examples, if it has one."""
+        if not spec.data.has_manifest or is_pretrained(self.path):
+            return None
+        with _reading(self._manifest):
+            fields = json.loads(self._manifest.read_bytes())
+            splits = {
+                name: [
+                    Entry(part, row, file, tuple(target), *rest)
+                    for part, row, file, target, *rest in rows
+                ]
+                for name, rows in fields["splits"].items()
+            }
+            return dataclasses.replace(from_json(Manifest, fields | {"splits": {}}), splits=splits)
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        """Store the list, and where this folder is."""
+        fields = vars(manifest) | {"seen_from": str(self.path.absolute())}
+        write_atomically(self._manifest, json.dumps(fields).encode())
 
     def read_result(self) -> dict[str, Any] | None:
         """The figures of a finished run; None too if they are damaged, since they can be redone."""
         if not self._result.exists():
             return None
         result = _parsed(self._result.read_bytes())
-        if result.keys() >= _RESULT_KEYS and result.keys() & {"test_accuracy", "test_dice"}:
+        if result.keys() >= _RESULT_KEYS and _has_figures(result):
             return result
         warn(f"{self._result} is damaged. Repeating the train command writes it again.")
         return None
 
-    def write_result(self, result: Mapping[str, Any] | None) -> None:
-        """Finish the run, or with None reopen it."""
-        if result is None:
-            self._result.unlink(missing_ok=True)
-        else:
-            write_atomically(self._result, json_bytes(result))
+    def write_result(self, result: Mapping[str, Any]) -> None:
+        """Finish the run."""
+        write_atomically(self._result, json_bytes(result))
 
     def read_metrics(self) -> list[dict[str, Any]]:
         """The rows so far, without any that are damaged or cut short."""
@@ -122,6 +153,21 @@ class RunFolder:
         """Drop the rows after `step`, which the resumed run will write again."""
         rows = (json.dumps(row) + "\n" for row in self.read_metrics() if row["step"] <= step)
         write_atomically(self._metrics, "".join(rows).encode())
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, AttributeError, ValueError, FileNotFoundError) as error:
+        raise InputError(
+            f"{path} is damaged, or does not describe a capsjax run ({error!r})."
+        ) from error
+
+
+def _has_figures(result: Mapping[str, Any]) -> bool:
+    split = "test" if result["test_examples"] else "validation"
+    return any(type(result.get(f"{split}_{x.metric}")) in (int, float) for x in TASKS.values())
 
 
 def _parsed(content: bytes) -> dict[str, Any]:

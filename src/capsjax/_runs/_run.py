@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,13 +11,15 @@ import jax.numpy as jnp
 
 from capsjax import data, nn
 from capsjax._checks import InputError
+from capsjax._outputs import Outputs
 from capsjax._runs import _pretrained as pretrained
 from capsjax._runs._arrays import Arrays
 from capsjax._runs._checkpoints import DamagedError
+from capsjax._runs._data import StoredData
 from capsjax._runs._folder import RunFolder
-from capsjax._runs._network import Code, Model, Network
-from capsjax._runs._settings import Resolved, resolved
-from capsjax._tasks import Classification, Loss, Objective, Segmentation, Task
+from capsjax._runs._network import Network
+from capsjax._spec import Code, Model, Resolved, RunSpec
+from capsjax._text import warn
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -41,7 +43,7 @@ class Run:
     preprocessing: data.Preprocessing
     settings: Resolved
     result: Mapping[str, Any] | None
-    _config: Mapping[str, Any]
+    _spec: RunSpec
     _dataset: data.Dataset | None = None  # Straight after training, the data itself.
 
     def __repr__(self) -> str:
@@ -49,50 +51,41 @@ class Run:
         network = f"preset={preset!r}" if preset else f"model={type(self.model).__name__}"
         return f"Run(path={str(self.path)!r}, {network}, step={self.step})"
 
-    @property
-    def _data(self) -> Mapping[str, Any]:
-        return self._config["data"]
-
-    @property
-    def _task(self) -> Task:
-        return task_of(self._config)
-
-    @property
-    def _is_pretrained(self) -> bool:
-        return pretrained.is_pretrained(self.path)
-
-    @property
-    def _outputs(self) -> Path:
-        """Where pictures and exports go by default; never into the installed package."""
-        return Path("runs", f"pretrained-{self.path.name}") if self._is_pretrained else self.path
-
 
 RunLike = Run | str | os.PathLike[str]
 
 
-def task_of(config: Mapping[str, Any], loss: Loss | None = None) -> Task:
-    """A run's task. Only training needs its loss, if that is a user's own."""
-    settings, weights = config["settings"], config["class_weights"]
-    objective = Objective(
-        loss or settings["loss"] or "cross-entropy",
-        weights and tuple(weights),
-        settings["reconstruction_weight"] or 0.0,
+def spec_of(run: Run) -> RunSpec:
+    """What a run is."""
+    return dataclasses.replace(
+        run._spec, targets=dataclasses.replace(run._spec.targets, names=run.class_names)
     )
-    kind = Classification if config["data"]["mask_values"] is None else Segmentation
-    return kind(len(config["class_names"]), objective, config["data"]["multi_label"])
 
 
-def data_options(config: Mapping[str, Any]) -> data._Options:
-    """The options that read and split a run's data as it was in training."""
-    stored: dict[str, Any] = {
-        k: tuple(x) if isinstance(x, list) else x for k, x in config["data"]["options"].items()
-    }
-    return data._Options(**stored, like=data.Preprocessing(**config["preprocessing"]))
+def data_of(run: Run) -> StoredData:
+    """The way to a run's data."""
+    return StoredData(
+        run.path, run._spec, RunFolder(run.path).read_manifest(run._spec), run._dataset
+    )
+
+
+def home_of(runs: Sequence[Run]) -> Path:
+    """Where a run's or some folds' outputs go by default; never into the installed package."""
+    path = runs[0].path
+    if pretrained.is_pretrained(path):
+        return Path("runs", f"pretrained-{path.name}")
+    return path if len(runs) == 1 else path.parent
+
+
+def outputs_of(runs: Sequence[Run], command: str) -> Outputs:
+    """What writes a command's files."""
+    return Outputs(command, None if runs[0]._spec.marks_pictures else home_of(runs).absolute())
 
 
 def open_folder(path: str | os.PathLike[str]) -> RunFolder:
     """The folder of a run, or of `pretrained:PRESET`."""
-    if (name := os.fspath(path)).startswith(pretrained.PREFIX) and not RunFolder(path).is_run():
+    name = os.fspath(path)
+    if name.startswith(pretrained.PREFIX) and not RunFolder(path).is_run():
         return RunFolder(pretrained.find(name))
     return RunFolder(path)
 
@@ -116,50 +109,69 @@ def load_run(
     if checkpoint not in ("best", "latest"):
         raise InputError(f'checkpoint must be "best" or "latest", but is {checkpoint!r}.')
     folder = open_folder(path)
-    config, result = folder.read_config(), folder.read_result()
+    spec, result = folder.read_spec(), folder.read_result()
     try:
-        network = Network(config, Code(model, routing), folder.path)
-    except (KeyError, TypeError, AttributeError) as error:
+        network = Network(spec, Code(model, routing), folder.path)
+    except (KeyError, TypeError) as error:
         if model is not None:
             raise
         raise InputError(f"{folder.path / 'config.json'} is damaged: {error!r}") from error
+    network.check_code()
     if pretrained.is_pretrained(folder.path) and result:
         arrays = pretrained.read_weights(folder.path)
-        return make_run(folder.path, config, network, arrays, result["best_step"], result)
-    if not (steps := folder.checkpoints.steps()):
+        return make_run(folder.path, spec, network, arrays, result["best_step"], result)
+    steps = folder.checkpoints.steps()
+    if not steps:
         raise InputError(f"{folder.path} has no checkpoint yet. Repeat its train command first.")
     try:
         step = folder.checkpoints.best() if checkpoint == "best" else steps[-1]
         arrays = folder.checkpoints.restore_model(step, network.shapes)
     except DamagedError as error:
         offer = "The run has no whole one. Restore it from a copy, or"
-        if (whole := folder.checkpoints.last_whole()) is not None:
+        for whole in folder.checkpoints.whole_steps()[-1:]:
             offer = f"That of step {whole} is whole: move the damaged one away to use it, or"
         raise DamagedError(f"{error} {offer} repeat the train command to redo it.") from error
-    return make_run(folder.path, config, network, arrays, step, result)
+    return make_run(folder.path, spec, network, arrays, step, result, is_best=checkpoint == "best")
 
 
 def make_run(
     path: Path,
-    config: Mapping[str, Any],
+    spec: RunSpec,
     network: Network,
     arrays: Arrays,
     step: int,
     result: Mapping[str, Any] | None,
+    dataset: data.Dataset | None = None,
+    *,
+    is_best: bool = True,
 ) -> Run:
     """Put a `Run` together from arrays on the host."""
+    if is_best and result and result["best_step"] != step:
+        warn(
+            f"The weights of step {result['best_step']}, which the result of {path} is of, are "
+            f"lost. The result is kept, but the network is that of step {step}."
+        )
     return Run(
         path=path,
         model=network.skeleton.fill(jax.tree.map(jnp.asarray, arrays)),
         step=step,
-        class_names=tuple(config["class_names"]),
-        preprocessing=data.Preprocessing(**config["preprocessing"]),
-        settings=resolved(config["settings"]),
+        class_names=spec.targets.names,
+        preprocessing=spec.preprocessing,
+        settings=spec.settings,
         result=result,
-        _config=config,
+        _spec=spec,
+        _dataset=dataset if spec.data.place.data is None else None,
     )
 
 
 def as_run(run: RunLike) -> Run:
     """Open a run unless it is open."""
     return run if isinstance(run, Run) else load_run(run)
+
+
+def as_runs(run: Any, checkpoint: Literal["best", "latest"] = "best") -> Sequence[Run]:
+    """Open a run, or all the folds of a cross-validation, unless they are open."""
+    if isinstance(run, str | os.PathLike):
+        paths = RunFolder(run).folds() or [Path(run)]
+        return [load_run(path, checkpoint=checkpoint) for path in paths]
+    return [run] if isinstance(run, Run) else getattr(run, "runs", run)

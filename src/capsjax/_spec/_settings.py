@@ -1,4 +1,4 @@
-"""Everything that decides a run's result."""
+"""The flat list of what a user can set, with each number's limits."""
 
 import dataclasses
 import difflib
@@ -6,10 +6,10 @@ import os
 import typing
 from collections.abc import Mapping
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal
 
-from capsjax import data
 from capsjax._checks import InputError, check_count, per_axis
+from capsjax.data._internal import Options, make_options
 from capsjax.routing import RULES
 
 if TYPE_CHECKING:
@@ -17,11 +17,12 @@ if TYPE_CHECKING:
 else:
     RuleName = Literal[*RULES]
 
-# The settings that `data.load` takes too.
-DATA_SETTINGS = (
-    "image_size", "path_column", "label_column", "split_column", "group_column", "pixel_range",
-    "validation_share", "test_share",
-)  # fmt: skip
+_STEPS = 2**31 - 1
+
+
+def _within(least: float, most: float, *, above: bool = False, below: bool = False) -> Any:
+    """A number's field. With `above` or `below`, that limit is itself excluded."""
+    return dataclasses.field(default=None, metadata={"limits": (least, most, above, below)})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,15 +33,15 @@ class Settings:
     """The network and its training recipe."""
     routing: RuleName | None = None
     """The rule of every routed layer."""
-    iterations: int | None = None
+    iterations: int | None = _within(1, 1000)
     """The routing iterations, for a rule that iterates."""
-    channels: int | None = None
+    channels: int | None = _within(1, 65_536)
     """The channels of the first convolution (matrix presets, capsnet, residual and unet)."""
-    types: tuple[int, ...] | None = None
+    types: tuple[int, ...] | None = _within(1, 4096)
     """The capsule types per layer: three numbers for matrix presets, two for residual, else one."""
-    depth: int | None = None
+    depth: int | None = _within(0, 100)
     """The routed layers with a skip connection in residual."""
-    width: float | None = None
+    width: float | None = _within(0, 16, above=True)
     """The size of segcaps, as a share of the paper's."""
     head: Literal["shared", "max_pool", "average_pool"] | None = None
     """The class layer: max_pool for a matrix preset; average_pool, the control, for the others."""
@@ -70,78 +71,62 @@ class Settings:
     """The share of the images to hold out for validation, if the data has no such split."""
     test_share: float | None = None
     """The same for testing; 0 for no test split."""
-    folds: int | None = None
+    folds: int | None = _within(2, 100)
     """Cross-validate: train this many runs, each tested on its own fold of the training split."""
-    steps: int | None = None
+    steps: int | None = _within(1, _STEPS)
     """The length of the run in steps."""
-    epochs: float | None = None
+    epochs: float | None = _within(0, 10**6, above=True)
     """The length of the run in passes over the training split, in place of steps."""
-    batch_size: int | None = None
+    batch_size: int | None = _within(1, 2**20)
     """The examples per step, over all devices and hosts."""
-    accumulate: int | None = None
+    accumulate: int | None = _within(1, 2**20)
     """Work through each batch in this many parts, to save memory."""
-    learning_rate: float | None = None
+    learning_rate: float | None = _within(0, 1e30, above=True)
     """The peak rate, reached after 5% of the steps and followed by a cosine to 0."""
     muon: bool | None = None
     """Move the kernels of convolutions and routed layers with Muon, in place of AdamW."""
-    capsule_rate_factor: float | None = None
+    capsule_rate_factor: float | None = _within(0, 10**6, above=True)
     """How many times faster than the rest the matrices that make the votes learn."""
-    weight_decay: float | None = None
+    weight_decay: float | None = _within(0, 10**6)
     """Decoupled weight decay on the kernels."""
     loss: Literal["margin", "spread", "cross-entropy", "dice"] | None = None
     """The loss. dice, for masks, is cross-entropy plus 1 less the soft Dice."""
-    class_weights: str | tuple[float, ...] | None = None
+    class_weights: str | tuple[float, ...] | None = _within(0, 10**6)
     """balanced, or the weight of each class in the loss, in the order of the classes."""
     select_by: Literal["accuracy", "balanced_accuracy", "auroc", "loss", "dice"] | None = None
     """The validation figure that picks the best checkpoint."""
-    patience: int | None = None
+    patience: int | None = _within(1, _STEPS)
     """Stop after this many validations in a row that do not improve on that figure."""
-    reconstruction_weight: float | None = None
+    reconstruction_weight: float | None = _within(0, 10**6)
     """The weight of the reconstruction loss. Above 0, the network gets a decoder."""
-    shift: int | None = None
+    shift: int | None = _within(0, 511)
     """Shift training images by up to this many pixels."""
-    rotate: float | None = None
+    rotate: float | None = _within(0, 181, below=True)
     """Rotate training images by up to this many degrees."""
-    zoom: float | None = None
+    zoom: float | None = _within(0, 1, below=True)
     """Stretch or shrink each axis of training images by up to this share."""
     flip: bool | None = None
     """Mirror half of the training images left to right."""
-    jitter: float | None = None
+    jitter: float | None = _within(0, 1, below=True)
     """Change contrast by up to this share, and brightness by up to half of it."""
     dtype: Literal["float32", "bfloat16"] | None = None
     """The precision of convolutions and votes. Parameters and routing statistics stay float32."""
-    seed: int | None = None
+    seed: int | None = _within(0, 2**32 - 1)
     """The seed of the weights, batch order, augmentation and generated data."""
-    log_every: int | None = None
+    log_every: int | None = _within(1, _STEPS)
     """The steps between rows of metrics."""
-    checkpoint_every: int | None = None
+    checkpoint_every: int | None = _within(1, _STEPS)
     """The steps between validations, each of which saves a checkpoint."""
 
     def __post_init__(self) -> None:
-        for name, hint in _HINTS.items():
-            if (value := getattr(self, name)) is not None and name not in DATA_SETTINGS:
-                object.__setattr__(self, name, _checked(name, value, hint))
-        options = self._data_options()
-        for name in DATA_SETTINGS:
-            object.__setattr__(self, name, getattr(options, name))
-
-    def _data_options(self) -> data._Options:
-        given = {name: getattr(self, name) for name in DATA_SETTINGS}
-        if isinstance(size := given["image_size"], list | tuple) and len(size) == 1:
-            given["image_size"] = size[0]
-        return data._make_options(**given)
-
-    def _given(self) -> dict[str, Any]:
-        return {name: x for name, x in dataclasses.asdict(self).items() if x is not None}
-
-    @classmethod
-    def _from_mapping(cls, values: Mapping[str, Any]) -> Self:
-        known = [field.name for field in dataclasses.fields(cls)]
-        for name in values.keys() - known:
-            close = difflib.get_close_matches(name, known, 1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"There are: {', '.join(known)}."
-            raise InputError(f"There is no setting {name!r}. {hint}")
-        return cls(**values)
+        options = options_of(self)
+        for field in dataclasses.fields(Settings):
+            value = getattr(self, field.name)
+            if field.name in DATA_SETTINGS:
+                value = getattr(options, field.name)
+            elif value is not None:
+                value = _checked(field, value)
+            object.__setattr__(self, field.name, value)
 
 
 if TYPE_CHECKING:
@@ -166,36 +151,36 @@ else:
     Resolved = Settings
 
 
-def resolved(values: Mapping[str, Any]) -> Resolved:
-    """The settings that a run's `config.json` holds."""
-    return Resolved._from_mapping(values)
+_NAMES = [field.name for field in dataclasses.fields(Settings)]
+# The settings that `data.load` takes too, and those that decide the splits.
+DATA_SETTINGS = tuple(x.name for x in dataclasses.fields(Options) if x.name in _NAMES)
+SPLIT_SETTINGS = ("split_column", "group_column", "validation_share", "test_share")
 
 
-_HINTS = typing.get_type_hints(Settings)
-_MAY_BE_ZERO = (
-    "seed",
-    "shift",
-    "rotate",
-    "zoom",
-    "jitter",
-    "weight_decay",
-    "depth",
-    "reconstruction_weight",
-)
-_STEPS = 2**31 - 1
-_LIMITS: dict[str, Any] = {
-    "iterations": 1000, "channels": 65_536, "types": 4096, "depth": 100, "width": 16,
-    "folds": 100, "steps": _STEPS, "epochs": 10**6, "batch_size": 2**20, "accumulate": 2**20,
-    "learning_rate": 1e30, "capsule_rate_factor": 10**6, "weight_decay": 10**6,
-    "class_weights": 10**6, "patience": _STEPS, "reconstruction_weight": 10**6, "shift": 511,
-    "rotate": 181, "zoom": 1, "jitter": 1, "seed": 2**32 - 1, "log_every": _STEPS,
-    "checkpoint_every": _STEPS,
-}  # fmt: skip
+def options_of(settings: Settings) -> Options:
+    """How the settings have the data read."""
+    return make_options(**{name: getattr(settings, name) for name in DATA_SETTINGS})
 
 
-def _checked(name: str, value: Any, hint: Any) -> Any:
+def given_in(settings: Settings) -> dict[str, Any]:
+    """The settings that are not None."""
+    return {name: x for name, x in vars(settings).items() if x is not None}
+
+
+def settings_from(values: Mapping[str, Any]) -> Resolved:
+    """Settings from their names, which may be misspelt."""
+    for name in values.keys() - _NAMES:
+        close = difflib.get_close_matches(name, _NAMES, 1)
+        hint = f"Did you mean {close[0]!r}?" if close else f"There are: {', '.join(_NAMES)}."
+        raise InputError(f"There is no setting {name!r}. {hint}")
+    return Resolved(**values)
+
+
+def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
     """A setting as a plain Python value of its declared type."""
-    kind = typing.get_args(hint)[0]
+    name = field.name
+    kind = typing.get_args(field.type)[0]
+    limits = field.metadata.get("limits", ())
     if name == "class_weights":
         if isinstance(value, str) and value == "balanced":
             return value
@@ -203,39 +188,39 @@ def _checked(name: str, value: Any, hint: Any) -> Any:
             raise InputError(
                 f"{name} must be balanced or a number for each class, but is {value!r}."
             )
-        return tuple(_number(name, x, may_be_zero=True) for x in value)
+        return tuple(_number(name, x, *limits) for x in value)
     if typing.get_origin(kind) is Literal:
         if name == "select_by" and isinstance(value, str):
             value = value.lower().replace("-", "_").replace(" ", "_")
-        if value not in (choices := typing.get_args(kind)):
-            raise InputError(f"{name} must be one of {', '.join(choices)}, but is {value!r}.")
+        if value not in typing.get_args(kind):
+            raise InputError(
+                f"{name} must be one of {', '.join(typing.get_args(kind))}, but is {value!r}."
+            )
         return value
     if typing.get_origin(kind) is tuple:
         values = list(value) if isinstance(value, list | tuple) else [value]
-        check_count(name, max(per_axis(name, values, len(values)), default=0), 1, _LIMITS[name])
+        check_count(name, max(per_axis(name, values, len(values)), default=0), *limits[:2])
         return tuple(map(int, values))
+    if kind is float:
+        return _number(name, value, *limits)
     if kind is int:
-        least = 2 if name == "folds" else int(name not in _MAY_BE_ZERO)
-        check_count(name, value, least, _LIMITS[name])
-    elif kind is float:
-        return _number(name, value, may_be_zero=name in _MAY_BE_ZERO)
-    elif not isinstance(
-        value := os.fspath(value) if isinstance(value, os.PathLike) else value, kind
-    ):
+        check_count(name, value, *limits[:2])
+        return int(value)
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(value, kind):
         raise InputError(
             f"{name} must be {'true or false' if kind is bool else 'text'}, but is {value!r}."
         )
-    return kind(value)
+    return value
 
 
-def _number(name: str, value: Any, *, may_be_zero: bool) -> float:
+def _number(name: str, value: Any, least: float, most: float, above: bool, below: bool) -> float:
     is_number = isinstance(value, Real) and not isinstance(value, bool)
-    if not is_number or not (value > 0 or (value == 0 and may_be_zero)):
-        least = "0 or more" if may_be_zero else "above 0"
-        raise InputError(f"{name} must be a number, {least}, but is {value!r}.")
-    is_open = name in ("zoom", "jitter", "rotate")
-    if value > (limit := _LIMITS[name]) or (is_open and value == limit):
+    if not is_number or not (value > least if above else value >= least):
+        wanted = f"above {least}" if above else f"{least} or more"
+        raise InputError(f"{name} must be a number, {wanted}, but is {value!r}.")
+    if value >= most if below else value > most:
         raise InputError(
-            f"{name} must be {'below' if is_open else 'at most'} {limit:,}, but is {value!r}."
+            f"{name} must be {'below' if below else 'at most'} {most:,}, but is {value!r}."
         )
     return float(value)

@@ -1,17 +1,11 @@
-"""What a network is trained to do: its targets, loss, metrics and predictions."""
+"""What a network is trained to do: its targets, loss, metrics, report and predictions."""
 
-from capsjax._tasks._classification import Classification, measure, top_classes
-from capsjax._tasks._segmentation import Segmentation, overlaps
-from capsjax._tasks._task import Batch, Loss, Objective, Task
+# ruff: noqa: F401
+from capsjax._tasks._classification import Classification
+from capsjax._tasks._measures import Evaluation, Prediction
+from capsjax._tasks._segmentation import MaskEvaluation, MaskPrediction, Segmentation
+from capsjax._tasks._task import Destination, Loss, Objective, Scorer, Task
+from capsjax.data._internal import Labels, Masks
 
-__all__ = [
-    "Batch",
-    "Classification",
-    "Loss",
-    "Objective",
-    "Segmentation",
-    "Task",
-    "measure",
-    "overlaps",
-    "top_classes",
-]
+TASKS: dict[str, type[Task]] = {"classification": Classification, "segmentation": Segmentation}
+AnyTargets = Labels | Masks

@@ -1,6 +1,7 @@
 """One label, or several, for each image."""
 
 import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,89 +10,46 @@ import numpy as np
 import optax
 from jax import lax
 from jaxtyping import Array
+from PIL import Image
 
+from capsjax import _pictures as pictures
 from capsjax import losses
-from capsjax._tasks._task import Batch, Change, Task
-from capsjax._text import listed
+from capsjax._tasks._measures import (
+    Evaluation,
+    Prediction,
+    evaluation_of,
+    is_correct,
+    measure,
+    one_hot,
+    report_of,
+    top_classes,
+)
+from capsjax._tasks._task import Change, Destination, Scorer, Task
+from capsjax._text import Report, Table, listed
+from capsjax.data import Split
+from capsjax.data._internal import Batch, Inputs
 
-
-def top_classes(activations: Any, labels: Any) -> Any:
-    """Mark as many of the most active classes as each 0/1 row of labels has ones."""
-    ranks = (-activations).argsort(-1, stable=True).argsort(-1)
-    return ranks < labels.sum(-1, keepdims=True)
-
-
-def _is_correct(activations: Any, labels: Any) -> Any:
-    """Whether the label is the most active class, or the k labels are the k most active."""
-    if labels.ndim < activations.ndim:
-        return activations.argmax(-1) == labels
-    return (top_classes(activations, labels) == (labels > 0)).all(-1)
-
-
-def _one_hot(ids: np.ndarray, classes: int) -> np.ndarray:
-    return ids[:, None] == np.arange(classes)
-
-
-@dataclasses.dataclass(frozen=True)
-class Measures:
-    """A split's examples as right or wrong."""
-
-    truth: np.ndarray  # [n, classes]
-    predicted: np.ndarray  # Likewise: as many classes as each example has labels.
-    scores: np.ndarray
-
-    @property
-    def accuracy(self) -> float:
-        return float((self.truth == self.predicted).all(-1).mean())
-
-    @property
-    def recalls(self) -> np.ndarray:
-        """Each class's; NaN for one with no examples."""
-        totals = self.truth.sum(0)
-        return (self.truth & self.predicted).sum(0) / np.where(totals, totals, np.nan)
-
-    @property
-    def balanced_accuracy(self) -> float:
-        return float(np.nanmean(self.recalls)) if self.truth.any() else self.accuracy
-
-    @property
-    def baseline(self) -> float:
-        """The accuracy of always answering the commonest classes."""
-        counts = np.broadcast_to(self.truth.sum(0), self.truth.shape)
-        return dataclasses.replace(self, predicted=top_classes(counts, self.truth)).accuracy
-
-    @property
-    def aurocs(self) -> np.ndarray:
-        """Each class's against the rest; NaN for one that no example has, or all have."""
-        from sklearn.metrics import roc_auc_score
-
-        pairs = zip(self.truth.T, self.scores.T, strict=True)
-        return np.array([roc_auc_score(y, x) if 0 < y.sum() < len(y) else np.nan for y, x in pairs])
-
-
-def measure(activations: np.ndarray, labels: np.ndarray) -> Measures:
-    """Compare activations `[n, classes]` with class ids or 0/1 rows."""
-    classes = activations.shape[-1]
-    if labels.ndim == 2:
-        return Measures(labels > 0, top_classes(activations, labels), activations)
-    truth, predicted = (_one_hot(x, classes) for x in (labels, activations.argmax(-1)))
-    return Measures(truth, predicted, activations)
+_SHOWN = 10
 
 
 class Classification(Task):
     """Labels are class ids `[n]`, or 0/1 `[n, classes]`."""
 
-    metric = "accuracy"
+    preset = "demo"
+    advice = "classifies images. With masks, use segcaps or unet."
+    metric, weighted_metric = "accuracy", "balanced_accuracy"
+    evaluation_files = ("examples.csv", "confusion.png", "roc.png")
     selectable = ("accuracy", "balanced_accuracy", "auroc", "loss")
-    losses = ("margin", "spread", "cross-entropy")
+    losses = ("cross-entropy", "margin", "spread")
 
     def augmented(self, batch: Batch, change: Change) -> Batch:
         parts = None if batch.parts is None else jax.vmap(change, 1, 1)(batch.parts)
         return Batch(change(batch.images), batch.labels, parts)
 
     def loss(self, model: Any, output: Any, batch: Batch, progress: Array) -> Array:
-        values = super().loss(model, output, batch, progress)
-        if not (weight := self.objective.reconstruction_weight):
+        values = self.main_loss(model, output, batch, progress)
+        weight = self.objective.reconstruction_weight
+        if not weight:
             return values
         if batch.parts is None:
             drawn = model.decoder(output, batch.labels)
@@ -105,7 +63,7 @@ class Classification(Task):
         elif self.objective.loss == "spread":
             margin = losses.spread_margin(progress, 1)
             values = losses.spread_loss(self.activations(output), labels, margin)
-        elif self.multi_label:
+        elif self.targets.multi_label:
             values = optax.sigmoid_binary_cross_entropy(self.logits(model, output), labels).sum(-1)
         else:
             targets = jax.nn.one_hot(labels, self.classes)
@@ -117,37 +75,125 @@ class Classification(Task):
         if self.objective.class_weights is None:
             return jnp.ones(())
         weights = jnp.array(self.objective.class_weights, jnp.float32)
-        if not self.multi_label:
+        if not self.targets.multi_label:
             return weights[labels]
-        counts = (labels := labels.astype(jnp.float32)).sum(-1)
+        labels = labels.astype(jnp.float32)
+        counts = labels.sum(-1)
         return jnp.where(counts > 0, labels @ weights / jnp.maximum(counts, 1), 1)
 
     def score(self, activations: Array, labels: Array) -> Array:
-        return _is_correct(activations, labels).mean(dtype=jnp.float32)
+        return is_correct(activations, labels).mean(dtype=jnp.float32)
 
     def summarize(self, activations: Array, labels: Array) -> Array:
         return activations
 
-    def metrics(self, summaries: np.ndarray, labels: np.ndarray, wanted: str) -> dict[str, float]:
+    def _of_logits(self, logits: Array) -> Array:
+        return jax.nn.sigmoid(logits) if self.targets.multi_label else jax.nn.softmax(logits)
+
+    def assess(self, score: Scorer, split: Split) -> np.ndarray:
+        return np.stack(list(score(split.images, len(split))))
+
+    def metrics(self, summaries: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
         found = measure(summaries, labels)
         figures = {"accuracy": found.accuracy, "balanced_accuracy": found.balanced_accuracy}
-        if wanted == "auroc":
-            known = (aurocs := found.aurocs)[~np.isnan(aurocs)]
-            figures["auroc"] = float(known.mean()) if known.size else 0.5
+        if self.objective.select_by == "auroc":
+            aurocs = found.aurocs
+            figures["auroc"] = 0.5 if np.isnan(aurocs).all() else float(np.nanmean(aurocs))
         return figures
 
-    def verdict(self, summaries: np.ndarray, labels: np.ndarray, names: Any) -> list[str]:
+    def verdict(self, summaries: np.ndarray, labels: np.ndarray) -> list[str]:
         found, warnings = measure(summaries, labels), []
         if found.accuracy <= found.baseline:
             warnings.append(
                 f"An accuracy of {found.accuracy:.2%} is no better than always answering the "
                 f"commonest class, which gets {found.baseline:.2%}."
             )
-        if never := [
-            names[k] for k in np.flatnonzero(found.truth.any(0) & ~found.predicted.any(0))
-        ]:
-            warnings.append(
-                f"These classes are never predicted: {listed(never)}. If they are rare, try "
-                "--class-weights balanced and --select-by balanced_accuracy."
-            )
+        never = np.flatnonzero(found.truth.any(0) & ~found.predicted.any(0))
+        if never.size:
+            names = listed([self.targets.names[k] for k in never])
+            warnings.append(f"These classes are never predicted: {names}. {self._remedy()}")
         return warnings
+
+    def _remedy(self) -> str:
+        if self.objective.class_weights is None:
+            return "If they are rare, try --class-weights balanced."
+        if self.objective.select_by == "accuracy":
+            return "If they are rare, try --select-by balanced_accuracy."
+        return "Train for longer, or add examples of them."
+
+    def headline(self, figures: Mapping[str, Any], examples: str) -> str:
+        balanced = figures.get("balanced_accuracy")
+        aside = "" if balanced is None else f" (balanced {balanced:.2%})"
+        return f"accuracy {figures['accuracy']:.2%}{examples}{aside}"
+
+    def _answered(self, activations: np.ndarray) -> np.ndarray:
+        """Mark the classes that are answered when the number of labels is not known."""
+        count = self.targets.per_image
+        return top_classes(activations, np.ones(count)) if count else activations > 0.5
+
+    def evaluation(
+        self,
+        summaries: np.ndarray,
+        labels: np.ndarray,
+        sources: Sequence[Any],
+        out: Destination | None,
+    ) -> Evaluation:
+        names = self.targets.names
+        found = measure(summaries, labels)
+        answered = self._answered(summaries)
+        figures = evaluation_of(found, answered, names)
+        if labels.shape == summaries.shape:
+            exact = float((found.truth == answered).all(-1).mean())
+            figures = dataclasses.replace(figures, threshold_accuracy=exact)
+        if out is None:
+            return figures
+        table, confusion, roc = (out.folder / name for name in self.evaluation_files)
+        named = (
+            [";".join(names[k] for k in np.flatnonzero(row)) for row in x]
+            for x in (found.truth, answered)
+        )
+        header = ["file", "label", "predicted", *(f"score {name}" for name in names)]
+        files = [
+            out.outputs.table(
+                table, [header, *zip(sources, *named, *summaries.T.round(6), strict=True)]
+            ),
+            out.outputs.picture(confusion, pictures.plot_confusion(figures.confusion, names)),
+            out.outputs.picture(
+                roc, pictures.plot_roc(found.truth, summaries, found.aurocs, names)
+            ),
+        ]
+        return dataclasses.replace(figures, files=files)
+
+    def report(self, evaluation: Evaluation) -> Report:
+        return report_of(evaluation)
+
+    def predictions(
+        self, score: Scorer, inputs: Inputs, out: Destination | None
+    ) -> Iterator[Prediction]:
+        names = self.targets.names
+        for path, row in zip(inputs.paths, score(inputs.reader(), len(inputs.paths)), strict=True):
+            order, found = np.argsort(-row, kind="stable"), self._answered(row)
+            yield Prediction(
+                path=path,
+                label=names[order[0]],
+                labels=tuple(names[k] for k in order if found[k]),
+                activations=dict(zip(names, row.tolist(), strict=True)),
+            )
+
+    def tabulate(self, predictions: Iterable[Prediction], scores: bool) -> Table:
+        names = self.targets.names if scores else ()
+        rows = (
+            [x.path, ";".join(x.labels), *(f"{x.activations[k]:.4f}" for k in (x.label, *names))]
+            for x in predictions
+        )
+        return Table(["path", "label", "activation", *(f"score {name}" for name in names)], rows, 2)
+
+    def record(self, prediction: Prediction) -> dict[str, Any]:
+        return dataclasses.asdict(prediction)
+
+    def examples(self, split: Split) -> Image.Image:
+        truth = split.labels if self.targets.multi_label else one_hot(split.labels, self.classes)
+        return pictures.plot_examples(split, truth, self.targets.names)
+
+    def telling_rows(self, labels: np.ndarray) -> np.ndarray:
+        return np.sort(np.unique(labels, axis=0, return_index=True)[1])[:_SHOWN]

@@ -1,6 +1,5 @@
 """The commands. Their signatures and docstrings are the flags and the help."""
 
-import dataclasses
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -9,15 +8,19 @@ import tyro
 
 import capsjax
 from capsjax import training
-from capsjax._analysis import plot_examples
+from capsjax._analysis import each_prediction
 from capsjax._checks import InputError, check_count
 from capsjax._devices import is_first_host
+from capsjax._files import local_path
 from capsjax._kernels import Implementation
-from capsjax._runs import local_path
+from capsjax._outputs import Outputs
+from capsjax._runs import as_runs, data_of, home_of, spec_of
+from capsjax._tasks import TASKS, Objective
 from capsjax._text import warn
 from capsjax.cli import _report as report
 from capsjax.cli._cache import stop_caching
 from capsjax.cli._flags import DataFlags, Flags, default, given, read_config_file
+from capsjax.data._internal import about, refuse_idle_shares
 
 RunFolder = Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="RUN")]
 Files = Annotated[list[Path], tyro.conf.Positional, tyro.conf.arg(metavar="FILE...")]
@@ -113,13 +116,15 @@ def data(
         data_dir: A folder with a named set's files, in place of downloading them.
         out: The picture.
     """
-    path = local_path(out)
-    read = dataclasses.asdict(training.Settings(**given(options)))
-    dataset = capsjax.data.load(
-        spec, masks=masks, data_dir=data_dir, **{name: read[name] for name in given(options)}
-    )
+    path, outputs, asked = local_path(out), Outputs("data"), given(options)
+    outputs.claim(path)
+    dataset = capsjax.data.load(spec, masks=masks, data_dir=data_dir, **asked)
+    refuse_idle_shares(dataset, asked)
     print(dataset.describe())
-    report.line(f"Wrote {plot_examples(dataset, path)}")
+    targets = about(dataset).targets
+    kind = TASKS[targets.task]
+    picture = kind(targets, Objective(kind.losses[0])).examples(dataset.train)
+    report.show(f"Wrote {outputs.picture(path, picture)}")
 
 
 def evaluate(
@@ -140,9 +145,9 @@ def evaluate(
     """Measure a run, for each class too, and write each example's scores and the pictures.
 
     Args:
-        run: The run folder, or pretrained:matrix-small or pretrained:efficient.
+        run: The run folder, a folder of folds, or pretrained:matrix-small or pretrained:efficient.
         data: Other data with the same class names; by default the run's own.
-        masks: The masks of that data, for a segmentation run.
+        masks: The masks of that data, or other masks for the run's own.
         data_dir: A folder with a named set's files.
         split: The split to measure on.
         path_column: As in train; by default the run's own.
@@ -154,9 +159,10 @@ def evaluate(
         format: How to print the results.
         implementation: auto takes the native kernel where it applies; native demands it.
     """
-    opened = training.load_run(run, checkpoint=checkpoint)
+    opened = as_runs(run, checkpoint)
     if out is None:
-        out = opened._outputs / "evaluate" / (split if data is None else "other")
+        is_own = data is masks is path_column is label_column is split_column is None
+        out = home_of(opened) / "evaluate" / (split if is_own else "other")
         try:
             out.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:  # A run that can only be read must still be measurable.
@@ -168,9 +174,9 @@ def evaluate(
             masks=masks, path_column=path_column, label_column=label_column,
             split_column=split_column,
         )  # fmt: skip
-    report.evaluation(found, format)
-    if opened._is_pretrained and data is None and data_dir is None and format == "table":
-        report.line("These are the bundled digits. --data mnist measures on all of MNIST.")
+    report.evaluation(spec_of(opened[0]).task(), found, format)
+    if data_of(opened[0]).is_pretrained and data is None and data_dir is None and format == "table":
+        report.show("These are the bundled digits. --data mnist measures on all of MNIST.")
 
 
 def predict(
@@ -185,7 +191,7 @@ def predict(
     """Classify image files, or write their masks.
 
     Args:
-        run: The run folder, or pretrained:matrix-small or pretrained:efficient.
+        run: The run folder, a folder of folds, or pretrained:matrix-small or pretrained:efficient.
         files: Image files, or folders to search for them.
         checkpoint: The best by validation, or the latest.
         format: How to print the results.
@@ -193,12 +199,12 @@ def predict(
         out: For a segmentation run, the folder for masks and overlays; by default RUN/predict.
         implementation: auto takes the native kernel where it applies; native demands it.
     """
-    opened = training.load_run(run, checkpoint=checkpoint)
-    if out is None and opened._data["mask_values"] is not None:
-        out = opened._outputs / "predict"
+    opened = as_runs(run, checkpoint)
+    task = spec_of(opened[0]).task()
+    if out is None and task.writes_predictions:
+        out = home_of(opened) / "predict"
     with capsjax.implementation(implementation):
-        found = training.predict(opened, files, out=out)
-    report.predictions(found, format, scores)
+        report.predictions(task, each_prediction(opened, files, out), format, scores)
 
 
 def embed(
@@ -213,8 +219,9 @@ def embed(
         checkpoint: The best by validation, or the latest.
     """
     opened = training.load_run(run, checkpoint=checkpoint)
-    poses = training.embed(opened, files, out=(out := out or opened._outputs / "poses.npz"))
-    report.line(f"Wrote {out}, with poses of shape {poses.shape}.")
+    out = out or home_of([opened]) / "poses.npz"
+    poses = training.embed(opened, files, out=out)
+    report.show(f"Wrote {out}, with poses of shape {poses.shape}.")
 
 
 def compare(
@@ -262,7 +269,7 @@ def export(run: RunFolder, out: Path | None = None, checkpoint: Checkpoint = "be
         out: The file; by default RUN/model.stablehlo.
         checkpoint: The best by validation, or the latest.
     """
-    report.line(f"Wrote {training.export(training.load_run(run, checkpoint=checkpoint), out)}")
+    report.show(f"Wrote {training.export(training.load_run(run, checkpoint=checkpoint), out)}")
 
 
 ALL = (data, train, evaluate, predict, embed, inspect, compare, export)

@@ -12,11 +12,11 @@ import tyro
 
 from capsjax import training
 from capsjax._checks import InputError
-from capsjax._runs import DATA_SETTINGS
+from capsjax._spec import DATA_SETTINGS, PRESETS, describe_default, given_in
 from capsjax._text import read_text
 
 _TYPES = typing.get_type_hints(training.Settings) | {
-    "preset": Literal[*training._PRESETS] | None,
+    "preset": Literal[*PRESETS] | None,
     "class_weights": tuple[str, ...] | None,
 }
 _SWITCHES = {f"--{name}".replace("_", "-") for name, kind in _TYPES.items() if kind == bool | None}
@@ -31,9 +31,7 @@ def _flags(name: str, names: Iterable[str]) -> Any:
     """Settings that are not checked, so that flags and files get the same messages later."""
     fields = []
     for x in dataclasses.fields(training.Settings):
-        hint = (
-            default(training._describe_default(x.name)) if x.name in names else tyro.conf.Suppress
-        )
+        hint = default(describe_default(x.name)) if x.name in names else tyro.conf.Suppress
         fields.append((x.name, Annotated[_TYPES[x.name], hint], None))
     body = {
         "__doc__": "Those left out come from the config file or the preset.",
@@ -53,7 +51,7 @@ else:
 
 def given(flags: Any) -> dict[str, Any]:
     """The settings that were given as flags."""
-    values = flags._given()
+    values = given_in(flags)
     if words := values.get("class_weights"):
         try:
             values["class_weights"] = [float(x) for word in words for x in word.split(",")]

@@ -5,23 +5,24 @@ import dataclasses
 import hashlib
 import itertools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from capsjax._checks import InputError
 from capsjax._text import listed
 from capsjax.data import _holdout as holdout
-from capsjax.data._dataset import Dataset, Split
-from capsjax.data._found import SPLITS, Found, Options
+from capsjax.data._dataset import About, Dataset, Entry, Split, entries_of, subset
+from capsjax.data._found import SPLITS, Examples, Found, Options
 from capsjax.data._images import ImageFiles, upright_size
-from capsjax.data._labels import encode, sort_names
-from capsjax.data._masks import read_masks
+from capsjax.data._labels import Labels
+from capsjax.data._masks import Masks
 from capsjax.data._pixels import Reader, Survey, survey
 from capsjax.data._preprocessing import Preprocessing
 from capsjax.data._scale import choose_range, range_of
+from capsjax.data._targets import Targets
 
-# A longer side above the first number is scaled to the second.
-_SIDES, _SIDES_WITH_MASKS = (64, 48), (256, 256)
 _SHORTEST_SIDE = 20
 
 
@@ -30,15 +31,14 @@ class Pool:
     """A source's own splits, checked and ready to read."""
 
     found: Found
-    class_names: tuple[str, ...]
+    targets: Targets
     preprocessing: Preprocessing
     splits: Mapping[str, Split]
     digests: Mapping[str, Sequence[bytes]]
     fingerprint: str
-    masks: dict[str, Any] | None
 
-    def divide(self, options: Options) -> Dataset:
-        """Hold out the splits that the source lacks."""
+    def divide(self, options: Options, learnt: Container[str] = ()) -> Dataset:
+        """Hold out the splits that the source lacks, but no example whose identity is `learnt`."""
         notes, whole = list(self.found.notes), self.splits["train"]
         groups = self.found.splits["train"].groups
         apart: Sequence[Any] = groups or range(len(whole))
@@ -47,40 +47,52 @@ class Pool:
                 notes.append(f"{name}_share has no effect: the data has its own {name} split.")
         if options.fold and "test" in self.splits:
             notes.append("The folds are made of the training split. The test split is left out.")
-        units = holdout.link(apart, *([] if options.as_format_2 else [self.digests["train"]]))
+        strata = self.targets.strata(whole.labels, options)
+        keys = [apart, self.digests["train"]] if options.links_copies else [apart]
+        is_free = np.array([entry.identity not in learnt for entry in entries_of(whole)])
         try:
-            rows = holdout.plan(self.splits, units, options)
+            rows = holdout.plan(self.splits, strata, holdout.link(*keys), is_free, options)
         except InputError:  # Nearly every image is a copy. The note on copies will say so.
-            rows = holdout.plan(self.splits, holdout.link(apart), options)
+            rows = holdout.plan(self.splits, strata, holdout.link(apart), is_free, options)
 
-        splits, digests = dict(self.splits), dict(self.digests)
-        for name, chosen in rows.items():
-            origin = f"held out from training{', in whole groups' if groups else ''}"
-            if name == "test" and options.fold:
-                origin = f"fold {options.fold[0] + 1} of {options.fold[1]}"
-            origin = whole.origin if name == "train" else origin if len(chosen) else "none"
-            splits[name] = whole._subset(chosen, origin)
-            digests[name] = [self.digests["train"][row] for row in chosen]
+        origins = dict.fromkeys(
+            SPLITS, f"held out from training{', in whole groups' if groups else ''}"
+        )
+        origins["train"] = whole.origin
+        if options.fold:
+            origins["test"] = f"fold {options.fold[0] + 1} of {options.fold[1]}"
+        held = {
+            name: subset(whole, x, origins[name] if len(x) else "none") for name, x in rows.items()
+        }
+        return self.dataset({**self.splits, **held}, options, notes)
+
+    def dataset(
+        self, splits: Mapping[str, Split], options: Options, notes: Sequence[str]
+    ) -> Dataset:
+        """A data set of some splits. Any that is missing is empty."""
+        empty = subset(next(iter(splits.values())), np.arange(0), "none")
+        whole: Any = {name: splits.get(name, empty) for name in SPLITS}
+        sizes = {name: len(x) for name, x in self.splits.items()}
         return Dataset(
-            class_names=self.class_names,
+            class_names=self.targets.names,
             preprocessing=self.preprocessing,
-            train=splits["train"],
-            validation=splits["validation"],
-            test=splits["test"],
-            notes=(*notes, *_copies(splits, digests)),
-            _fingerprint=self.fingerprint,
-            _options=options,
-            _masks=self.masks,
-            _resplit=self.divide,
+            notes=(*notes, *_copies(whole)),
+            _about=About(self.targets, self.fingerprint, options, sizes=sizes, divide=self.divide),
+            **whole,
         )
 
 
-def _copies(splits: Mapping[str, Split], digests: Mapping[str, Sequence[bytes]]) -> list[str]:
+def _copies(splits: Mapping[str, Split]) -> list[str]:
     notes = []
+    sources = {
+        name: [
+            (entry.identity, x) for entry, x in zip(entries_of(split), split.sources, strict=True)
+        ]
+        for name, split in splits.items()
+    }
     for first, second in itertools.combinations(SPLITS, 2):
-        known = dict(zip(digests[first], splits[first].sources, strict=True))
-        pairs = zip(digests[second], splits[second].sources, strict=True)
-        if copies := [(source, known[digest]) for digest, source in pairs if digest in known]:
+        known = dict(sources[first])
+        if copies := [(x, known[identity]) for identity, x in sources[second] if identity in known]:
             notes.append(
                 f"{len(copies):,} {second} images are duplicates of {first} images, which "
                 f"flatters the {second} score: {copies[0][0]} is a copy of {copies[0][1]}."
@@ -88,61 +100,57 @@ def _copies(splits: Mapping[str, Split], digests: Mapping[str, Sequence[bytes]])
     return notes
 
 
-def assemble(found: Found, options: Options) -> Dataset:
+def assemble(found: Found, options: Options, targets: Targets | None = None) -> Dataset:
     """Check every example, and hold out the splits that the source lacks."""
     if "train" not in found.splits:
         raise InputError(f"The data has no training split, only: {', '.join(found.splits)}.")
-    if found.splits["train"].masks is not None:
-        return gather(found, (), options).divide(options)
-    used = {name for label in found.splits["train"].labels for name in label}
-    names = tuple(found.class_names or sort_names(used))
-    if empty := [name for name in names if name not in used]:
-        raise InputError(f"The classes {empty[:12]} have no training examples.")
-    if len(names) < 2:
-        raise InputError(f"Training needs at least two classes, but the data has {list(names)}.")
-    _check_groups(found)
-    return gather(found, names, options).divide(options)
-
-
-def _check_groups(found: Found) -> None:
     for (first, x), (second, y) in itertools.combinations(found.splits.items(), 2):
         if shared := sorted(set(x.groups or ()) & set(y.groups or ())):
             raise InputError(
                 f"The groups {listed(shared)} are in both the {first} and the {second} split. "
                 "Have new splits made with --split-column none, or leave out --group-column."
             )
+    return gather(found, options, targets).divide(options)
 
 
-def gather(
-    found: Found, names: Sequence[str], options: Options, masks: dict[str, Any] | None = None
-) -> Pool:
-    """Read a source's own splits, with the classes `names` or the masks' values."""
-    has_masks = any(x.masks is not None for x in found.splits.values())
+def gather(found: Found, options: Options, targets: Targets | None = None) -> Pool:
+    """Read a source's own splits, in the terms of a run's targets or else in their own."""
+    kind = Masks if found.has_masks else Labels
     for name, x in found.splits.items():
-        if len(x.images) != len(targets := x.masks if has_masks else x.labels) or not len(targets):
+        count = len(x.masks if found.has_masks else x.labels)
+        if len(x.images) != count or not count:
             raise InputError(
-                f"The {name} split has {len(x.images)} images and {len(targets)} "
-                f"{'masks' if has_masks else 'labels'}; it needs as many of each, and at least one."
+                f"The {name} split has {len(x.images)} images and {count} "
+                f"{kind.__name__.lower()}; it needs as many of each, and at least one."
             )
-    if not has_masks:
-        multi_label = any(len(label) != 1 for x in found.splits.values() for label in x.labels)
-        labels = {name: encode(x.labels, names, multi_label) for name, x in found.splits.items()}
-    preprocessing, surveys = _survey(found, options, _SIDES_WITH_MASKS if has_masks else _SIDES)
+    preprocessing, surveys = _survey(found, options, kind.sides)
     found = found.noting(*_clipped(found, surveys, preprocessing))
-    if has_masks:
-        labels, masks = read_masks(found, preprocessing.size, masks, options.progress)
-        names = masks["names"]
+    if targets is None:
+        targets, labels = kind.learn(found, preprocessing.size, options)
+    else:
+        labels = targets.encode(found, preprocessing.size, options)
 
     # Run folders store this fingerprint: a change to it would stop them from resuming.
-    digest, splits = hashlib.sha256(json.dumps(list(names)).encode()), {}
+    digest, splits = hashlib.sha256(json.dumps(list(targets.names)).encode()), {}
     for name, x in sorted(found.splits.items()):
         digest.update(f"{name}{surveys[name].checksum}".encode() + labels[name].tobytes())
         digest.update(json.dumps(x.groups).encode() if x.groups else b"")
-        sources = x.images.paths if isinstance(x.images, ImageFiles) else ()
+        entries = _entries(name, x, surveys[name].identities)
+        sources = getattr(x.images, "paths", None) or [entry.row for entry in entries]
         reader = Reader(x.images, preprocessing, surveys[name])
-        splits[name] = Split(labels[name], reader, None, sources, x.origin)
+        splits[name] = Split(labels[name], reader, None, sources, x.origin, entries)
     digests = {name: x.digests for name, x in surveys.items()}
-    return Pool(found, tuple(names), preprocessing, splits, digests, digest.hexdigest(), masks)
+    return Pool(found, targets, preprocessing, splits, digests, digest.hexdigest())
+
+
+def _entries(name: str, x: Examples, identities: Sequence[bytes]) -> list[Entry]:
+    rows = range(len(identities))
+    places = x.places or [(name, row) for row in rows]
+    files: Any = [str(path) for path in getattr(x.images, "paths", ())] or [None for _ in rows]
+    masks = [(str(path),) for path in getattr(x.masks, "paths", ())]
+    targets = x.labels or masks or [()] * len(rows)
+    groups: Any = x.groups or [None] * len(rows)
+    return [Entry(*places[k], files[k], targets[k], groups[k], identities[k].hex()) for k in rows]
 
 
 def _survey(
@@ -155,7 +163,8 @@ def _survey(
     if not size and files:
         sizes = (upright_size(path) for each in files for path in each.paths)
         size = _usual_size(collections.Counter(filter(None, sizes)), sides)
-    how = {"reduce": not options.as_format_2, "progress": options.progress}
+    is_scaled = options.like is None or options.like.pixel_range is not None
+    how = {"reduce": is_scaled, "progress": options.progress}
     surveys = {
         name: survey(x.images, f"The {name} images", size or (), **how)
         for name, x in found.splits.items()
@@ -173,7 +182,8 @@ def _survey(
     )
     if chosen.size != (height, width):
         chosen = dataclasses.replace(chosen, size=(height, width), crop=None)
-    kind, pixels = choose_range(extents := surveys["train"].by_kind(), bool(files))
+    extents = surveys["train"].by_kind()
+    kind, pixels = choose_range(extents, bool(files))
     if options.pixel_range:
         kind = kind if kind in extents else next(iter(extents))
         pixels = (options.pixel_range[0], options.pixel_range[1])

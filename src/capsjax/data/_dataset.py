@@ -1,9 +1,9 @@
 """A data set as `load` returns it, and what it says of itself."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,6 +12,19 @@ from rich.cells import cell_len
 from capsjax._text import printable
 from capsjax.data._found import SPLITS, Options
 from capsjax.data._preprocessing import Preprocessing
+from capsjax.data._source import Source
+from capsjax.data._targets import Targets
+
+
+class Entry(NamedTuple):
+    """One example, as a run's manifest lists it."""
+
+    part: str  # The split that the source itself has it in.
+    row: int  # Its place there.
+    file: str | None
+    target: tuple[str, ...]  # Its labels, or its mask's files.
+    group: str | None
+    identity: str  # A digest of the image.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -31,6 +44,7 @@ class Split:
     _read_parts: Callable[[np.ndarray], np.ndarray] | None = None
     sources: Sequence[Path | int] = ()
     origin: str = "generated"
+    _entries: Sequence[Entry] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "sources", self.sources or range(len(self.labels)))
@@ -45,18 +59,57 @@ class Split:
         """The images at some indices, as float32 `[n, height, width, channels]` from 0 to 1."""
         return self._read(np.asarray(indices))
 
-    def _subset(self, rows: np.ndarray, origin: str) -> "Split":
-        sources = [self.sources[row] for row in rows]
-        return Split(self.labels[rows], lambda k: self._read(rows[k]), None, sources, origin)
 
-    def _counts(self, classes: int) -> np.ndarray:
-        """Each class's examples or, with masks, its pixels."""
-        if self.labels.ndim == 2:
-            return self.labels.sum(0, dtype=int)
-        parts = self.labels if self.labels.ndim == 3 else [self.labels]
-        return sum(
-            (np.bincount(x.ravel(), minlength=classes) for x in parts), np.zeros(classes, int)
-        )
+class Batch(NamedTuple):
+    """Examples. `parts` holds each label's own image, if the images are overlays."""
+
+    images: Any
+    labels: Any
+    parts: Any = None
+
+
+def batch_of(split: Split, indices: np.ndarray) -> Batch:
+    """Some of a split's examples."""
+    parts = split._read_parts and split._read_parts(indices)
+    return Batch(split.images(indices), split.labels[indices], parts)
+
+
+def entries_of(split: Split) -> Sequence[Entry]:
+    """What the manifest says of each example; nothing for generated ones."""
+    return split._entries
+
+
+def subset(split: Split, rows: np.ndarray, origin: str) -> Split:
+    """Some rows of a split, as a split."""
+    sources, entries = [split.sources[k] for k in rows], [split._entries[k] for k in rows]
+    return Split(
+        split.labels[rows], lambda k: split.images(rows[k]), None, sources, origin, entries
+    )
+
+
+def converted(split: Split, convert: Callable[[np.ndarray], np.ndarray]) -> Split:
+    """The same examples, with their images and their parts converted."""
+    parts = split._read_parts
+    return Split(
+        split.labels, lambda k: convert(split.images(k)), parts and (lambda k: convert(parts(k)))
+    )
+
+
+def with_reader(split: Split, read: Callable[[np.ndarray], np.ndarray]) -> Split:
+    """The same examples, with something else in place of their images."""
+    return dataclasses.replace(split, _read=read)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class About:
+    """Where a data set came from, and how it was read."""
+
+    targets: Targets
+    fingerprint: str
+    options: Options
+    source: Source = dataclasses.field(default_factory=lambda: Source(None))
+    sizes: Mapping[str, int] = dataclasses.field(default_factory=dict)  # Of the source's splits.
+    divide: Callable[..., "Dataset"] | None = None  # Splits it anew, with no decoding.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -78,12 +131,7 @@ class Dataset:
     validation: Split
     test: Split
     notes: tuple[str, ...] = ()
-    _fingerprint: str
-    _options: Options = dataclasses.field(default_factory=Options)
-    _name: str | None = None  # Of a named set.
-    _masks: dict[str, Any] | None = None  # How the masks' values map to the classes.
-    _reload: Callable[[Options], "Dataset"] | None = None
-    _resplit: Callable[[Options], "Dataset"] | None = None  # The same, with no decoding.
+    _about: About
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{name}={len(getattr(self, name)):,}" for name in SPLITS)
@@ -92,7 +140,7 @@ class Dataset:
     @property
     def multi_label(self) -> bool:
         """Whether an image can have several labels."""
-        return self.train.labels.ndim == 2
+        return getattr(self._about.targets, "multi_label", False)
 
     @property
     def _shape(self) -> str:
@@ -101,13 +149,8 @@ class Dataset:
     def describe(self, max_classes: int | None = None) -> str:
         """What was understood, as text: the classes and their counts, the splits and the notes."""
         splits, count = [getattr(self, name) for name in SPLITS], len(self.class_names)
-        kind = "several labels per image" if self.multi_label else "one label per image"
-        counts = [[f"{n:,}" for n in x._counts(count)[:max_classes].tolist()] for x in splits]
-        if self._masks is not None:
-            kind = "a mask per image; the first class is the background"
-            counts = [
-                [f"{n / max(x.labels.size, 1):.1%}" for n in x._counts(count)] for x in splits
-            ]
+        kind = self._about.targets.summary()
+        counts = [self._about.targets.cells(x.labels)[:max_classes] for x in splits]
         rows = [("class", *SPLITS), *zip(map(printable, self.class_names), *counts, strict=False)]
         if len(rows) <= count:
             rows.append((f"and {count + 1 - len(rows):,} more", "", "", ""))
@@ -124,3 +167,13 @@ class Dataset:
             f"{count:,} classes, {kind}. Images are {self._shape} (height, width, channels){scale}."
         )
         return "\n".join([head, *table, *map(printable, (*origins, *self.notes))])
+
+
+def about(dataset: Dataset) -> About:
+    """Where a data set came from."""
+    return dataset._about
+
+
+def with_about(dataset: Dataset, **changes: Any) -> Dataset:
+    """The same data set, with some of that changed."""
+    return dataclasses.replace(dataset, _about=dataclasses.replace(dataset._about, **changes))

@@ -7,8 +7,10 @@ from typing import Any
 
 from capsjax._checks import InputError
 from capsjax._text import listed
-from capsjax.data._labels import Label
 from capsjax.data._preprocessing import Preprocessing
+
+# The names of the classes that one example shows.
+Label = tuple[str, ...]
 
 SPLITS = ("train", "validation", "test")
 _SPLIT_WORDS = {
@@ -52,13 +54,10 @@ class Options:
     validation_share: float | None = None
     test_share: float | None = None
     fold: tuple[int, ...] | None = None  # Its number from 0, and how many there are.
+    links_copies: bool = True  # Whether identical images stay in one split.
+    known_classes: tuple[str, ...] = ()  # A stored run's, which are classes whatever they spell.
     like: Preprocessing | None = None  # A stored run's, in place of choosing.
     progress: bool = True
-
-    @property
-    def as_format_2(self) -> bool:
-        """Whether the data must be read and split as it was for runs of formats 1 and 2."""
-        return self.like is not None and self.like.pixel_range is None
 
     @property
     def names_columns(self) -> bool:
@@ -75,6 +74,8 @@ class Examples:
     origin: str = "as given"
     groups: Sequence[str] | None = None
     masks: Any = None  # Files or arrays, in place of labels.
+    # Each example's split and row in the source, if they have been rearranged since.
+    places: Sequence[tuple[str, int]] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,6 +86,11 @@ class Found:
     class_names: Sequence[str] | None = None
     preprocessing: Preprocessing | None = None
     notes: Sequence[str] = ()  # What was left out, or read in a way that could surprise.
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether the targets are masks."""
+        return any(x.masks is not None for x in self.splits.values())
 
     def noting(self, *notes: str) -> "Found":
         """A copy with more notes."""

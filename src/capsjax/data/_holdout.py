@@ -2,12 +2,11 @@
 
 import collections
 import warnings
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Sequence
 
 import numpy as np
 
 from capsjax._checks import InputError
-from capsjax.data._dataset import Split
 from capsjax.data._found import Options
 
 _SHARE, _MOST = 0.1, 5000
@@ -31,23 +30,33 @@ def link(*keys: Sequence[Hashable]) -> np.ndarray:
     return np.array([*map(leader, range(len(leaders)))])
 
 
-def plan(splits: Mapping[str, Split], units: np.ndarray, options: Options) -> dict[str, np.ndarray]:
-    """The rows of the training split that go to each split. A unit's examples stay together."""
-    labels = splits["train"].labels
-    classes = labels.argmax(-1) if labels.ndim == 2 else labels if labels.ndim == 1 else 0 * units
-    rows, found = np.arange(total := len(labels)), {}
+def plan(
+    given: Container[str],
+    classes: np.ndarray,
+    units: np.ndarray,
+    is_free: np.ndarray,
+    options: Options,
+) -> dict[str, np.ndarray]:
+    """The training rows that go to each split that is not given.
+
+    A unit's rows stay together, and stay in training unless all of them are free.
+    """
+    total = len(classes)
+    rows, found = np.flatnonzero(~np.isin(units, units[~is_free])), {}
     for name, share in (("test", options.test_share), ("validation", options.validation_share)):
         if name == "test" and options.fold:
             held = _fold(classes, units, *options.fold)
-        elif name in splits:
+        elif name in given:
             continue
         elif share == 0:
             held = np.zeros(len(rows), bool)
         else:
             wanted = min(_SHARE * total, _MOST) if share is None else share * total
-            held = _hold_out(classes[rows], units[rows], wanted / len(rows))
+            held = _hold_out(classes[rows], units[rows], wanted / max(len(rows), 1))
         found[name], rows = rows[held], rows[~held]
-    return found | {"train": rows}
+    return found | {
+        "train": np.setdiff1d(np.arange(total), np.concatenate([rows[:0], *found.values()]))
+    }
 
 
 def _hold_out(classes: np.ndarray, units: np.ndarray, share: float) -> np.ndarray:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import glob
 import io
 import re
 import unicodedata
@@ -69,6 +70,15 @@ def find_images(
             yield entry
         else:
             others.append(entry)
+
+
+def matching_images(spec: Path, others: list[Path] | None = None) -> list[Path]:
+    """The images in a folder, or those that match a pattern or lie in a folder that does."""
+    if spec.is_dir():
+        return list(find_images(spec, others))
+    matches = map(Path, glob.glob(str(spec), recursive=True))  # noqa: PTH207
+    paths = (x for match in matches for x in (find_images(match) if match.is_dir() else [match]))
+    return sorted(x for x in paths if is_image_name(x.name))
 
 
 def read_bytes(path: Path) -> bytes:

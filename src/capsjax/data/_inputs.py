@@ -1,4 +1,4 @@
-"""New images, with or without labels, in the terms of a trained run."""
+"""New images in the terms of a trained run."""
 
 import dataclasses
 import os
@@ -10,11 +10,7 @@ import numpy as np
 
 from capsjax._checks import InputError
 from capsjax._text import warn
-from capsjax.data._assemble import Pool, gather
-from capsjax.data._found import Options
 from capsjax.data._images import ImageFiles, find_images, upright_size
-from capsjax.data._labels import match_names
-from capsjax.data._load import find
 from capsjax.data._pixels import Reader, as_image_stack, survey
 from capsjax.data._preprocessing import Preprocessing
 
@@ -82,28 +78,3 @@ def _files(path: Path) -> list[Path]:
     if not files:
         raise InputError(f"The folder {path} has no images.")
     return files
-
-
-def like_run(
-    data: Any,
-    data_dir: str | os.PathLike[str] | None,
-    masks: Any,
-    options: Options,
-    class_names: Sequence[str],
-    mask_values: dict[str, Any] | None,
-) -> Pool:
-    """A source's own splits, with a run's classes and the preprocessing `options.like`."""
-    found = find(data, data_dir, masks, options)
-    if any((x.masks is None) != (mask_values is None) for x in found.splits.values()):
-        raise InputError(
-            "This run classifies images, so it takes no masks."
-            if mask_values is None
-            else "This run segments images. Name the data's masks with --masks."
-        )
-    used = {name for x in found.splits.values() for label in x.labels for name in label}
-    known = match_names(used, class_names)
-    splits = {
-        split: dataclasses.replace(x, labels=[tuple(known[n] for n in each) for each in x.labels])
-        for split, x in found.splits.items()
-    }
-    return gather(dataclasses.replace(found, splits=splits), class_names, options, mask_values)

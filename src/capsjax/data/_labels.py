@@ -1,17 +1,17 @@
 """Labels of any kind as class names, and class names as ids."""
 
 import collections
+import dataclasses
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from capsjax._checks import InputError
+from capsjax.data._found import Found, Label, Options
 from capsjax.data._images import normal_text
-
-# The names of the classes that one example shows.
-Label = tuple[str, ...]
+from capsjax.data._targets import Encoded, Targets
 
 _NARROW = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # Full-width letters and digits.
 _INTEGER = re.compile(r"[+-]?[0-9]{1,100}")
@@ -88,14 +88,62 @@ def sort_names(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(names, key=int) if all(map(_INTEGER.fullmatch, names)) else names)
 
 
-def encode(labels: Sequence[Label], names: Sequence[str], multi_label: bool) -> np.ndarray:
-    """Class ids `[n]`, or 0/1 `[n, classes]` with several labels per example."""
-    ids = {name: k for k, name in enumerate(names)}
-    if unknown := sorted({name for label in labels for name in label} - ids.keys()):
-        raise InputError(f"The classes {unknown[:12]} have no training examples.")
-    if not multi_label:
-        return np.array([ids[name] for (name,) in labels], np.int32)
-    table = np.zeros((len(labels), len(names)), np.uint8)
-    for row, label in zip(table, labels, strict=True):
-        row[[ids[name] for name in label]] = 1
-    return table
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Labels(Targets):
+    """Class ids `[n]`, or 0/1 `[n, classes]` if an image can have several labels."""
+
+    task: Literal["classification"] = "classification"
+    multi_label: bool = False
+    per_image: int | None = 1  # The labels of every training image, unless that varies.
+
+    @classmethod
+    def learn(cls, found: Found, size: Sequence[int], options: Options) -> tuple[Self, Encoded]:
+        used = {name for label in found.splits["train"].labels for name in label}
+        names = tuple(found.class_names or sort_names(used))
+        named = {name for x in found.splits.values() for label in x.labels for name in label}
+        if empty := sorted(named.union(names) - used):
+            raise InputError(f"The classes {empty[:12]} have no training examples.")
+        if len(names) < 2:
+            raise InputError(
+                f"Training needs at least two classes, but the data has {list(names)}."
+            )
+        counts = {len(set(label)) for label in found.splits["train"].labels}
+        per_image = counts.pop() if len(counts) == 1 else None
+        learnt = cls(names=names, multi_label=_has_several(found), per_image=per_image)
+        return learnt, learnt.encode(found, size, options)
+
+    def encode(self, found: Found, size: Sequence[int], options: Options) -> Encoded:
+        if found.has_masks:
+            raise InputError("This run classifies images, so it takes no masks.")
+        used = {name for x in found.splits.values() for label in x.labels for name in label}
+        ids = {name: k for k, name in enumerate(self.names)}
+        ids = {name: ids[known] for name, known in match_names(used, self.names).items()}
+        if not self.multi_label and not _has_several(found):
+            return {
+                split: np.array([ids[name] for (name,) in x.labels], np.int32)
+                for split, x in found.splits.items()
+            }
+        tables = {}
+        for split, x in found.splits.items():
+            tables[split] = np.zeros((len(x.labels), len(self.names)), np.uint8)
+            for row, label in zip(tables[split], x.labels, strict=True):
+                row[[ids[name] for name in label]] = 1
+        return tables
+
+    def strata(self, labels: np.ndarray, options: Options) -> np.ndarray:
+        return labels.argmax(-1) if self.multi_label else labels
+
+    def counts(self, labels: np.ndarray) -> np.ndarray:
+        if self.multi_label:
+            return labels.sum(0, dtype=int)
+        return np.bincount(labels, minlength=len(self.names))
+
+    def cells(self, labels: np.ndarray) -> list[str]:
+        return [f"{count:,}" for count in self.counts(labels).tolist()]
+
+    def summary(self) -> str:
+        return "several labels per image" if self.multi_label else "one label per image"
+
+
+def _has_several(found: Found) -> bool:
+    return any(len(label) != 1 for x in found.splits.values() for label in x.labels)

@@ -1,28 +1,26 @@
 """Tells what kind of data a user named, and loads it."""
 
 import dataclasses
-import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
 from capsjax._checks import InputError, check_count, per_axis
 from capsjax.data._assemble import assemble
-from capsjax.data._dataset import Dataset
+from capsjax.data._dataset import Dataset, about, with_about
 from capsjax.data._found import Found, Options
 from capsjax.data._preprocessing import Preprocessing
+from capsjax.data._source import NAMES, Source
 from capsjax.data._sources import _generated
 from capsjax.data._sources._arrays import read_objects
-from capsjax.data._sources._builtin import PUBLISHED, read_published, read_sample
+from capsjax.data._sources._builtin import read_published, read_sample
 from capsjax.data._sources._pairs import read_pairs
 from capsjax.data._sources._paths import read_path, refuse_columns
 from capsjax.data._sources._tfds import read_tfds
 
 _GENERATORS = {"multimnist": _generated.multimnist, "affine_mnist": _generated.affine_mnist}
-_GENERATED = [name + base for name in _GENERATORS for base in ("", ":sample")]
-_NAMES = ["sample", *PUBLISHED, *_GENERATED]
 
 
 def load(
@@ -84,15 +82,17 @@ def load(
         validation_share=validation_share,
         test_share=test_share,
     )
-    return load_with(data, data_dir, masks, seed, options, class_names)
+    return load_with(Source(data, data_dir, masks, class_names, seed), options)
 
 
 def make_options(**given: Any) -> Options:
     """Check `load`'s options before anything is read, and give each its one form."""
     given = {name: value for name, value in given.items() if value is not None}
     if "image_size" in given:
-        height, width = given["image_size"] = per_axis("image_size", given["image_size"], 2)
-        Preprocessing(size=(height, width), channels=1)
+        size = given["image_size"]
+        is_one_side = isinstance(size, list | tuple) and len(size) == 1
+        given["image_size"] = per_axis("image_size", size[0] if is_one_side else size, 2)
+        Preprocessing(size=given["image_size"], channels=1)
     for name in given.keys() & {"path_column", "split_column", "group_column"}:
         given[name] = str(given[name])
     if (names := given.get("label_column")) is not None:
@@ -120,71 +120,57 @@ def make_options(**given: Any) -> Options:
     return Options(**given)
 
 
-def load_with(
-    data: Any,
-    data_dir: str | os.PathLike[str] | None,
-    masks: Any,
-    seed: int,
-    options: Options,
-    class_names: Sequence[str] | None = None,
-) -> Dataset:
+def load_with(source: Source, options: Options) -> Dataset:
     """`load`, with its options checked."""
-    if is_generated(data):
-        if options.fold or masks is not None:
-            raise InputError(f"{data} is generated, so it has no folds and takes no masks.")
-        name, _, base = data.partition(":")
-        plain = dataclasses.replace(options, image_size=None, like=None)
-        found = find(base or "mnist", data_dir, None, plain, class_names)
-        dataset = _GENERATORS[name](assemble(found, plain), seed)
-        if size := options.like.size if options.like else options.image_size:
-            resized = dataclasses.replace(dataset.preprocessing, size=(size[0], size[1]))
-            dataset = _generated.resized(dataset, resized)
-    else:
-        dataset = assemble(find(data, data_dir, masks, options, class_names), options)
-    reload = functools.partial(load_with, data, data_dir, masks, seed, class_names=class_names)
-    return dataclasses.replace(
-        dataset, _options=options, _name=data if is_name(data) else None, _reload=reload
-    )
+    if not source.is_generated:
+        return as_loaded(assemble(find(source, options), options), source, options)
+    if options.fold or source.masks is not None:
+        raise InputError(f"{source.data} is generated, so it has no folds and takes no masks.")
+    name, _, base = source.data.partition(":")
+    plain = dataclasses.replace(options, image_size=None, like=None)
+    digits = assemble(find(dataclasses.replace(source, data=base or "mnist"), plain), plain)
+    dataset = _GENERATORS[name](digits, source.seed)
+    if size := options.like.size if options.like else options.image_size:
+        resized = dataclasses.replace(dataset.preprocessing, size=(size[0], size[1]))
+        dataset = _generated.resized(dataset, resized)
+    return as_loaded(dataset, source, options)
 
 
-def is_generated(data: Any) -> bool:
-    """Whether `data` names a set that is made from a seed."""
-    return isinstance(data, str) and data in _GENERATED
+def refuse_idle_shares(dataset: Dataset, given: Container[str]) -> None:
+    """Refuse the share of a split that the data has of its own."""
+    for name in ("validation", "test"):
+        if f"{name}_share" in given and name in about(dataset).sizes:
+            raise InputError(f"The data has its own {name} split. Leave out {name}_share.")
 
 
-def is_name(data: Any) -> bool:
-    """Whether `data` names a known set. A name wins over a file; write `./mnist` for a folder."""
-    return isinstance(data, str) and (data in _NAMES or data.startswith("tfds:"))
+def as_loaded(dataset: Dataset, source: Source, options: Options) -> Dataset:
+    """Note where a data set came from."""
+    return with_about(dataset, source=source, options=options)
 
 
-def find(
-    data: Any,
-    data_dir: str | os.PathLike[str] | None,
-    masks: Any,
-    options: Options,
-    class_names: Sequence[str] | None = None,
-) -> Found:
+def find(source: Source, options: Options) -> Found:
     """List the examples of anything but a generated set."""
-    folder = None if data_dir is None else Path(data_dir).expanduser()
-    if folder is not None and (not is_name(data) or data == "sample"):
+    data, masks = source.data, source.masks
+    folder = None if source.data_dir is None else Path(source.data_dir).expanduser()
+    if folder is not None and (not source.is_named or data == "sample"):
         raise InputError(
             "--data-dir goes with --data mnist, fashion_mnist, multimnist, affine_mnist or "
             f"tfds:NAME. For data of your own, use --data {folder}"
         )
-    is_path = isinstance(data, str | os.PathLike) and not is_name(data)
-    if masks is not None and (is_name(data) or is_path != isinstance(masks, str | os.PathLike)):
+    are_alike = not source.is_named and source.is_path == isinstance(masks, str | os.PathLike)
+    if masks is not None and not are_alike:
         raise InputError(
             "Give the images and the masks both as folders or patterns, or both as arrays."
         )
-    if not is_path or masks is not None:
+    if not source.is_path or masks is not None:
         refuse_columns(data if isinstance(data, str | os.PathLike) else "The data", options)
     if not isinstance(data, str | os.PathLike):
-        return read_objects(data if masks is None else (data, masks), class_names)
-    if class_names is not None:
+        return read_objects(data if masks is None else (data, masks), source.class_names)
+    if source.class_names is not None:
         raise InputError("class_names is for arrays and sources; files carry their own names.")
     if masks is not None:
         return read_pairs(data, masks)
-    if isinstance(data, str) and is_name(data):
+    if isinstance(data, str) and source.is_named:
         if data.startswith("tfds:"):
             return read_tfds(data.removeprefix("tfds:"), folder)
         if folder is not None and not folder.is_dir():
@@ -195,6 +181,6 @@ def find(
     if not path.exists() or data == "":
         raise InputError(
             f"There is no file or folder {os.fspath(data)!r}, and it is none of the named sets: "
-            f"{', '.join(_NAMES)}, tfds:NAME."
+            f"{', '.join(NAMES)}, tfds:NAME."
         )
     return read_path(path, options)

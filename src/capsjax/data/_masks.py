@@ -4,21 +4,68 @@ A mask's *value* is a grey level, a palette index, or a colour as the number 0xR
 """
 
 import collections
+import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, Self
 
 import numpy as np
 from PIL import Image
 
 from capsjax._checks import InputError
 from capsjax._text import listed
-from capsjax.data._found import Examples, Found
+from capsjax.data._found import Examples, Found, Options
 from capsjax.data._images import ImageFiles, opened, read_bytes, upright, upright_size
 from capsjax.data._pixels import as_image_stack, in_threads
 from capsjax.data._preprocessing import is_grey
+from capsjax.data._targets import Encoded, Targets
 
 _MAX_CLASSES = 256
 _GREY, _COLOUR = 0x010101, 1 << 32  # A colour's value carries the second as a mark.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Masks(Targets):
+    """Class ids `[n, height, width]`. Class 0 is the background."""
+
+    task: Literal["segmentation"] = "segmentation"
+    values: tuple[int, ...]
+    palette: tuple[int, ...] | None = None
+
+    sides = (256, 256)
+
+    @classmethod
+    def learn(cls, found: Found, size: Sequence[int], options: Options) -> tuple[Self, Encoded]:
+        encoded, known = read_masks(found, size, None, options.progress)
+        fields: Any = {name: x and tuple(x) for name, x in known.items()}
+        return cls(**fields), encoded
+
+    def encode(self, found: Found, size: Sequence[int], options: Options) -> Encoded:
+        if not found.has_masks:
+            raise InputError("This run segments images. Name the data's masks with --masks.")
+        return read_masks(found, size, dataclasses.asdict(self), options.progress)[0]
+
+    def strata(self, labels: np.ndarray, options: Options) -> np.ndarray:
+        return np.zeros(len(labels), int)
+
+    def counts(self, labels: np.ndarray) -> np.ndarray:
+        each = (np.bincount(mask.ravel(), minlength=len(self.names)) for mask in labels)
+        return sum(each, np.zeros(len(self.names), int))
+
+    def cells(self, labels: np.ndarray) -> list[str]:
+        return [f"{count / max(labels.size, 1):.1%}" for count in self.counts(labels)]
+
+    def summary(self) -> str:
+        return "a mask per image; the first class is the background"
+
+    def picture(self, ids: np.ndarray) -> Image.Image:
+        """Class ids `[height, width]` as a picture in the training masks' own values."""
+        values = np.array(self.values)
+        if values.max() >= _COLOUR:
+            return Image.fromarray(_colours(values)[ids])
+        image = Image.fromarray(values.astype(np.uint8 if values.max() < 256 else np.uint16)[ids])
+        if self.palette:
+            image.putpalette(self.palette)
+        return image
 
 
 def read_masks(
@@ -155,14 +202,3 @@ def _nearest(mask: np.ndarray, size: Sequence[int]) -> np.ndarray:
         (2 * np.arange(n) + 1) * old // (2 * n) for n, old in zip(size, mask.shape, strict=True)
     )
     return mask[rows][:, columns]
-
-
-def mask_image(ids: np.ndarray, known: Mapping[str, Any]) -> Image.Image:
-    """Class ids `[height, width]` as a picture in the training masks' own values."""
-    values = np.array(known["values"])
-    if values.max() >= _COLOUR:
-        return Image.fromarray(_colours(values)[ids])
-    image = Image.fromarray(values.astype(np.uint8 if values.max() < 256 else np.uint16)[ids])
-    if known["palette"]:
-        image.putpalette(known["palette"])
-    return image

@@ -58,6 +58,7 @@ class _Block(NamedTuple):
     pixels: np.ndarray
     extents: list[Extent]
     digests: list[bytes]
+    identities: list[bytes]
     content: Any  # What the checksum covers. Not a file's pixels, which depend on the decoder.
 
 
@@ -71,6 +72,7 @@ class Survey:
     channels: set[int] = dataclasses.field(default_factory=set)
     extents: list[Extent] = dataclasses.field(default_factory=list)
     digests: list[bytes] = dataclasses.field(default_factory=list)  # Equal for equal images.
+    identities: list[bytes] = dataclasses.field(default_factory=list)  # Likewise, at any size.
     checksum: int = 0
     resized: list[np.ndarray] = dataclasses.field(default_factory=list)  # The first files.
 
@@ -125,6 +127,7 @@ def survey(
         found.checksum = zlib.crc32(block.content, found.checksum)
         found.extents += block.extents
         found.digests += block.digests
+        found.identities += block.identities
         found.sizes[pixels.shape[1:3]] += len(pixels)
         if pixels.shape[-1] == 4 and (pixels[..., 3] == pixels.max()).all():
             pixels = pixels[..., :3]  # An opaque alpha channel.
@@ -145,7 +148,10 @@ def _file(files: ImageFiles, index: int, size: Sequence[int], reduce: bool) -> _
     pixels, kind = decode(content, path, 2 * max(size) if reduce else None)
     pixels = pixels[None, ..., :1] if is_grey(pixels) else pixels[None]
     extent = Extent(kind, float(pixels.min()), float(pixels.max()))
-    return _Block(resize(pixels, size), [extent], [_digest(pixels)], content)
+    # A lossy file's pixels depend on its decoder and on the size asked for.
+    digest, is_exact = _digest(pixels), content.startswith((b"\x89PNG", b"BM"))
+    identity = digest if is_exact else _digest(np.frombuffer(content, np.uint8))
+    return _Block(resize(pixels, size), [extent], [digest], [identity], content)
 
 
 def _extents(pixels: np.ndarray) -> list[Extent]:
@@ -167,7 +173,8 @@ def _arrays(images: Any, name: str) -> Iterable[_Block]:
         for k, extent in enumerate(extents, start):
             if not math.isfinite(extent.high - extent.low):
                 raise InputError(f"{name}: image {k} has NaN or infinite pixels.")
-        yield _Block(pixels, extents, [*map(_digest, pixels)], pixels.data)
+        digests = [*map(_digest, pixels)]
+        yield _Block(pixels, extents, digests, digests, pixels.data)
 
 
 class Reader:
@@ -177,10 +184,11 @@ class Reader:
         self._images, self._preprocessing = images, preprocessing
         self._is_files = isinstance(images, ImageFiles)
         self._cache, self._peak = {}, 0.0
+        self._room = 0 if found is None else _CACHE_BYTES  # New images are read only once.
         if found is None:
             return
         if preprocessing.pixel_range is None and not self._is_files:
-            # Runs of formats 1 and 2 scaled a split of arrays by its brightest pixel.
+            # With no range, a split of arrays is scaled by its brightest pixel.
             self._peak = max(x.high for x in found.extents)
         for k in reversed(range(len(found.resized))):
             self._cache[k] = self._conform(found.resized.pop(), [found.extents[k]])[0]
@@ -210,6 +218,6 @@ class Reader:
             else:
                 extents = _extents(pixels := _one(self._images, index, "images"))
             image = self._conform(pixels, extents)[0]
-            if len(self._cache) * image.nbytes < _CACHE_BYTES:
+            if len(self._cache) * image.nbytes < self._room:
                 self._cache[index] = image
         return image

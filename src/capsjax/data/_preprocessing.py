@@ -22,8 +22,8 @@ class Preprocessing:
         crop: The side of the square that the network sees: a random one in training and the
             central one otherwise. None for the whole image.
         standardize: Whether each image is then scaled to mean 0 and variance 1.
-        pixel_range: The stored values that become 0 and 1; others are clipped. None for a run of
-            format 1 or 2, which keeps the scaling that it was trained with.
+        pixel_range: The stored values that become 0 and 1; others are clipped. None for an old
+            run that stored none, which keeps the scaling that it was trained with.
         pixel_type: The kind of number that the range is for: `"uint8"`, `"integer"` (any wider
             one), `"float"`, or `"binary"` for whole numbers that are all 0 or 1.
     """

@@ -6,7 +6,7 @@ import jax
 from flax import nnx
 from jaxtyping import Array
 
-from capsjax import nn
+from capsjax.nn._internal import make_conv
 
 _HE = nnx.initializers.he_normal()
 
@@ -14,7 +14,7 @@ _HE = nnx.initializers.he_normal()
 def convolution(inputs: int, outputs: int, side: int, stride: int = 1, **options: Any) -> nnx.Conv:
     """A convolution with no bias, padded alike on all sides as PyTorch's is."""
     padding = "SAME" if stride == 1 or side == 1 else side // 2
-    return nn._make_conv(
+    return make_conv(
         inputs, outputs, (side, side), stride,
         padding=padding, use_bias=False, kernel_init=_HE, **options,
     )  # fmt: skip

@@ -10,7 +10,9 @@ from jaxtyping import Array
 
 from capsjax import nn
 from capsjax._kernels import convolve_large
+from capsjax.models._blueprint import Blueprint
 from capsjax.models._classifier import Classifier
+from capsjax.nn._internal import make_conv
 
 _DYNAMIC = nn.DynamicRouting()
 
@@ -51,7 +53,7 @@ class CapsNet(Classifier):
         rngs: nnx.Rngs,
     ) -> None:
         super().__init__(input_shape, num_classes, [(9, 1), (9, 2)])
-        self.conv = nn._make_conv(
+        self.conv = make_conv(
             input_shape[2], channels, (9, 9), padding="VALID", dtype=dtype, rngs=rngs
         )
         self.primary = nn.PrimaryCapsules(
@@ -83,3 +85,6 @@ class CapsNet(Classifier):
 
     def _forward(self, images: Array) -> nn.Capsules:
         return self.classes(self.primary(jax.nn.relu(self.conv(images))).flatten())
+
+
+BLUEPRINT = Blueprint(CapsNet, least_side=17, scalars=("types",))

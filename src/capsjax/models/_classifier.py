@@ -9,6 +9,7 @@ from jaxtyping import Array
 
 from capsjax import nn
 from capsjax._checks import InputError, check_count, check_shape, per_axis
+from capsjax.nn._internal import trace
 
 # The (window, stride) of each unpadded layer, from the image up.
 Stack = Sequence[tuple[int, int]]
@@ -29,6 +30,8 @@ class Network(nnx.Module):
     # Each channel's mean, and its deviation. `train` has the network apply them, and not the
     # preprocessing, so that `run.model` takes images from 0 to 1 either way.
     _standardize: tuple[tuple[float, ...], ...] | None = None
+    _takes_features = False  # While a run trains on a backbone's features, computed once.
+    _poses_are_logits = False
 
     def __call__(self, images: Array, *, return_couplings: bool = False) -> Any:
         """Return the class `Capsules` of images `[..., height, width, channels]`.
@@ -36,10 +39,11 @@ class Network(nnx.Module):
         With `return_couplings`, return them and a dictionary of each routed layer's couplings.
         """
         if return_couplings:
-            output, calls = nn._trace(self, images)
+            output, calls = trace(self, images)
             found = {name: call.couplings for each in calls for name, call in each.items()}
             return output, {name: x for name, x in found.items() if x is not None}
-        self._check(images)
+        if not self._takes_features:
+            self._check(images)
         if self._standardize:
             mean, deviation = (
                 jnp.broadcast_to(jnp.array(x, jnp.float32), images.shape) for x in self._standardize
@@ -76,10 +80,26 @@ class Classifier(Network):
         expected = (*images.shape[:-3], *self.input_shape)
         check_shape("images", images, expected, "..., height, width, channels")
 
-    def _primary_extent(self, grid: Sequence[int]) -> list[float] | None:
-        """The left, right, bottom and top of the primary capsules' grid, in pixels, if known."""
-        if not self._stack:
-            return None
-        size, step = receptive_field(self._stack[:2])  # The convolution and the primary capsules.
-        low = (size - step - 1) / 2
-        return [low, low + step * grid[1], low + step * grid[0], low]
+
+def standardize_inputs(network: Network, statistics: Sequence[Sequence[float]]) -> None:
+    """Have a network scale each channel by a mean and a deviation."""
+    network._standardize = tuple(map(tuple, statistics))
+
+
+def take_features(network: Network) -> None:
+    """Have a network take its backbone's features in place of images."""
+    network._takes_features = True
+
+
+def has_logits_as_poses(model: object) -> bool:
+    """Whether a model's capsules only carry a plain classifier's logits."""
+    return isinstance(model, Network) and model._poses_are_logits
+
+
+def primary_extent(model: object, grid: Sequence[int]) -> list[float] | None:
+    """The left, right, bottom and top of the primary capsules' grid, in pixels, if known."""
+    if not isinstance(model, Classifier) or not model._stack:
+        return None
+    size, step = receptive_field(model._stack[:2])  # The convolution and the primary capsules.
+    low = (size - step - 1) / 2
+    return [low, low + step * grid[1], low + step * grid[0], low]

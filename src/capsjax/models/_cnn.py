@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from capsjax import nn
 from capsjax._checks import at_least_float32, per_axis
+from capsjax.models._blueprint import Blueprint
 from capsjax.models._classifier import Classifier
 
 
@@ -65,3 +66,6 @@ class CNN(Classifier):
         logits = at_least_float32(self.classes(x))
         activations = jax.nn.sigmoid(logits) if self.multi_label else jax.nn.softmax(logits)
         return nn.Capsules(logits[..., None, None], activations)
+
+
+BLUEPRINT = Blueprint(CNN, least_side=16, fixed=("channels",))

@@ -9,7 +9,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from capsjax import nn
+from capsjax.models._blueprint import Blueprint
 from capsjax.models._classifier import Classifier
+from capsjax.nn._internal import make_conv
 from capsjax.routing import capsule_length, exponential_squash
 
 _SELF_ATTENTION = nn.SelfAttentionRouting()
@@ -21,7 +23,7 @@ class _Features(nnx.Module):
     def __init__(self, channels: int, dtype: DTypeLike | None, rngs: nnx.Rngs) -> None:
         sizes = zip((channels, *_CHANNELS[:-1]), _CHANNELS, _STACK, strict=True)
         self.convs = nnx.List(
-            nn._make_conv(a, b, (window, window), stride, padding="VALID", dtype=dtype, rngs=rngs)
+            make_conv(a, b, (window, window), stride, padding="VALID", dtype=dtype, rngs=rngs)
             for a, b, (window, stride) in sizes
         )
         self.norms = nnx.List(
@@ -98,3 +100,6 @@ class EfficientCapsNet(Classifier):
 
     def _forward(self, images: Array) -> nn.Capsules:
         return self.classes(self.primary(self.features(images)))
+
+
+BLUEPRINT = Blueprint(EfficientCapsNet, least_side=11)

@@ -12,7 +12,9 @@ from jaxtyping import Array
 
 from capsjax import nn
 from capsjax._checks import InputError, per_axis
+from capsjax.models._blueprint import Blueprint
 from capsjax.models._classifier import Classifier, receptive_field
+from capsjax.nn._internal import make_conv
 
 _EM = nn.EMRouting()
 
@@ -60,7 +62,7 @@ class MatrixCapsNet(Classifier):
         b, c, d = per_axis("types", types, 3)
         common: dict[str, Any] = {"dtype": dtype, "rngs": rngs}
         self.head = head
-        self.conv = nn._make_conv(input_shape[2], channels, (5, 5), 2, padding="VALID", **common)
+        self.conv = make_conv(input_shape[2], channels, (5, 5), 2, padding="VALID", **common)
         self.primary = nn.PrimaryCapsules(channels, b, (1, 1), use_bias=False, **common)
         self.conv_capsules_1 = nn.ConvCapsules(b, c, (3, 3), 2, routing=routing, **common)
         self.conv_capsules_2 = nn.ConvCapsules(c, d, (3, 3), 1, routing=routing, **common)
@@ -83,3 +85,8 @@ class MatrixCapsNet(Classifier):
         size, step = receptive_field(self._stack)
         centres = np.moveaxis(np.indices(self._grid), 0, -1) * step + size / 2
         return self.classes(capsules, coordinates=jnp.asarray(centres / self.input_shape[:2]))
+
+
+BLUEPRINT = Blueprint(
+    MatrixCapsNet, heads={"shared": (), "max_pool": ("coordinate_addition",)}, least_side=17
+)

@@ -11,7 +11,9 @@ from jaxtyping import Array
 from capsjax import nn
 from capsjax._checks import at_least_float32
 from capsjax.models._blocks import Block, Norm
+from capsjax.models._blueprint import POOLING_HEADS, Blueprint
 from capsjax.models._classifier import Classifier
+from capsjax.nn._internal import make_conv
 
 _WIDENING = 3
 
@@ -21,7 +23,7 @@ def _stem(inputs: int, channels: int, **options: Any) -> nnx.Sequential:
     wide = _WIDENING * channels
     shapes = ((channels, channels, 1), (channels, wide, 2), (wide, wide, 1))
     return nnx.Sequential(
-        nn._make_conv(inputs, channels, (4, 4), 2, padding="SAME", use_bias=False, **options),
+        make_conv(inputs, channels, (4, 4), 2, padding="SAME", use_bias=False, **options),
         Norm(channels, fixed=False, **options),
         jax.nn.relu,
         *(Block(*shape, bottleneck=False, fixed=False, **options) for shape in shapes),
@@ -78,3 +80,6 @@ class ResidualCapsNet(Classifier):
         for layer in self.skipped:
             capsules = nn.add_skip(layer(capsules), capsules)
         return self.classes(capsules)
+
+
+BLUEPRINT = Blueprint(ResidualCapsNet, heads=POOLING_HEADS)

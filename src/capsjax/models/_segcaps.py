@@ -12,7 +12,9 @@ from jaxtyping import Array
 
 from capsjax import nn
 from capsjax._checks import InputError, at_least_float32, check_count, check_rank, check_shape
+from capsjax.models._blueprint import Blueprint
 from capsjax.models._classifier import Network
+from capsjax.nn._internal import make_conv
 from capsjax.routing import capsule_length, squash
 
 _DYNAMIC = nn.DynamicRouting()
@@ -80,7 +82,7 @@ class SegCaps(Network):
             )
         self.input_shape, self.num_classes, self.decoder = tuple(input_shape), num_classes, None
         sizes = {1: (1, max(2, round(16 * width)))}  # Each layer's types and pose length.
-        self.conv = nn._make_conv(input_shape[-1], sizes[1][1], (5,) * rank, dtype=dtype, rngs=rngs)
+        self.conv = make_conv(input_shape[-1], sizes[1][1], (5,) * rank, dtype=dtype, rngs=rngs)
 
         def layer(kind: Any, below: int, parents: tuple[int, int], side: int, stride: int) -> Any:
             rule: Any = routing
@@ -128,3 +130,6 @@ class SegCaps(Network):
         return nn.concatenate(
             [nn.Capsules(jnp.zeros_like(classes.poses[..., :1, :, :]), background), classes]
         )
+
+
+BLUEPRINT = Blueprint(SegCaps, task="segmentation")

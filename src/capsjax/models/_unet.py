@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from capsjax._checks import at_least_float32
 from capsjax.models._blocks import Norm, convolution
+from capsjax.models._blueprint import Blueprint
 from capsjax.models._classifier import Classifier
 
 
@@ -55,3 +56,6 @@ class UNet(Classifier):
             x = x.repeat(2, -3).repeat(2, -2)[..., :height, :width, :]
             x = level(jnp.concatenate([x, skip], -1))
         return at_least_float32(self.classes(x))
+
+
+BLUEPRINT = Blueprint(UNet, task="segmentation")

@@ -3,15 +3,10 @@
 from typing import TYPE_CHECKING
 
 from capsjax.nn._capsules import Capsules, add_skip, concatenate, max_pool
-from capsjax.nn._convolution import make_conv as _make_conv  # noqa: F401
-from capsjax.nn._convolution import suit_to_loop as _suit_to_loop  # noqa: F401
 from capsjax.nn._decoder import Decoder
 from capsjax.nn._primary import PrimaryCapsules
 from capsjax.nn._routed import ClassCapsules, DenseCapsules
-from capsjax.nn._routed import RoutedLayer as _RoutedLayer  # noqa: F401
 from capsjax.nn._sequence import SequenceCapsules
-from capsjax.nn._tracing import layers_of as _layers_of  # noqa: F401
-from capsjax.nn._tracing import trace as _trace  # noqa: F401
 from capsjax.nn._windowed import ConvCapsules, ConvTransposeCapsules
 from capsjax.routing import RULES as _RULES
 from capsjax.routing import LayerShape, Routing

@@ -78,11 +78,9 @@ class PrimaryCapsules(nnx.Module):
         check_count("types", types)
         rows, columns = per_axis("pose_shape", pose_shape, 2)
         self.types, self.pose_shape, self.activation = types, (rows, columns), activation
-        self.kernel_size, self.strides, self.padding = (
-            geometry.window,
-            geometry.strides,
-            geometry.padding,
-        )
+        self.kernel_size = geometry.window
+        self.strides = geometry.strides
+        self.padding = geometry.padding
         self.conv = make_conv(
             in_features,
             types * (rows * columns + (activation == "sigmoid")),

@@ -118,6 +118,11 @@ class RoutedLayer(nnx.Module):
         return (parents, found.couplings) if couplings else parents
 
 
+def geometry_of(layer: RoutedLayer) -> Geometry:
+    """Which children a layer's parents see."""
+    return layer._geometry
+
+
 class DenseCapsules(RoutedLayer):
     """Capsules that see every child, each child through weights of its own.
 

@@ -27,6 +27,8 @@ _recorded = contextvars.ContextVar("capsjax_calls")
 def layers_of(model: nnx.Module, prefix: str = "") -> Iterator[tuple[str, nnx.Module]]:
     """A model's own modules by name. Lists, and modules that hold capsule layers, are opened."""
     for key, child in nnx.iter_children(model):
+        if not isinstance(child, nnx.Module):
+            continue
         inner = (module for path, module in nnx.iter_modules(child) if path)
         if not callable(child) or any(isinstance(x, RoutedLayer | PrimaryCapsules) for x in inner):
             yield from layers_of(child, f"{prefix}{key}/")

@@ -71,11 +71,9 @@ class ConvCapsules(RoutedLayer):
             transposed=self._transposed,
             summed=sum_window,
         )
-        self.kernel_size, self.strides, self.padding = (
-            geometry.window,
-            geometry.strides,
-            geometry.padding,
-        )
+        self.kernel_size = geometry.window
+        self.strides = geometry.strides
+        self.padding = geometry.padding
         super().__init__(
             geometry, in_types, out_types,
             pose_shape, out_columns, routing, kernel_init, dtype, param_dtype, rngs,

@@ -79,10 +79,8 @@ def route_layer(
         if weights.coordinates is not None:
             each_cell = weights.coordinates.reshape(cells, children.poses.shape[-2])
             weights = weights._replace(coordinates=jnp.repeat(each_cell, types, 0))
-        children, seen = (
-            _reshaped(children, len(lead) + 1, (examples, 1, cells * types)),
-            geometry.grid,
-        )
+        children = _reshaped(children, len(lead) + 1, (examples, 1, cells * types))
+        seen = geometry.grid
         parents = route(rule, geometry, request, weights, Batch(children, outset))
 
     couplings = parents.couplings

@@ -2,11 +2,7 @@
 
 from capsjax._analysis import (
     Comparison,
-    Evaluation,
     Inspection,
-    MaskEvaluation,
-    MaskPrediction,
-    Prediction,
     compare,
     embed,
     evaluate,
@@ -14,10 +10,10 @@ from capsjax._analysis import (
     inspect,
     predict,
 )
-from capsjax._runs import Run, Settings, load_run
+from capsjax._runs import Run, load_run
+from capsjax._spec import Settings
+from capsjax._tasks import Evaluation, MaskEvaluation, MaskPrediction, Prediction
 from capsjax.training._folds import CrossValidation
-from capsjax.training._presets import PRESETS as _PRESETS  # noqa: F401
-from capsjax.training._presets import describe_default as _describe_default  # noqa: F401
 from capsjax.training._train import train
 
 __all__ = [

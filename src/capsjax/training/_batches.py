@@ -9,8 +9,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from capsjax._devices import own_share, shard
-from capsjax._tasks import Batch
 from capsjax.data import Split
+from capsjax.data._internal import Batch, batch_of
 
 _READ_AHEAD = 3
 
@@ -35,8 +35,7 @@ def batches(
 
     def read(step: int) -> Batch:
         indices = own_share(mesh, batch_indices(len(split), batch_size, seed, step))
-        parts = split._read_parts and split._read_parts(indices)
-        return shard(mesh, Batch(split.images(indices), split.labels[indices], parts))
+        return shard(mesh, batch_of(split, indices))
 
     with ThreadPoolExecutor(1) as pool:
         pending = collections.deque(pool.submit(read, step) for step in steps[:_READ_AHEAD])

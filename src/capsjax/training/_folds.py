@@ -1,16 +1,19 @@
 """Cross-validation: one ordinary run for each fold."""
 
 import dataclasses
-import re
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from capsjax import _devices as devices
 from capsjax._checks import InputError
-from capsjax._runs import Run, json_bytes, write_atomically
-from capsjax.data import Dataset
+from capsjax._files import json_bytes, write_atomically
+from capsjax._runs import Run, RunFolder, StoredData
+from capsjax.data._internal import about, as_loaded
+from capsjax.training._job import Job
+from capsjax.training._plan import Plan, early_settings, load_data, new_plan, open_parent
+from capsjax.training._resume import read_stored, stored_plan
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -29,38 +32,74 @@ class CrossValidation:
     result: Mapping[str, Any] = dataclasses.field(repr=False)
 
 
-def check_usable(path: Path) -> None:
-    """Refuse a place that holds anything but folds."""
-    names = [x.name for x in path.iterdir() if not x.name.startswith(".")] if path.is_dir() else []
-    is_ours = all(re.fullmatch(r"fold-\d+|result\.json", x) for x in names) and names != [
-        "result.json"
-    ]
-    if path.is_file() or not is_ours:
-        raise InputError(f"{path} holds something other than folds. Choose another --out.")
-
-
-def cross_validate(
-    dataset: Dataset, folds: int, path: Path, train: Callable[[Path, Dataset], Run]
-) -> CrossValidation:
+def cross_validate(job: Job, path: Path) -> CrossValidation:
     """Train or resume each fold's run, and sum up their figures."""
-    if dataset._resplit is None:
-        raise InputError("A generated data set has no folds.")
-    if dataset._options.test_share is not None:
-        raise InputError("With folds, each fold is the test split in turn. Leave out test_share.")
+    devices.on_first_host(lambda: _check_usable(path))
+    folders = [RunFolder(path / f"fold-{k + 1}") for k in range(job.request.given["folds"])]
+    stored = [read_stored(folder) for folder in folders]
+    plans = {} if all(stored) else _start_folds(job, folders, stored)
     runs = []
-    for k in range(folds):
-        fold = dataset._resplit(dataclasses.replace(dataset._options, fold=(k, folds)))
-        fold = dataclasses.replace(fold, preprocessing=dataset.preprocessing, _name=dataset._name)
-        runs.append(train(path / f"fold-{k + 1}", fold))
+    for k, (folder, data) in enumerate(zip(folders, stored, strict=True)):
+        runs.append(job.run(stored_plan(job.request, data) if data else plans[k], folder))
     results: list[Any] = [run.result for run in runs]
-    result: dict[str, Any] = {"folds": folds}
+    result: dict[str, Any] = {"folds": len(runs)}
     for name in results[0]:
-        if name.startswith(("test_", "validation_")) and name != "test_examples":
-            values = [x[name] for x in results]
+        values = [x.get(name) for x in results]
+        if (
+            name.startswith(("test_", "validation_"))
+            and name != "test_examples"
+            and None not in values
+        ):
             result[name] = {
                 "mean": statistics.fmean(values),
                 "std": statistics.stdev(values),
                 "values": values,
             }
-    devices.on_first_host(lambda: write_atomically(path / "result.json", json_bytes(result)))
+    content, file = json_bytes(result), path / "result.json"
+    devices.on_first_host(lambda: _write_if_changed(file, content))
     return CrossValidation(path=path, runs=runs, result=result)
+
+
+def _write_if_changed(file: Path, content: bytes) -> None:
+    """Finished folds may be in a folder that cannot be written to."""
+    if not file.exists() or file.read_bytes() != content:
+        write_atomically(file, content)
+
+
+def _check_usable(path: Path) -> None:
+    """Refuse a place that holds files but no folds."""
+    holds_files = path.is_file() or (
+        path.is_dir() and any(not x.name.startswith(".") for x in path.iterdir())
+    )
+    if holds_files and not RunFolder(path).folds():
+        raise InputError(f"{path} holds something other than folds. Choose another --out.")
+
+
+def _start_folds(
+    job: Job, folders: Sequence[RunFolder], stored: Sequence[StoredData | None]
+) -> dict[int, Plan]:
+    """Give every fold its manifest before any is trained, so that they stay one partition."""
+    request, parent = job.request, open_parent(job.request)
+    job.examples_at_once(early_settings(request, parent))
+    first = stored[0]
+    dataset, learnt = load_data(request, parent, job.shows)
+    read = about(dataset)
+    if read.divide is None:
+        raise InputError("A generated data set has no folds.")
+    if read.options.test_share is not None:
+        raise InputError("With folds, each fold is the test split in turn. Leave out test_share.")
+    options = read.options
+    if first is not None:
+        options = stored_plan(request, first).spec.data.options
+        if read.fingerprint != first.spec.data.fingerprint:
+            raise InputError(
+                f"The data has changed since {first.path} was started. Choose another --out."
+            )
+    plans = {}
+    for k in (k for k, data in enumerate(stored) if data is None):
+        options = dataclasses.replace(options, fold=(k, len(folders)))
+        fold = dataclasses.replace(read.divide(options), preprocessing=dataset.preprocessing)
+        plans[k] = new_plan(request, parent, as_loaded(fold, read.source, options), learnt)
+    for k, plan in plans.items():
+        job.start(plan, folders[k], parent)
+    return plans

@@ -9,8 +9,8 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from capsjax import _kernels as kernels
-from capsjax import nn
 from capsjax._runs import Network
+from capsjax.nn._internal import RoutedLayer
 
 _NVIDIA_CARDS = Path("/proc/driver/nvidia/gpus")
 
@@ -20,7 +20,7 @@ def describe_hardware(network: Network, mesh: Mesh) -> list[str]:
     device = mesh.devices.flat[0]
     kind = "the CPU" if device.platform == "cpu" else device.device_kind
     line = f"Training on {kind}" + (f" ({mesh.size} devices)" if mesh.size > 1 else "")
-    if any(isinstance(x, nn._RoutedLayer) for _, x in nnx.iter_modules(network.template)):
+    if any(isinstance(x, RoutedLayer) for _, x in nnx.iter_modules(network.template)):
         line += f", implementation {_implementation(network, device.platform)}"
     lines = [f"{line}."]
     if jax.process_count() > 1:
@@ -35,7 +35,8 @@ def describe_hardware(network: Network, mesh: Mesh) -> list[str]:
 
 
 def _implementation(network: Network, platform: str) -> str:
-    if kernels.is_declined() or isinstance(library := kernels.load_library(platform), str):
+    library = kernels.load_library(platform)
+    if kernels.is_declined() or isinstance(library, str):
         return "jax"
     try:
         with kernels.implementation("native"):

@@ -12,9 +12,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 from capsjax import _devices as devices
-from capsjax._analysis import Forward, map_examples, plot_curves
+from capsjax._analysis import Forward, map_examples
+from capsjax._outputs import Outputs
+from capsjax._pictures import plot_curves
 from capsjax._runs import Arrays, RunFolder, State
-from capsjax._text import warn
 from capsjax.data import Dataset, Split
 from capsjax.training._batches import batches
 from capsjax.training._monitor import Monitor
@@ -49,17 +50,18 @@ class Trainer:
         self.like = jax.eval_shape(self.learner.first_state, self.shapes)
         self.writer, self.plotted = Writer(), time.monotonic()
 
-    def resume(self, first_arrays: Callable[[], Arrays]) -> State:
+    def resume(self, first_arrays: Callable[[], Arrays], *, read_only: bool) -> State:
         """The last whole checkpoint, or else the first state, which is then saved."""
+        checkpoints = self.folder.checkpoints
+        checkpoints.rank = self.task.rank
 
         def read() -> State:
-            checkpoints = self.folder.checkpoints
-            for note in checkpoints.set_aside_damaged():
-                warn(note)
-                self.folder.write_result(None)
+            if read_only:
+                return checkpoints.restore(checkpoints.steps()[-1], self.like)
+            checkpoints.set_aside_damaged()
             checkpoints.tidy()
-            if steps := checkpoints.steps():
-                state = checkpoints.restore(steps[-1], self.like)
+            if checkpoints.steps():
+                state = checkpoints.restore(checkpoints.steps()[-1], self.like)
             else:
                 state = jax.device_get(jax.jit(self.learner.first_state)(first_arrays()))
                 checkpoints.save(state, {})
@@ -97,12 +99,14 @@ class Trainer:
                 wait_for_steps(0 if step == start + 1 else _STEPS_IN_FLIGHT)
                 monitor.advance(step)
                 validates = step % settings.checkpoint_every == 0 or step == settings.steps
-                if logs := validates or step % settings.log_every == 0:
+                logs = validates or step % settings.log_every == 0
+                if logs:
                     wait_for_steps(0)
                     state = self._log(state, step, dataset.validation if validates else None)
                 # Hosts must stop at the same step, so they ask each other when they log.
                 asks = logs or jax.process_count() == 1
-                if asks and (number := devices.on_any_host(max(signals, default=0))):
+                number = devices.on_any_host(max(signals, default=0)) if asks else 0
+                if number:
                     if not validates:
                         self._save(state, step, {})
                     devices.on_first_host(self.writer.wait)
@@ -124,20 +128,23 @@ class Trainer:
     def finish(self, best: State, dataset: Dataset, about: Mapping[str, Any]) -> dict[str, Any]:
         """Test the best checkpoint, once, and write the result."""
         folder, step = self.folder, int(best.step)
-        figures, last, rows = devices.share_json(
-            devices.on_first_host(
-                lambda: (
-                    folder.checkpoints.figures(step),
-                    folder.checkpoints.steps()[-1],
-                    folder.read_metrics(),
-                )
+
+        def read() -> tuple[Any, ...]:
+            return (
+                folder.checkpoints.figures(step),
+                folder.checkpoints.steps()[-1],
+                folder.read_metrics(),
             )
-        )
-        split = dataset.test if (count := len(dataset.test)) else dataset.validation
+
+        figures, last, rows = devices.share(devices.on_first_host(read))
+        count = len(dataset.test)
+        split = dataset.test if count else dataset.validation
         tested, summaries = self._measure(devices.replicate(self.mesh, best), split)
-        warnings = self.task.verdict(summaries, split.labels, dataset.class_names)
+        warnings = [*about["leaks"], *self.task.verdict(summaries, split.labels)]
         if last == self.settings.steps:
-            warnings += still_improving(rows, self.task.metric)
+            selected = self.settings.select_by
+            warnings += still_improving(rows, self.task.metric if selected == "loss" else selected)
+        figures = figures if count else figures or tested
         result = {
             **about,
             **{f"test_{name}": x if count else None for name, x in tested.items()},
@@ -167,7 +174,7 @@ class Trainer:
             figures = self._measure(state, validation)[0]
             self._check_finite([*figures.values()], step)
             row |= {f"validation_{name}": value for name, value in figures.items()}
-            reached = np.array([self.folder.checkpoints.score(figures), step], np.float32)
+            reached = np.array([self.task.rank(figures), step], np.float32)
             if reached[0] > np.asarray(state.best)[0]:
                 state = state._replace(best=devices.replicate(self.mesh, reached))
         devices.on_first_host(lambda: self.writer.submit(self.folder.append_metrics, row))
@@ -199,13 +206,13 @@ class Trainer:
 
     def _measure(self, state: State, split: Split) -> tuple[dict[str, float], np.ndarray]:
         forward = Forward(
-            self.learner.skeleton, self.learner.preprocessing, self.task, "with losses"
+            self.learner.skeleton, self.learner.preprocessing, self.task, "summaries and losses"
         )
         size = self.settings.batch_size // self.settings.accumulate
         summaries, losses = map_examples(
             forward, state.trained | state.others, split, size, self.mesh
         )
-        figures = self.task.metrics(summaries, split.labels, self.settings.select_by)
+        figures = self.task.metrics(summaries, split.labels)
         return figures | {"loss": float(losses.mean())}, summaries
 
     def _plot_if_due(self) -> None:
@@ -214,4 +221,6 @@ class Trainer:
             self.writer.submit(self._plot)
 
     def _plot(self) -> None:
-        plot_curves({"": self.folder.read_metrics()}, self.folder.path / "curves.png")
+        curves = plot_curves({"": self.folder.read_metrics()}, self.task.metric)
+        folder = self.folder.path
+        Outputs("train", folder.absolute()).picture(folder / "curves.png", curves)

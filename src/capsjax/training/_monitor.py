@@ -24,8 +24,10 @@ def check_tensorboard() -> None:
 class Monitor:
     """Reports on standard error."""
 
-    def __init__(self, *, show: bool, tensorboard: Path | None = None) -> None:
-        self._tensorboard, self._writer = tensorboard, None
+    def __init__(
+        self, *, show: bool, tensorboard: Path | None = None, figure: str = "loss"
+    ) -> None:
+        self._tensorboard, self._writer, self._figure = tensorboard, None, figure
         self._console = Console(
             stderr=True, quiet=not show, markup=False, highlight=False, emoji=False
         )
@@ -78,11 +80,14 @@ class Monitor:
         """Show a row of metrics."""
         self._loss = f"loss {row['loss']:.4f}"
         line = f"step {row['step']}/{self._steps}  {self._loss}"
-        if score := next((key for key in row if key.startswith("validation_")), None):
-            line += f"  validation {row[score]:.2%} (loss {row['validation_loss']:.4f})"
+        validates, score = "validation_loss" in row, row.get(f"validation_{self._figure}")
+        if validates:
+            line += f"  validation loss {row['validation_loss']:.4f}"
+        if score is not None and self._figure != "loss":
+            line += f", {self._figure.replace('_', ' ')} {score:.2%}"
         if self._bar.disable:
             self.say(f"{line}  {self._pace}".rstrip())
-        elif score:
+        elif validates:
             self.say(line)
         if self._writer is not None:
             for name in row.keys() - {"step"}:

@@ -6,9 +6,8 @@ from typing import Any
 import optax
 from flax import nnx, traverse_util
 
-from capsjax import nn
-from capsjax._runs import Resolved
-from capsjax.training._presets import preset_of
+from capsjax._spec import Resolved
+from capsjax.nn._internal import RoutedLayer
 
 _MAX_GRADIENT_NORM = 1.0
 _BACKBONE_RATE_FACTOR = 0.1
@@ -30,7 +29,9 @@ def _as_matrix(rank: int, makes_votes: bool) -> optax.contrib.MuonDimensionNumbe
     return optax.contrib.MuonDimensionNumbers(inputs, outputs)
 
 
-def make_optimizer(settings: Resolved, model: nnx.Module) -> optax.GradientTransformation:
+def make_optimizer(
+    settings: Resolved, model: nnx.Module, muon_moves_convolutions: bool
+) -> optax.GradientTransformation:
     """AdamW or Muon on clipped gradients. Checkpoints name its state by its place in the chain."""
     layers = {tuple(map(str, path)): layer for path, layer in nnx.iter_modules(model)}
 
@@ -40,10 +41,10 @@ def make_optimizer(settings: Resolved, model: nnx.Module) -> optax.GradientTrans
     def is_kernel_of(kinds: Any, path: tuple[Any, ...]) -> bool:
         return isinstance(layers.get(path[:-1]), kinds) and path[-1] == "kernel"
 
-    makes_votes = functools.partial(is_kernel_of, nn._RoutedLayer)
+    makes_votes = functools.partial(is_kernel_of, RoutedLayer)
     rate, decay = learning_rate(settings), settings.weight_decay or 0.0
-    muon = preset_of(settings).muon_layers if settings.muon else ()
-    if any(isinstance(layer, muon) for layer in layers.values()):
+    muon = (RoutedLayer, nnx.Conv) if muon_moves_convolutions else (RoutedLayer,)
+    if settings.muon and any(isinstance(layer, muon) for layer in layers.values()):
 
         def matrix(path: tuple[Any, ...], x: Any) -> Any:
             return _as_matrix(x.ndim, makes_votes(path)) if is_kernel_of(muon, path) else None
@@ -52,7 +53,7 @@ def make_optimizer(settings: Resolved, model: nnx.Module) -> optax.GradientTrans
             rate,
             weight_decay=decay,
             muon_weight_dimension_numbers=functools.partial(traverse_util.path_aware_map, matrix),
-            consistent_rms=_ADAMS_STEP if nnx.Conv in muon else None,
+            consistent_rms=_ADAMS_STEP if muon_moves_convolutions else None,
         )
     else:
         kernels = where(lambda path: path[-1].endswith("kernel"))

@@ -12,10 +12,13 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from capsjax import data, nn
+from capsjax import data
 from capsjax._devices import BATCH
-from capsjax._runs import Arrays, Resolved, Skeleton, State, arrays_of
-from capsjax._tasks import Batch, Task
+from capsjax._runs import Arrays, Skeleton, State, arrays_of
+from capsjax._spec import Resolved
+from capsjax._tasks import Task
+from capsjax.data._internal import Augmentation, Batch, augment, network_input
+from capsjax.nn._internal import suit_to_loop
 
 
 def nested(arrays: Arrays) -> dict[str, Any]:
@@ -33,6 +36,12 @@ class Learner:
     task: Task
     settings: Resolved
     preprocessing: data.Preprocessing
+
+    @property
+    def augmentation(self) -> Augmentation:
+        """The settings of the same names."""
+        names = (field.name for field in dataclasses.fields(Augmentation))
+        return Augmentation(**{name: getattr(self.settings, name) for name in names})
 
     def first_state(self, arrays: Arrays) -> State:
         """The state before the first step."""
@@ -71,13 +80,11 @@ class Learner:
         )
 
     def _augmented(self, batch: Batch, step: Array, seed: Array) -> Batch:
-        fields = dataclasses.fields(data._Augmentation)
-        how = data._Augmentation(**{x.name: getattr(self.settings, x.name) for x in fields})
         # A key per place in the whole batch, so that the number of devices makes no difference.
         places = lax.axis_index(BATCH) * len(batch.labels) + jnp.arange(len(batch.labels))
         key = jax.random.fold_in(jax.random.key(seed), step)
         keys = jax.vmap(functools.partial(jax.random.fold_in, key))(places)
-        change = functools.partial(data._augment_image, how=how, preprocessing=self.preprocessing)
+        change = functools.partial(augment, how=self.augmentation, preprocessing=self.preprocessing)
         return self.task.augmented(batch, functools.partial(jax.vmap(change), keys))
 
     def _gradients(self, state: State, batch: Batch) -> tuple[Arrays, Any]:
@@ -111,8 +118,9 @@ class Learner:
         if self.settings.freeze:
             model.set_attributes(nnx.BatchNorm, use_running_average=True, raise_if_not_found=False)
         if self.settings.accumulate > 1:
-            nn._suit_to_loop(model)
-        if is_shared := lax.axis_size(BATCH) > 1:  # Each device must draw its own dropout.
+            suit_to_loop(model)
+        is_shared = lax.axis_size(BATCH) > 1
+        if is_shared:  # Each device must draw its own dropout.
             own = jax.vmap(jax.random.fold_in, (0, None))
             keys = nnx.state(model, nnx.RngKey)
             nnx.update(
@@ -121,7 +129,7 @@ class Learner:
                     lambda x: own(x.ravel(), lax.axis_index(BATCH)).reshape(x.shape), keys
                 ),
             )
-        output = model(data._network_input(batch.images, self.preprocessing))
+        output = model(network_input(batch.images, self.preprocessing))
         loss = self.task.loss(model, output, batch, state.step / self.settings.steps)
         score = self.task.score(self.task.activations(output), batch.labels)
 

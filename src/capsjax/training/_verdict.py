@@ -14,9 +14,12 @@ def still_improving(rows: Sequence[Mapping[str, Any]], metric: str) -> list[str]
         earlier = [row[key] for row in rows if key in row and row["step"] <= 0.7 * end]
         if earlier and key in rows[-1]:
             before, after = max(earlier), rows[-1][key]
+            if after - before < max(_LEAST_GAIN, _LEAST_SHARE * (1 - before)):
+                return []
             return [
-                f"The run was still improving when it ended: its {kind} {metric} rose from "
+                f"The run was still improving when it ended: its {kind} {metric.replace('_', ' ')} "
+                "rose from "
                 f"{before:.1%} to {after:.1%} in the last third. Train for more --epochs, or go on "
                 "from it with --init-from and another --out."
-            ] * (after - before >= max(_LEAST_GAIN, _LEAST_SHARE * (1 - before)))
+            ]
     return []

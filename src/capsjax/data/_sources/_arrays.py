@@ -12,7 +12,7 @@ import numpy as np
 
 from capsjax._checks import InputError
 from capsjax._text import listed
-from capsjax.data._found import Examples, Found, Options, split_name, words_of
+from capsjax.data._found import Examples, Found, split_name, words_of
 from capsjax.data._labels import class_name, labels_from_array, rename
 from capsjax.data._pixels import as_image_stack
 
@@ -98,7 +98,7 @@ def _read_examples(data: Any, split: str) -> tuple[Examples, int | None]:
     return Examples(images, names), width
 
 
-def read_npz(path: Path, options: Options) -> Found:
+def read_npz(path: Path) -> Found:
     """Read arrays named like `images` and `labels`, `x_train` or `test_labels`."""
     if not zipfile.is_zipfile(path):
         raise InputError(f"{path} is corrupt, or is not an .npz file.")
@@ -126,8 +126,10 @@ def read_npz(path: Path, options: Options) -> Found:
                 and len(words) == 1 + len(splits)
                 and (key in ("arr_0", "arr_1") or not re.search(r"\d", key))
             )
-            if not is_known or (options.as_format_2 and "eval" in words):
-                unused += [key] * (key != "class_names")
+            if key == "class_names":
+                continue
+            if not is_known:
+                unused.append(key)
             elif roles[0] in (part := parts.setdefault(splits[0] if splits else "train", {})):
                 if "masks" not in words:
                     raise InputError(
@@ -137,7 +139,7 @@ def read_npz(path: Path, options: Options) -> Found:
             else:
                 part[roles[0]] = read(key)
         names = read("class_names").tolist() if "class_names" in keys else None
-    notes = [f"Left out the arrays {listed(unused)}, whose names say no role."] * bool(unused)
+    notes = [f"Left out the arrays {listed(unused)}, whose names say no role."] if unused else []
     if len(parts) > 1 and list(parts.get("test", ())) == ["images"]:
         del parts["test"]
         notes.append("Left out the test images, which have no labels.")

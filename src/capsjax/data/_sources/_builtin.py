@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from capsjax._checks import InputError
-from capsjax.data._found import Found, Options, split_name
+from capsjax.data._found import Found, split_name
 from capsjax.data._sources._arrays import read_npz, read_objects
 from capsjax.data._sources._idx import find_idx_files, parse_idx, unpack
 
@@ -79,7 +79,7 @@ def read_sample() -> Found:
     """The digits that ship with the package."""
     resource = importlib.resources.files("capsjax.data") / "sample" / "mnist.npz"
     with importlib.resources.as_file(resource) as path:
-        return read_npz(path, Options())
+        return read_npz(path)
 
 
 def read_published(name: str, folder: Path | None) -> Found:

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from capsjax._checks import InputError
@@ -169,10 +169,10 @@ def _path_column(table: Path, rows: list[Row], locator: Locator, options: Option
     sample, columns = [cells for _, cells in rows[:SAMPLE]], range(len(rows[0][1]))
     if (name := options.path_column) is not None:
         header = next((x for x in sample if name.casefold() in map(str.casefold, x)), sample[0])
-        columns = range(
-            k := _named(table, header if not name.isdecimal() else [""] * len(header), name), k + 1
-        )
-    for is_image in (is_image_name, locator.candidates):
+        column = _named(table, [""] * len(header) if name.isdecimal() else header, name)
+        columns = range(column, column + 1)
+    is_image: Callable[[str], object]
+    for is_image in (is_image_name, locator.exact_candidates, locator.candidates):
         counts = {k: len({x[k] for x in sample if x[k] and is_image(x[k])}) for k in columns}
         if most := max(counts.values()):
             break
@@ -182,6 +182,7 @@ def _path_column(table: Path, rows: list[Row], locator: Locator, options: Option
             "images in or below its folder."
         )
     best = [k for k, count in counts.items() if count == most]
+    is_image = is_image_name if is_image is is_image_name else locator.candidates
     first = next(
         n for n, (_, cells) in enumerate(rows) if cells[best[0]] and is_image(cells[best[0]])
     )
@@ -194,8 +195,8 @@ def _path_column(table: Path, rows: list[Row], locator: Locator, options: Option
     best = [
         k for k in best if not {"mask", "seg", "label", "class"} & set(words_of(found.headings[k]))
     ] or best
-    if options.as_format_2 or len({tuple(locator.candidates(sample[first][k])) for k in best}) == 1:
-        return dataclasses.replace(found, images=found.images if options.as_format_2 else best[:1])
+    if len({tuple(locator.candidates(sample[first][k])) for k in best}) == 1:
+        return dataclasses.replace(found, images=best[:1])
     raise InputError(
         f"{table}: the columns {listed([*map(found.name, best)])} all name images. "
         "Choose one with --path-column."
@@ -217,8 +218,6 @@ def _split_column(found: Columns, options: Options) -> int | None:
     others = found.others()
     if headed := [k for k in others if found.headings[k].lower() in _SPLIT_HEADINGS]:
         return headed[0]
-    if options.as_format_2:
-        return None
 
     def tells_splits(column: int) -> bool:
         values, heading = set(found.values(column)), found.headings[column]

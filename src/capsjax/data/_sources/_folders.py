@@ -49,7 +49,7 @@ def read_folder(root: Path, options: Options) -> Found:
     """List the images of each split."""
     reading = _Reading(options)
     folders = reading.folders(root)
-    if not _are_splits(folders, options):
+    if not _are_splits(folders):
         reading.add_classes(root, None)
         return reading.found()
     named: dict[str, Path] = {}
@@ -86,14 +86,12 @@ def read_folder(root: Path, options: Options) -> Found:
     return reading.found()
 
 
-def _are_splits(folders: Sequence[Path], options: Options) -> bool:
+def _are_splits(folders: Sequence[Path]) -> bool:
     """A folder named train among other classes is the vehicle, and test_tube is a class too."""
-    named = [x for x in folders if (split_name if options.as_format_2 else split_within)(x.name)]
+    named = [x for x in folders if split_within(x.name)]
     nested = [x for x in named if subfolders(x)]
     if any(split_name(x.name) and not loose_images(x) for x in nested):
         return True
-    if options.as_format_2:
-        return False
     kinds = {split_within(x.name) for x in named}
     is_whole = len(named) == len(folders) and len(kinds) == len(named) and "train" in kinds
     return is_whole or (len(kinds) > 1 and len(nested) > len(named) / 2 and "train" in kinds)
@@ -121,11 +119,7 @@ class _Reading:
         for folder in [x for x in folders if is_thumbnails(x)]:
             others = {path.stem for x in folders if x != folder for path in find_images(x)}
             own = {path.stem for path in find_images(folder)}
-            if self.options.as_format_2 or (
-                own <= others
-                and (len(own) == len(others) or not own)
-                and folder.name.lower() != "thumbs"
-            ):
+            if own in (others, set()) and folder.name.lower() != "thumbs":
                 folders.remove(folder)
                 self.others.append(folder)
         return folders
@@ -148,7 +142,7 @@ class _Reading:
                     raise InputError(f"The image {loose[0]} is in no class's folder.")
                 for each in inner[folder]:
                     self._add(each, each, split, f"the folders in {root}")
-        elif self.options.as_format_2 or not self._hold_splits(inner, split):
+        elif not self._hold_splits(inner, split):
             self._check_alike(root, inner)
             for folder in folders:
                 self._add(folder, folder, split, f"the folder {root}")
@@ -167,7 +161,7 @@ class _Reading:
         return are_named and split is None
 
     def _check_alike(self, root: Path, inner: dict[Path, list[Path]]) -> None:
-        if self.options.as_format_2 or self.options.label_column:
+        if self.options.label_column:
             return
         if masks := [x for each in inner.values() for x in each if _is_masks(x)]:
             raise InputError(
@@ -187,10 +181,9 @@ class _Reading:
         images = list(find_images(folder, others))
         for link in (x for x in others if x.is_symlink() and not x.exists()):
             subfolders(link.parent)
-        if not self.options.as_format_2:
-            stems = {x.with_suffix("") for x in images}
-            masks = {x for x in images if _is_mask(x, folder, stems)}
-            images, others = [x for x in images if x not in masks], others + sorted(masks)
+        stems = {x.with_suffix("") for x in images}
+        masks = {x for x in images if _is_mask(x, folder, stems)}
+        images, others = [x for x in images if x not in masks], others + sorted(masks)
         if not images:
             found = (
                 f" It holds {listed([x.name for x in others])}; an image's name must end like one."
@@ -200,7 +193,8 @@ class _Reading:
             raise InputError(
                 f"The class folder {folder} has no images. Fill it or remove it.{found}"
             )
-        self.classes.add(name := class_name(named_by.name, str(named_by)))
+        name = class_name(named_by.name, str(named_by))
+        self.classes.add(name)
         self.examples[split or "train"] += [(path, name) for path in images]
         self.origins[split or "train"] = origin
         self.others += others
@@ -226,10 +220,7 @@ def _is_masks(folder: Path) -> bool:
 
 
 def _is_mask(path: Path, class_folder: Path, stems: set[Path]) -> bool:
-    if (
-        (plain := _MASK_ENDING.sub("", path.stem)) != path.stem
-        and plain
-        and path.with_name(plain) in stems
-    ):
+    plain = _MASK_ENDING.sub("", path.stem)
+    if plain not in ("", path.stem) and path.with_name(plain) in stems:
         return True
     return path.parent != class_folder and _is_masks(path.parent)

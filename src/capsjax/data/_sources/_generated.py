@@ -6,7 +6,8 @@ from collections.abc import Callable
 import numpy as np
 from PIL import Image
 
-from capsjax.data._dataset import Dataset, Split
+from capsjax.data._dataset import About, Dataset, Split, about, converted, with_about
+from capsjax.data._labels import Labels
 from capsjax.data._preprocessing import Preprocessing, conform
 
 # How many training images are made from each training digit.
@@ -17,7 +18,8 @@ _Maker = Callable[[Split, int, np.random.RandomState], Split]
 
 def multimnist(digits: Dataset, seed: int) -> Dataset:
     """Two digits of different classes, each shifted up to 4 pixels on 36x36, added and clipped."""
-    return _generate(digits, seed, 36, _overlaid, _overlaid)
+    pairs = Labels(names=digits.class_names, multi_label=True, per_image=2)
+    return with_about(_generate(digits, seed, 36, _overlaid, _overlaid), targets=pairs)
 
 
 def affine_mnist(digits: Dataset, seed: int) -> Dataset:
@@ -28,17 +30,12 @@ def affine_mnist(digits: Dataset, seed: int) -> Dataset:
 def resized(dataset: Dataset, preprocessing: Preprocessing) -> Dataset:
     """A generated set at another size."""
 
-    def convert(read: Callable[[np.ndarray], np.ndarray]) -> Callable[[np.ndarray], np.ndarray]:
-        def read_resized(indices: np.ndarray) -> np.ndarray:
-            images = read(indices)
-            flat = conform(images.reshape(-1, *images.shape[-3:]), preprocessing)
-            return flat.reshape(*images.shape[:-3], *flat.shape[1:])
-
-        return read_resized
+    def convert(images: np.ndarray) -> np.ndarray:
+        flat = conform(images.reshape(-1, *images.shape[-3:]), preprocessing)
+        return flat.reshape(*images.shape[:-3], *flat.shape[1:])
 
     train, validation, test = (
-        Split(x.labels, convert(x._read), x._read_parts and convert(x._read_parts))
-        for x in (dataset.train, dataset.validation, dataset.test)
+        converted(x, convert) for x in (dataset.train, dataset.validation, dataset.test)
     )
     return dataclasses.replace(
         dataset, preprocessing=preprocessing, train=train, validation=validation, test=test
@@ -46,14 +43,16 @@ def resized(dataset: Dataset, preprocessing: Preprocessing) -> Dataset:
 
 
 def _generate(digits: Dataset, seed: int, side: int, make: _Maker, make_test: _Maker) -> Dataset:
-    random = [np.random.RandomState([seed, k]) for k in range(3)]
+    random, read = [np.random.RandomState([seed, k]) for k in range(3)], about(digits)
     return Dataset(
         class_names=digits.class_names,
         preprocessing=dataclasses.replace(digits.preprocessing, size=(side, side)),
         train=make(digits.train, _REPEATS, random[0]),
         validation=make(digits.validation, 1, random[1]),
         test=make_test(digits.test, 1, random[2]),
-        _fingerprint=f"{digits._fingerprint}-{side}-{seed}",
+        _about=About(
+            read.targets, f"{read.fingerprint}-{side}-{seed}", read.options, sizes=read.sizes
+        ),
     )
 
 

@@ -1,7 +1,6 @@
 """Images and their masks, as two folders or patterns whose files share their names."""
 
 import collections
-import glob
 import re
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,8 @@ from typing import Any
 from capsjax._checks import InputError
 from capsjax._text import listed
 from capsjax.data._found import Examples, Found, split_within
-from capsjax.data._images import ImageFiles, find_images, is_image_name, normal_text
+from capsjax.data._images import ImageFiles, matching_images, normal_text
+from capsjax.data._sources._paths import root_of
 
 _MASK_WORD = "(masks?|gt|seg|segmentation|label|anno|annotation)"
 _MARK = re.compile(rf"[_ .-]{_MASK_WORD}$|^{_MASK_WORD}[_ -]", re.IGNORECASE)
@@ -17,18 +17,7 @@ _MARK = re.compile(rf"[_ .-]{_MASK_WORD}$|^{_MASK_WORD}[_ -]", re.IGNORECASE)
 
 def _files(spec: Any) -> dict[Path, str]:
     """The images in a folder or matching a pattern, with the split that their folders name."""
-    root = Path(spec).expanduser()
-    if root.is_dir():
-        paths = list(find_images(root))
-    else:
-        matches = glob.glob(str(root), recursive=True)  # noqa: PTH207
-        paths = sorted(
-            x
-            for match in map(Path, matches)
-            for x in (find_images(match) if match.is_dir() else [match])
-            if is_image_name(x.name)
-        )
-        root = next((x for x in root.parents if x.is_dir()), Path())
+    root, paths = root_of(spec), matching_images(Path(spec).expanduser())
     if not paths:
         raise InputError(
             f"There are no images in {spec}. Give a folder, or a pattern such as 'cells/*.png'."

@@ -2,16 +2,18 @@
 
 import dataclasses
 import hashlib
+import os
 import shutil
 import tempfile
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from capsjax._checks import InputError
 from capsjax._text import listed
 from capsjax.data._found import ColumnError, Examples, Found, Options, split_within, words_of
-from capsjax.data._images import visible_entries
+from capsjax.data._images import matching_images, visible_entries
 from capsjax.data._sources._arrays import read_npz
 from capsjax.data._sources._builtin import cache_folder
 from capsjax.data._sources._folders import loose_images, read_folder, subfolders
@@ -37,16 +39,36 @@ def read_path(path: Path, options: Options) -> Found:
         beside = [
             x.name for x in _tables(path.parent) if own and split_within(x.stem) not in (None, own)
         ]
-        return found.noting(
-            *[f"Left out {listed(beside)}. Give the folder as the data to use all of its tables."]
-            * bool(beside)
-        )
+        note = f"Left out {listed(beside)}. Give the folder as the data to use all of its tables."
+        return found.noting(note) if beside else found
     if ending != ".npz":
         raise InputError(
             f"{path} is not a folder, or a .csv, .tsv, .npz or .zip file. Unpack or convert it."
         )
     refuse_columns(path, options)
-    return read_npz(path, options)
+    return read_npz(path)
+
+
+def root_of(spec: str | os.PathLike[str]) -> Path:
+    """The folder that the files of a folder, archive, table or pattern count from."""
+    path = Path(spec).expanduser()
+    if path.is_file() and path.suffix.lower() == ".zip":
+        return _unpacked(path)
+    return next((x for x in (path, *path.parents) if x.is_dir()), Path())
+
+
+def listing(spec: str | os.PathLike[str]) -> Iterator[str]:
+    """What decides which examples a path holds: its images' names and its tables' checksums."""
+    path, others = Path(spec).expanduser(), list[Path]()
+    if path.is_file():
+        others.append(path)
+    else:
+        root = root_of(path)
+        yield from (x.relative_to(root).as_posix() for x in matching_images(path, others))
+    for table in others:
+        if table.suffix.lower() in (".csv", ".tsv", ".txt", ".zip") and table.is_file():
+            with table.open("rb") as file:
+                yield hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def refuse_columns(name: object, options: Options) -> None:
@@ -73,7 +95,7 @@ def _read_directory(root: Path, options: Options) -> Found:
         refuse_columns(root, options)
         return read_idx(files)
     tables, folders = _tables(root), subfolders(root)
-    if not options.as_format_2 and tables and not _are_classes(folders, options):
+    if tables and not _are_classes(folders, options):
         return _read_tables(root, tables, options)
     if len(folders) == 1 and not split_within(folders[0].name) and not loose_images(root):
         (inner,) = folders
@@ -139,10 +161,8 @@ def _unpacked(archive: Path) -> Path:
             zipfile.ZipFile(archive) as packed,
             tempfile.TemporaryDirectory(dir=folder.parent) as scratch,
         ):
-            size, free = (
-                sum(x.file_size for x in packed.infolist()),
-                shutil.disk_usage(scratch).free,
-            )
+            size = sum(x.file_size for x in packed.infolist())
+            free = shutil.disk_usage(scratch).free
             if size > free:
                 raise InputError(
                     f"{archive} unpacks to {size / 1e9:.1f} GB, but {folder.parent} has "

@@ -20,6 +20,8 @@ Row = tuple[int, list[str]]  # The line number and the cells.
 
 _FORMS: tuple[Literal["NFC", "NFD"], ...] = ("NFC", "NFD")
 SAMPLE = 200
+# While the delimiter is being found, a whole row of pixels can be one field.
+_LONGEST_FIELD = 2**31 - 1
 
 
 class NoLabelsError(InputError):
@@ -29,6 +31,7 @@ class NoLabelsError(InputError):
 def read_rows(table: Path) -> tuple[list[Row], str]:
     """The non-empty rows, equally long, and the name of the encoding."""
     text, encoding = read_text(table)
+    csv.field_size_limit(_LONGEST_FIELD)
     text = text.replace("\0", "").rstrip("\x1a")
 
     def parse(delimiter: str) -> Iterator[Row]:
@@ -89,8 +92,21 @@ class Locator:
                 index[*folders[start:], last].append(path)
         return index
 
+    @functools.cached_property
+    def _by_number(self) -> dict[str, list[Path]]:
+        index = collections.defaultdict(list)
+        for path in self.images:
+            if path.stem.isdecimal():
+                index[path.stem.lstrip("0")].append(path)
+        return index
+
     def candidates(self, cell: str) -> list[Path]:
-        """The files that a cell may mean."""
+        """The files that a cell may mean. A spreadsheet drops the leading zeros of an id."""
+        found = self.exact_candidates(cell)
+        return found if found or not cell.isdecimal() else self._by_number.get(cell.lstrip("0"), [])
+
+    def exact_candidates(self, cell: str) -> list[Path]:
+        """The files whose paths end as a cell is spelt."""
         if is_image_name(cell):
             for spelling in (cell, cell.replace("\\", "/")):
                 for text in (spelling, *(unicodedata.normalize(form, spelling) for form in _FORMS)):

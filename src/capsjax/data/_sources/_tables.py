@@ -3,7 +3,7 @@
 import collections
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,15 +11,15 @@ import numpy as np
 
 from capsjax._checks import InputError
 from capsjax._text import listed
-from capsjax.data._found import Examples, Found, Options
+from capsjax.data._found import Examples, Found, Label, Options
 from capsjax.data._images import ImageFiles, is_image_name, normal_text
-from capsjax.data._labels import Label
 from capsjax.data._sources._columns import Columns, flag, read_columns, split_of
 from capsjax.data._sources._rows import Locator, read_rows
 
 _WHOLE = re.compile(r"([+-]?\d+)\.0+")
 _WHOLE_WITH_COMMA = re.compile(r"([+-]?\d+),0+")
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])|NaN|nan|N/A|n/a|NULL")
+_MISSING = ("NA", "<NA>", "null", "\\N")
 _LIST = re.compile(r"""[\[({]\s*((['"].*['"]|[\d\s,.]*)\s*,?)\s*[\])}]""")
 _ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([\d.]+)""")
 # What other scripts turn into when they are read as Western European text.
@@ -53,6 +53,7 @@ def read_table(table: Path, options: Options) -> Found:
             else locator.locate(cell, _split(columns, cells, where), where)
         )
     entries = _merged(table, images, _entries(columns, "1252" in encoding), notes)
+    _refuse_missing(table, entries.values(), options.known_classes)
 
     by_split = collections.defaultdict(list)
     for key in sorted(
@@ -78,6 +79,18 @@ def read_table(table: Path, options: Options) -> Found:
     ):
         notes.append(f"Left out the classes that no example has: {listed(empty)}.")
     return Found(splits, notes=notes)
+
+
+def _refuse_missing(table: Path, entries: Collection[_Entry], known: Sequence[str]) -> None:
+    """Among codes such as EU and AS, NA is a code too. Elsewhere it stands for no label."""
+    used = {name for entry in entries for name in entry.label}
+    are_codes = all(re.fullmatch("[A-Z]{2}", name) for name in used)
+    missing = set() if are_codes else used.intersection(_MISSING).difference(known)
+    if lines := [entry.line for entry in entries if missing.intersection(entry.label)]:
+        raise InputError(
+            f"{table}, line {listed(lines)}: {min(missing)} stands for a missing label. Label or "
+            "delete those rows; if it is a class, give it another name."
+        )
 
 
 def _merged(

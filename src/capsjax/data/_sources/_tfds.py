@@ -89,7 +89,7 @@ def read_tfds(spec: str, folder: Path | None) -> Found:
             unused.append(word)
     if len(set(names)) != len(names):
         raise InputError(f"tfds:{name} gives two classes the same name.")
-    notes = [f"Left out the splits {listed(unused)}."] * bool(unused)
+    notes = [f"Left out the splits {listed(unused)}."] if unused else []
     return Found(splits, names, _PREPROCESSING.get(builder.name), notes).without_unused_classes()
 
 

@@ -1,30 +1,23 @@
-"""Reads run formats 1 and 2 as the current one. Their files are never rewritten."""
+"""The checkpoints of formats 1 and 2, which are Orbax's."""
 
+import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-
-def migrate_config(config: dict[str, Any]) -> dict[str, Any]:
-    """Spell out what an older format lacks, with the values that its runs had."""
-    if config["format_version"] == 1 and (rule := config["model"].get("routing")):
-        config["settings"]["capsule_rate_factor"] = 1.0
-        if rule["name"] == "em":
-            rule["options"]["damped"] = False
-    if config["format_version"] <= 2:
-        config["settings"] |= {"select_by": "accuracy", "standardize": False, "freeze": None}
-        config["data"] |= {"options": {}, "masks": None, "mask_values": None}
-        config |= {"own": {}, "class_weights": None}
-    config["settings"].setdefault("muon", config["settings"]["preset"] in ("residual", "segcaps"))
-    return config
+from capsjax._checks import InputError
 
 
-def read_orbax(path: Path) -> tuple[dict[str, np.ndarray], dict[str, float]]:
-    """The arrays of an older format's checkpoint, and its validation figures."""
+def needs_migration(checkpoint: Path) -> bool:
+    """Whether a checkpoint's folder is Orbax's."""
+    return not (checkpoint / "state.npz").exists() and any(checkpoint.iterdir())
+
+
+def _reader() -> Any:
     import orbax.checkpoint as ocp
 
     class OneAtATime(ocp.type_handlers.NumpyHandler):
@@ -47,19 +40,32 @@ def read_orbax(path: Path) -> tuple[dict[str, np.ndarray], dict[str, float]]:
         )
     }
     handler = ocp.PyTreeCheckpointHandler(type_handler_registry=registry, **alone)
-    reader = ocp.Checkpointer(handler, **alone)
-    arrays = {name: np.asarray(x) for name, x in reader.restore(path).items()}
+    return ocp.Checkpointer(handler, **alone)
+
+
+def migrated_checkpoint(path: Path, names: Iterable[str]) -> dict[str, Any]:
+    """Its figures, and those of today's arrays that are named."""
+    reader = None
+    try:
+        reader = _reader()
+        old = {name: np.asarray(x) for name, x in reader.restore(path).items()}
+        accuracy = reader.metadata(path).custom_metadata["validation_accuracy"]
+    except (ImportError, AttributeError, TypeError) as error:
+        if reader is not None and isinstance(error, TypeError):
+            raise
+        raise InputError(
+            f"The installed Orbax cannot read {path} ({error}). The checkpoint is left as it is; "
+            "install orbax-checkpoint 0.12."
+        ) from error
     # These formats have no checksums, but no state was ever saved unless it was finite.
-    if not all(np.isfinite(x).all() for x in arrays.values()):
+    if not all(np.isfinite(x).all() for x in old.values()):
         raise ValueError("a weight is not finite")
-    accuracy = reader.metadata(path).custom_metadata["validation_accuracy"]
-    return arrays, {} if accuracy is None else {"accuracy": accuracy}
-
-
-def migrate_arrays(old: Mapping[str, np.ndarray], names: Iterable[str]) -> dict[str, np.ndarray]:
-    """Give the older arrays today's names. Their hand-written AdamW had Optax's own moments."""
+    found: dict[str, Any] = {
+        "figures": json.dumps({} if accuracy is None else {"accuracy": accuracy}),
+        "best": np.array([-np.inf, old["step"]], np.float32),
+    }
+    # Their hand-written AdamW had Optax's own moments.
     sources = {"mu": "first_moments", "nu": "second_moments"}
-    found = {"best": np.array([-np.inf, old["step"]], np.float32)}
     for name in names:
         kind, _, rest = name.replace("/", ".").partition(".")
         if kind in ("trained", "others"):

@@ -1,0 +1,49 @@
+"""An older `config.json` as today's, with the values that its runs had."""
+
+from typing import Any
+
+
+def migrate_config(config: dict[str, Any], version: int) -> dict[str, Any]:
+    """The fields of a `RunSpec`."""
+    settings, model, data = config["settings"], config["model"], config["data"]
+    rule = model.get("routing")
+    if version == 1 and rule:
+        settings["capsule_rate_factor"] = 1.0
+        if rule["name"] == "em":
+            rule["options"]["damped"] = False
+    if version <= 2:
+        settings |= {"select_by": "accuracy", "standardize": False}
+        data |= {"options": {"links_copies": False}, "masks": None, "mask_values": None}
+        config |= {"own": {}, "class_weights": None}
+    settings.setdefault("muon", settings["preset"] in ("residual", "segcaps"))
+
+    model["class_name"] = model.pop("class", None)
+    if rule and rule["name"] is None:
+        model["routing"] = {"name": None, "options": {}, "class_name": rule["class"]}
+        model["traits"] = rule["options"]
+    if model["network"] == "BackboneCapsNet":
+        model["options"]["backbone"] = f"resnet{model['options'].pop('depth')}"
+    targets = {
+        "task": "classification",
+        "multi_label": data["multi_label"],
+        "per_image": data["labels_per_image"],
+    }
+    if data["mask_values"] is not None:
+        targets = {"task": "segmentation", **data["mask_values"]}
+    config["requested"].pop("routing_options", None)
+    # Which values were the preset's own is not known, but it never had one for these.
+    required = config["requested"].keys() & {"init_from", "folds", "freeze", "class_weights"}
+    class_names = config.pop("class_names")
+    return config | {
+        "required": sorted(required),
+        "targets": targets | {"names": class_names},
+        "data": {
+            "name": data["name"],
+            "place": [data["source"], data["data_dir"], data["masks"]],
+            "options": data["options"],
+            "fingerprint": data["fingerprint"],
+            "has_manifest": False,
+        },
+        "muon_moves_convolutions": settings["preset"] != "segcaps",
+        "marks_pictures": False,
+    }

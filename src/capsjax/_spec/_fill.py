@@ -1,0 +1,161 @@
+"""Fills in the settings that were not given, and refuses those that would have no effect.
+
+From the weakest up, the layers are: what all presets share, the preset, its recipe for the data,
+what the run of `init_from` passes on, and what was given.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from capsjax._checks import InputError
+from capsjax._spec._code import Code
+from capsjax._spec._presets import COMMON, OWN_MODEL, PRESETS
+from capsjax._spec._settings import DATA_SETTINGS, Resolved, given_in
+from capsjax._spec._spec import RunSpec
+from capsjax._tasks import TASKS
+from capsjax.data import Dataset
+from capsjax.data._internal import about
+from capsjax.models._internal import BLUEPRINTS
+
+Values = Mapping[str, Any]
+
+# However small the data set, a preset's epochs come to at least this many steps.
+_MIN_STEPS = 300
+# The presets' epochs suit 55,000 digits. Other data is passed through this many times, unless
+# that is more than this many images.
+_OWN_EPOCHS, _OWN_IMAGES = 50, 128_000
+
+_OF_NETWORKS = {name for x in BLUEPRINTS.values() for name in x.settings(None)}
+_OF_OWN_MODELS = {"capsule_rate_factor", "reconstruction_weight"}
+_OF_OPTIMIZER = ("learning_rate", "muon", "weight_decay", "capsule_rate_factor")
+_OF_ONE_RUN = (
+    "steps",
+    "epochs",
+    "checkpoint_every",
+    "folds",
+    "freeze",
+    "init_from",
+    "class_weights",
+    "seed",
+)
+# These values ask for nothing, so anything can grant them.
+_NEUTRAL = {"standardize": False, "reconstruction_weight": 0, "dtype": "float32"}
+
+
+def inherited_from(parent: RunSpec, given: Values, code: Code) -> dict[str, Any]:
+    """The network and the recipe that a run passes on, unless another network is named."""
+    if code.model or given.get("preset") not in (None, parent.settings.preset):
+        return {}
+    names = (_OF_NETWORKS - {"capsule_rate_factor"}) | {"preset", *parent.requested}
+    names -= {*_OF_ONE_RUN, *DATA_SETTINGS}
+    if "routing" in given or code.routing:
+        names.discard("iterations")
+    return {name: x for name, x in given_in(parent.settings).items() if name in names}
+
+
+def fill(
+    given: Values, inherited: Values, code: Code, task: str, recipe: Values | None = None
+) -> Resolved:
+    """The settings, as far as they are known without the data."""
+    asked = {**inherited, **given}
+    name = asked.get("preset")
+    if name is None and code.model is None:
+        name = "backbone" if "backbone" in asked else TASKS[task].preset
+    if name is not None and name not in PRESETS:
+        raise InputError(f"preset must be one of {', '.join(PRESETS)}, but is {name!r}.")
+    defaults = COMMON | (PRESETS[name] if name else OWN_MODEL).settings | dict(recipe or {})
+    if code.model:
+        holder, usable = "A model of your own", _OF_OWN_MODELS
+        defaults = {k: x for k, x in defaults.items() if k not in _OF_NETWORKS - usable}
+        defaults |= _NEUTRAL
+    else:
+        holder, usable = _usable(str(name), asked.get("head", defaults.get("head")))
+    _refuse_unused(given, code, holder, usable)
+
+    if "types" in given and len(given["types"]) != len(defaults["types"]):
+        count = len(defaults["types"])
+        raise InputError(
+            f"types must be {count} number(s) for the preset {name}, but is {given['types']}."
+        )
+    if given.get("freeze") and not (code.model or "init_from" in given or "backbone" in defaults):
+        raise InputError("freeze needs trained weights: add --backbone or --init-from.")
+    if "steps" in given and "epochs" in given:
+        raise InputError("Give the length of the run as steps or as epochs, not both.")
+    if "steps" in given or "epochs" in given:
+        defaults |= {"steps": None, "epochs": None}
+    values = defaults | asked | {"preset": name}
+    if code.optimizer:
+        values |= dict.fromkeys(_OF_OPTIMIZER)
+    if code.loss:
+        values["loss"] = None
+    return Resolved(**values)
+
+
+def _usable(preset: str, head: str | None) -> tuple[str, set[str]]:
+    """A preset's network in words, and the settings that it takes."""
+    blueprint = BLUEPRINTS[str(PRESETS[preset].network)]
+    if not blueprint.heads or head == "shared":
+        return f"The preset {preset}", blueprint.settings(None)
+    if head not in blueprint.heads:
+        raise InputError(f"head must be {' or '.join(blueprint.heads)} for the preset {preset}.")
+    return f"The preset {preset} with the head {head}", blueprint.settings(head)
+
+
+def _refuse_unused(given: Values, code: Code, holder: str, usable: set[str]) -> None:
+    names = [name for name, x in given.items() if name not in _NEUTRAL or x != _NEUTRAL[name]]
+    if code.routing:
+        names.append("routing")
+    for name in names:
+        if name in _OF_NETWORKS - usable:
+            raise InputError(f"{holder} has no {name}. Leave that setting out.")
+        if code.optimizer and name in _OF_OPTIMIZER:
+            raise InputError(f"{name} is for the built-in optimiser. Set it in your own.")
+
+
+def resolve_settings(given: Values, inherited: Values, code: Code, dataset: Dataset) -> Resolved:
+    """Fill in everything, including what depends on the data."""
+    source, task_name = about(dataset).source, about(dataset).targets.task
+    task, asked = TASKS[task_name], {**inherited, **given}
+    preset_name = fill(given, inherited, code, task_name).preset
+    preset = PRESETS[preset_name] if preset_name else OWN_MODEL
+    preset_task = task_name if code.model else BLUEPRINTS[str(preset.network)].task
+    if preset_task != task_name:
+        raise InputError(f"The preset {preset_name} {TASKS[preset_task].advice}")
+
+    name = source.data if source.is_named else ""
+    is_digits = bool(name) and (not name.startswith("tfds:") or "mnist" in name)
+    is_own = not is_digits and not dataset.preprocessing.standardize
+    recipe = dict((preset.off_digits if is_own else preset.tuned.get(name)) or {})
+    if dataset.preprocessing.crop is not None:
+        recipe["shift"] = 0  # The random crop shifts already.
+    if name.startswith("tfds:smallnorb"):
+        recipe["jitter"] = 0.4
+    values = {
+        "standardize": is_own,
+        "select_by": task.weighted_metric if "class_weights" in asked else task.metric,
+        "loss": None if code.loss else task.losses[0],
+    }
+    values |= given_in(fill(given, inherited, code, task_name, recipe))
+    for setting, known in (("loss", task.losses), ("select_by", task.selectable)):
+        if values[setting] not in (None, *known):
+            raise InputError(
+                f"For this data, {setting} must be one of {', '.join(known)}, but is "
+                f"{values[setting]}."
+            )
+    return Resolved(
+        **_with_length(values, "epochs" in given, is_own and preset.off_digits is not None, dataset)
+    )
+
+
+def _with_length(
+    values: Values, is_given: bool, is_lengthened: bool, dataset: Dataset
+) -> dict[str, Any]:
+    steps = values.get("steps")
+    if steps is None:
+        images = values["epochs"] * len(dataset.train)
+        if is_lengthened and not is_given:
+            images = max(images, min(_OWN_EPOCHS * len(dataset.train), _OWN_IMAGES))
+        steps = max(math.ceil(images / values["batch_size"]), 1 if is_given else _MIN_STEPS)
+    every = min(2000, 100 * math.ceil(steps / 1000))
+    return {"checkpoint_every": every, **values, "steps": steps, "epochs": None}

@@ -1,0 +1,164 @@
+"""From what `train` was asked for to a `RunSpec`."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+
+import capsjax
+from capsjax._checks import InputError
+from capsjax._spec._code import Code, describe_rule
+from capsjax._spec._fill import inherited_from, resolve_settings
+from capsjax._spec._presets import OWN_MODEL, PRESETS
+from capsjax._spec._settings import Resolved, given_in, settings_from
+from capsjax._spec._spec import DataSpec, ModelSpec, RuleSpec, RunSpec
+from capsjax.data import Dataset
+from capsjax.data._internal import Source, about
+from capsjax.models._internal import BLUEPRINTS, kind_of_backbone
+from capsjax.routing import RULES
+
+_STATISTICS_IMAGES = 1000
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """The arguments that decide a run's result. The source's data may be None or a `Dataset`."""
+
+    given: Mapping[str, Any]
+    code: Code
+    source: Source
+
+    @classmethod
+    def of(cls, source: Source, settings: Mapping[str, Any], **code: Any) -> Self:
+        """Check the settings, and tell those that are code from those that can be stored."""
+        settings = dict(settings)
+        if callable(settings.get("loss")):
+            code["loss"] = settings.pop("loss")
+        if not isinstance(settings.get("routing"), str | None):
+            code["routing"] = settings["routing"]
+            settings["routing"] = describe_rule(code["routing"]).name
+            if settings.get("iterations") is not None:
+                raise InputError(
+                    "Give iterations to the rule itself, as in nn.EMRouting(iterations=2)."
+                )
+        return cls(given_in(settings_from(settings)), Code(**code), source)
+
+
+def resolve(request: Request, dataset: Dataset, parent: RunSpec | None = None) -> RunSpec:
+    """The run that a request describes, with nothing yet noted of a user's code."""
+    given, code, read = request.given, request.code, about(dataset)
+    inherited = {} if parent is None else inherited_from(parent, given, code)
+    settings = resolve_settings(given, inherited, code, dataset)
+    required = _required(request, inherited, settings, dataset)
+    model = _model(request, settings, dataset, parent.model if parent else None)
+    if model.has_own_rule:
+        settings = dataclasses.replace(settings, routing=None)
+    data, is_loaded = read.source.data, isinstance(request.source.data, Dataset)
+    name = os.fspath(data) if isinstance(data, str | os.PathLike) and not is_loaded else None
+    targets: Any = read.targets
+    return RunSpec(
+        capsjax_version=capsjax.__version__,
+        requested=given,
+        required=required,
+        settings=settings,
+        model=model,
+        data=DataSpec(
+            name=name,
+            place=(request.source if is_loaded else read.source).place,
+            options=dataclasses.replace(read.options, like=None, known_classes=(), progress=True),
+            fingerprint=read.fingerprint,
+        ),
+        targets=targets,
+        class_weights=_class_weights(settings, dataset),
+        preprocessing=dataset.preprocessing,
+        own={},
+        muon_moves_convolutions=PRESETS.get(
+            str(settings.preset), OWN_MODEL
+        ).muon_moves_convolutions,
+    )
+
+
+def _required(
+    request: Request, inherited: Mapping[str, Any], settings: Resolved, dataset: Dataset
+) -> tuple[str, ...]:
+    """The given settings without which the run would be another."""
+    names = []
+    for name in request.given:
+        others = {key: x for key, x in request.given.items() if key != name}
+        try:
+            if resolve_settings(others, inherited, request.code, dataset) == settings:
+                continue
+        except InputError:
+            pass  # The others depend on it.
+        names.append(name)
+    return tuple(names)
+
+
+def _model(
+    request: Request, settings: Resolved, dataset: Dataset, parent: ModelSpec | None
+) -> ModelSpec:
+    """Spell out a network's options, so that it can be rebuilt after the defaults change."""
+    if request.code.model:
+        return ModelSpec(network=None)
+    network, parent = str(PRESETS[str(settings.preset)].network), parent or ModelSpec(network=None)
+    values = vars(settings) | {
+        "routing": None,
+        "multi_label": dataset.multi_label,
+        "decoder": bool(settings.reconstruction_weight),
+    }
+    if settings.backbone is not None:
+        is_kept = "backbone" not in request.given and "backbone" in parent.options
+        values["backbone"] = (
+            parent.options["backbone"] if is_kept else kind_of_backbone(settings.backbone)
+        )
+    statistics = parent.standardize if settings.standardize else None  # Its weights expect them.
+    if settings.standardize and (
+        not statistics or len(statistics[0]) != dataset.preprocessing.channels
+    ):
+        statistics = _statistics(dataset)
+    return ModelSpec(
+        network=network,
+        options=BLUEPRINTS[network].options(values),
+        routing=_rule(request, settings, parent.routing),
+        standardize=statistics,
+    )
+
+
+def _rule(request: Request, settings: Resolved, inherited: RuleSpec | None) -> RuleSpec | None:
+    if request.code.routing:
+        return describe_rule(request.code.routing)
+    if settings.routing is None:
+        return None
+    options: dict[str, Any] = {}
+    if inherited and inherited.name == settings.routing and "routing" not in request.given:
+        options.update(inherited.options)
+    if settings.iterations is not None:
+        if not hasattr(RULES[settings.routing], "iterations"):
+            raise InputError(f"{settings.routing} routing does not iterate. Leave iterations out.")
+        options["iterations"] = settings.iterations
+    return describe_rule(RULES[settings.routing](**options))
+
+
+def _statistics(dataset: Dataset) -> tuple[tuple[float, ...], ...]:
+    rows = np.arange(0, len(dataset.train), len(dataset.train) // _STATISTICS_IMAGES + 1)
+    parts = map(dataset.train.images, np.array_split(rows, math.ceil(len(rows) / 16)))
+    sums = sum(np.stack([x, x**2]).mean((2, 3), dtype=float).sum(1) for x in parts)
+    mean, square = np.asarray(sums) / len(rows)
+    deviation = np.sqrt(np.maximum(square - mean**2, 1e-4))
+    return tuple(map(tuple, np.round([mean, deviation], 4).tolist()))
+
+
+def _class_weights(settings: Resolved, dataset: Dataset) -> Any:
+    weights, classes = settings.class_weights, len(dataset.class_names)
+    if weights == "balanced":  # As in scikit-learn: the mean over the examples is 1.
+        counts = about(dataset).targets.counts(dataset.train.labels)
+        return tuple((counts.sum() / classes / np.maximum(counts, 1)).tolist())
+    if weights is not None and len(weights) != classes:
+        raise InputError(
+            f"class_weights has {len(weights)} numbers, but the data has the {classes} classes "
+            f"{list(dataset.class_names)[:12]}."
+        )
+    return weights

@@ -1,0 +1,193 @@
+"""A new run's spec, data and network, made from a request."""
+
+import contextlib
+import dataclasses
+from collections.abc import Collection
+from typing import NamedTuple
+
+from capsjax._checks import InputError
+from capsjax._runs import Network, Run, data_of, load_run, open_folder, spec_of
+from capsjax._spec import (
+    DATA_SETTINGS,
+    PRESETS,
+    SPLIT_SETTINGS,
+    Request,
+    Resolved,
+    RunSpec,
+    fill,
+    inherited_from,
+    options_of,
+    resolve,
+)
+from capsjax.data import Dataset
+from capsjax.data._internal import (
+    ChangedError,
+    ColumnError,
+    Manifest,
+    Options,
+    Source,
+    about,
+    as_loaded,
+    entries_of,
+    load_with,
+    refuse_idle_shares,
+)
+from capsjax.models._internal import BLUEPRINTS
+from capsjax.training._probe import check_parts, probe
+
+_ENLARGED_SIDE = 28
+
+
+class Plan(NamedTuple):
+    """All that the loop needs, except the first weights."""
+
+    spec: RunSpec
+    dataset: Dataset
+    network: Network
+    manifest: Manifest
+
+
+def open_parent(request: Request) -> Run | None:
+    """The run of `init_from`."""
+    path = request.given.get("init_from")
+    if path is None:
+        return None
+    stored = open_folder(path).read_spec().model
+    model = request.code.model if stored.network is None else None
+    return load_run(
+        path, model=model, routing=request.code.routing if stored.has_own_rule else None
+    )
+
+
+def early_settings(
+    request: Request, parent: Run | None, dataset: Dataset | None = None
+) -> Resolved:
+    """The settings as far as they are known before the data is."""
+    inherited = inherited_from(spec_of(parent), request.given, request.code) if parent else {}
+    loaded = dataset or request.source.data
+    task = about(loaded).targets.task if isinstance(loaded, Dataset) else request.source.task
+    return fill(request.given, inherited, request.code, task)
+
+
+def load_data(
+    request: Request, parent: Run | None, progress: bool
+) -> tuple[Dataset, Collection[str]]:
+    """The data set, and the identities of the examples that the first weights have learnt from."""
+    settings, source = early_settings(request, parent), request.source
+    options = dataclasses.replace(options_of(settings), progress=progress)
+    source = dataclasses.replace(source, seed=settings.seed)
+    learnt: Collection[str] = ()
+    if isinstance(source.data, Dataset):
+        dataset = _as_given(request, source.data)
+        manifest = parent and data_of(parent).listed(about(dataset).source)
+        learnt = manifest.trained_on if manifest else ()
+    elif parent is None:
+        dataset = load_with(
+            dataclasses.replace(source, data="sample") if source.data is None else source, options
+        )
+    else:
+        dataset, learnt = _after_parent(request, parent, source, options)
+    refuse_idle_shares(dataset, request.given)
+    return _large_enough(request, early_settings(request, parent, dataset), dataset), learnt
+
+
+def _as_given(request: Request, dataset: Dataset) -> Dataset:
+    own = dataclasses.replace(about(dataset).options, image_size=dataset.preprocessing.size)
+    names = [x for x in DATA_SETTINGS if request.given.get(x) not in (None, getattr(own, x))]
+    names += [x for x in ("data_dir", "masks") if getattr(request.source, x) is not None]
+    if names:
+        raise InputError(f"For a loaded data set, give {' and '.join(names)} to capsjax.data.load.")
+    return dataset
+
+
+def _after_parent(
+    request: Request, parent: Run, source: Source, options: Options
+) -> tuple[Dataset, Collection[str]]:
+    """The parent's examples keep their splits. Of others, none that it has learnt is held out."""
+    stored, given = data_of(parent), request.given
+    if source.data is None:
+        source = (
+            dataclasses.replace(source, data="sample")
+            if stored.is_pretrained
+            else stored.source(source)
+        )
+    before = stored.spec.data.options
+    is_same_network = given.get("preset") in (None, parent.settings.preset)
+    if (
+        "image_size" not in given
+        and is_same_network
+        and not request.code.model
+        and not parent.preprocessing.crop
+    ):
+        options = dataclasses.replace(options, image_size=parent.preprocessing.size)
+    unnamed = {x: getattr(before, x) for x in DATA_SETTINGS if x not in given and x != "image_size"}
+    as_parent = dataclasses.replace(options, **unnamed)
+    manifest = stored.listed(source)
+    resplits = "folds" in given or any(
+        given.get(x) not in (None, getattr(before, x)) for x in SPLIT_SETTINGS
+    )
+    if (
+        manifest is not None
+        and not resplits
+        and not stored.is_pretrained
+        and not source.is_generated
+    ):
+        is_listed = request.source.data is request.source.masks is None and not given.keys() & {
+            "path_column",
+            "label_column",
+        }
+        with contextlib.suppress(ChangedError, ColumnError):
+            same = dataclasses.replace(
+                as_parent,
+                fold=before.fold,
+                pixel_range=as_parent.pixel_range or parent.preprocessing.pixel_range,
+            )
+            return manifest.reopen(source, same, None, relabel=not is_listed), manifest.trained_on
+    options = as_parent if source.place.data == stored.place.data is not None else options
+    dataset, learnt = load_with(source, options), manifest.trained_on if manifest else set[str]()
+    divide = about(dataset).divide
+    if divide is not None and learnt and not resplits and not stored.is_pretrained:
+        dataset = as_loaded(divide(options, learnt), source, options)
+    return dataset, learnt
+
+
+def _large_enough(request: Request, settings: Resolved, dataset: Dataset) -> Dataset:
+    read, size = about(dataset), dataset.preprocessing.size
+    if (
+        request.code.model
+        or read.options.image_size
+        or min(size) >= BLUEPRINTS[str(PRESETS[str(settings.preset)].network)].least_side
+    ):
+        return dataset
+    enlarged = tuple(min(512, round(side * _ENLARGED_SIDE / min(size))) for side in size)
+    dataset = load_with(read.source, dataclasses.replace(read.options, image_size=enlarged))
+    note = f"The images are enlarged from {size[0]}x{size[1]}, which is too small for the network."
+    return dataclasses.replace(dataset, notes=(*dataset.notes, note))
+
+
+def new_plan(
+    request: Request, parent: Run | None, dataset: Dataset, learnt: Collection[str]
+) -> Plan:
+    """Describe a run, and check that its parts fit."""
+    if parent is not None and not data_of(parent).is_pretrained:
+        _refuse_leaks(parent, dataset, learnt)
+    spec = resolve(request, dataset, spec_of(parent) if parent else None)
+    network = Network(spec, request.code)
+    check_parts(spec, network, request)
+    spec = dataclasses.replace(
+        network.with_code_noted(), own=probe(spec, network, request.code, dataset)
+    )
+    return Plan(spec, dataset, network, Manifest.of(dataset, learnt))
+
+
+def _refuse_leaks(parent: Run, dataset: Dataset, learnt: Collection[str]) -> None:
+    # Copies of the data's own training images are its fault, and are noted with the figures.
+    only_learnt = set(learnt).difference(entry.identity for entry in entries_of(dataset.train))
+    for name in ("test", "validation"):
+        count = sum(entry.identity in only_learnt for entry in entries_of(getattr(dataset, name)))
+        if count:
+            raise InputError(
+                f"{parent.path} was trained on {count:,} of the {name} examples, so a run that "
+                "starts from it would be measured on what it has learnt. Leave out --folds and "
+                "any option that changes the splits, or give other data."
+            )
