@@ -29,7 +29,7 @@ VALUES = {
     "depth": (2,),
     "width": (0.3,),
     "types": ((3,), (3, 3), (3, 3, 3)),
-    "head": ("max_pool", "average_pool"),
+    "head": ("max_pool", "average_pool", "plain"),
     "coordinate_addition": (False,),
     "backbone": ("resnet50",),
     "freeze": (True,),
@@ -40,6 +40,11 @@ VALUES = {
     "label_column": ("x",),
     "split_column": ("1",),
     "group_column": ("1",),
+    "group_pattern": ("(.*)",),
+    "ignore_label": (2,),
+    "background": (1,),
+    "unmasked": ("skip",),
+    "crop_size": (16,),
     "validation_share": (0.3,),
     "test_share": (0.3,),
     "steps": (7,),
@@ -76,8 +81,10 @@ OF_THE_LOOP = (
     "log_every",
     "checkpoint_every",
 )
+REPLACES = {"epochs": ["steps"], "crop_size": ["image_size"]}
 CASES = [{"preset": name} for name in PRESETS]
 CASES += [{"preset": "residual", "head": "average_pool"}, {"preset": "demo", "head": "max_pool"}]
+CASES += [{"preset": "backbone-masks", "head": "plain"}]
 
 
 def test_every_setting_has_values_to_try():
@@ -121,7 +128,7 @@ def test_every_setting_has_an_effect_or_is_refused(case):
     plain = Effect(case)
     for name, values in VALUES.items():
         for value in values:
-            settings = case | {name: value} | ({"steps": None} if name == "epochs" else {})
+            settings = case | {name: value} | dict.fromkeys(REPLACES.get(name, ()))
             try:
                 other = Effect(settings)
             except ValueError:

@@ -10,6 +10,7 @@ from sklearn.metrics import f1_score, jaccard_score
 from capsjax import data, nn, training
 from capsjax._tasks import Objective, Segmentation
 from capsjax.cli import main
+from capsjax.data._dataset import drawn_batch
 from capsjax.data._internal import Augmentation, Batch, Masks, augment
 from tests.helpers import assert_close, discs, write_pairs
 from tests.training import own
@@ -106,7 +107,8 @@ def test_masks_move_with_their_images_and_are_never_blended():
     images, masks, _ = Segmentation(targets(7), Objective("dice")).augmented(
         batch, lambda x: change(keys, x)
     )
-    assert np.unique(masks).tolist() == [0, 3, 6]
+    assert np.unique(masks).tolist() == [0, 3, 6, 7]  # What comes from outside is ignored.
+    masks = masks % 7
     assert (
         (masks != batch.labels).mean() > 0.1 > 0.03 > (masks != 3 * images[..., 0].round()).mean()
     )
@@ -132,3 +134,86 @@ def test_missing_a_small_foreground_costs_as_much_as_missing_a_large_one():
 def test_a_preset_for_the_other_task_is_refused(source, preset, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         training.train(source, tmp_path, preset=preset)
+
+
+def test_ignored_pixels_have_no_part_in_the_loss_or_its_gradient():
+    task, labels = Segmentation(targets(2), Objective("dice")), np.int32(MASKS[:2])
+    logits = np.random.default_rng(0).standard_normal((*labels.shape, 2), np.float32)
+
+    def loss(logits, labels):
+        return task.loss(None, logits, Batch(None, labels), 0).sum()
+
+    value, gradient = jax.value_and_grad(loss)(logits, labels)
+    np.testing.assert_array_equal(np.abs(gradient).sum(-1) == 0, labels == 2)
+    kept = [
+        loss(x[y < 2][None, None], y[y < 2][None, None])
+        for x, y in zip(logits, labels, strict=True)
+    ]
+    assert_close(value, sum(kept))
+
+
+class Threshold(nnx.Module):
+    """Right about `discs` from the start, pixel by pixel, whatever it sees of them."""
+
+    def __init__(self, input_shape, num_classes, *, rngs):
+        self.scale, self.levels = nnx.Param(np.float32(50)), tuple(range(num_classes))
+
+    def __call__(self, images):
+        centres = (100 * np.float32(self.levels) + 25) / 255
+        return -self.scale[...] * (images - centres[None, None, None]) ** 2
+
+
+QUICK = {"model": Threshold, "steps": 1, "batch_size": 2, "progress": False}
+
+
+def test_figures_are_at_the_masks_resolution_with_a_mean_over_images_and_a_baseline(tmp_path):
+    images, masks = discs(20, (40, 48))
+    masks[:, :4] = 9
+    options = {"image_size": 12, "ignore_label": 9, "background": "none"}
+    run = training.train(images, tmp_path, masks=masks, **options, **QUICK)
+    found = training.evaluate(run, images[:5], masks=masks[:5], out=tmp_path / "out")
+    predicted = np.stack([x.mask for x in training.predict(run, images[:5])])[:, 4:].reshape(5, -1)
+    truth = masks[:5, 4:].reshape(5, -1)
+    each = [f1_score(x, y, average="macro") for x, y in zip(truth, predicted, strict=True)]
+    assert_close(found.mean_iou, jaccard_score(truth.ravel(), predicted.ravel(), average="macro"))
+    assert_close(found.mean_image_dice, np.mean(each))
+    assert_close(found.baseline_iou, (truth == 0).mean() / 3)
+    table = np.genfromtxt(tmp_path / "out/examples.csv", delimiter=",", names=True)
+    assert_close(table["mean_dice"], np.array(each))
+    assert run.result["test_iou"] == training.evaluate(run).mean_iou < 0.99
+
+
+def test_a_dice_over_nothing_is_undefined_and_finding_nothing_is_said(tmp_path):
+    dark, lesions = IMAGES // 8, MASKS == 2
+    splits = {"train": (dark[:20], lesions[:20]), "test": (dark[20:], 0 * lesions[20:])}
+    run = training.train(splits, tmp_path / "empty", **QUICK)
+    assert run.result["test_dice"] is None and "says nothing" in run.result["warnings"][0]
+    assert training.train(splits, tmp_path / "empty", **QUICK).result == run.result
+    run = training.train(dark, tmp_path / "blind", masks=lesions, **QUICK)
+    assert "no better than answering one class" in run.result["warnings"][0]
+
+
+def cracks(count, shape):
+    masks = np.zeros((count, *shape), np.uint8)
+    for k, mask in enumerate(masks):
+        mask[20 + 7 * k, -60:] = 1
+    return 100 * masks + 25, masks
+
+
+def test_thin_structures_keep_their_resolution_and_tiles_leave_no_seams(tmp_path):
+    images, masks = cracks(10, (300, 700))
+    run = training.train(images, tmp_path, masks=masks, **QUICK)
+    assert run.preprocessing.tiles and run.result["test_dice"] == 1
+    for shape in ((257, 601), (90, 70)):
+        other, expected = cracks(1, shape)
+        np.testing.assert_array_equal(training.predict(run, other)[0].mask, expected[0])
+    large = discs(10, (300, 700))
+    assert not data.load(large[0], masks=large[1]).preprocessing.tiles
+
+
+def test_crops_show_rare_foreground_and_match_their_masks():
+    images, masks = cracks(10, (400, 900))
+    train = data.load(images, masks=masks, crop_size=32).train
+    batch = drawn_batch(train, np.arange(100) % 8, ([0, k] for k in range(100)))
+    assert 30 < batch.labels.any((1, 2)).sum() < 70
+    np.testing.assert_array_equal(batch.images[..., 0] > 0.3, batch.labels)

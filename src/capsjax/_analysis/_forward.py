@@ -97,21 +97,30 @@ def map_examples(
     return jax.tree.map(lambda *xs: np.concatenate(xs), *results)
 
 
+def each_output(
+    forward: Forward,
+    arrays: Arrays,
+    batch_size: int,
+    read: Callable[[np.ndarray], np.ndarray],
+    count: int,
+) -> Iterator[np.ndarray]:
+    """`forward` of one image after another, on this host. Bind three to get a `Scorer`."""
+    for rows in in_batches(
+        forward, arrays, lambda k: Batch(read(k), None), count, min(count, batch_size)
+    ):
+        yield from rows
+
+
 def scorer(runs: Sequence[Run], wanted: Any = "activations", multi_crop: bool = False) -> Scorer:
     """What yields each image's activations or poses: the mean of some runs'."""
 
-    def of_run(
-        run: Run, read: Callable[[np.ndarray], np.ndarray], count: int
-    ) -> Iterator[np.ndarray]:
+    def of_run(run: Run, *images: Any) -> Iterator[np.ndarray]:
         forward = Forward(
             Skeleton.of(run.model), run.preprocessing, spec_of(run).task(), wanted, multi_crop
         )
         # No larger than the batches that it was trained with.
-        size = min(count, run.settings.batch_size // run.settings.accumulate)
-        for rows in in_batches(
-            forward, arrays_of(run.model), lambda k: Batch(read(k), None), count, size
-        ):
-            yield from rows
+        size = run.settings.batch_size // run.settings.accumulate
+        return each_output(forward, arrays_of(run.model), size, *images)
 
     def score(read: Callable[[np.ndarray], np.ndarray], count: int) -> Iterator[np.ndarray]:
         each = (of_run(run, read, count) for run in runs)

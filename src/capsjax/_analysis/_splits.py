@@ -131,8 +131,8 @@ def _other_split(
     stored: StoredData, source: Source, options: Options, split: str, columns: Mapping[str, Any]
 ) -> Split:
     # With the run's own columns, as far as the table has them.
-    names = ("split_column", "group_column", "path_column", "label_column")
-    for count in (0, 2, 4):
+    names = ("split_column", "group_column", "group_pattern", "path_column", "label_column")
+    for count in (0, 3, 5):
         dropped: Any = {name: None for name in names[:count] if name not in columns}
         try:
             found = find(source, dataclasses.replace(options, **dropped))

@@ -1,5 +1,6 @@
 """Every picture that a run makes. Figures are drawn without pyplot, so no window opens."""
 
+import functools
 import io
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -10,14 +11,16 @@ from matplotlib import colormaps
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 from PIL import Image
 
 from capsjax._pictures._names import shortened, text_style
 from capsjax.data import Split
+from capsjax.data._internal import Masks
 
 _MAX_CLASSES_SHOWN = 10
 _MAX_ROWS = 30
-_COLOURS = np.array(colormaps["tab10"](range(10)))[:, :3]
+_COLOURS = np.array(colormaps["tab20"]([*range(0, 20, 2), *range(1, 20, 2)]))[:, :3]
 
 
 def _drawn(figure: Figure) -> Image.Image:
@@ -46,11 +49,17 @@ def _show(axes: Any, image: Any) -> None:
     axes.imshow(image if image.shape[-1] == 3 else image[..., 0], cmap="gray", vmin=0, vmax=1)
 
 
-def overlay(image: np.ndarray, class_ids: np.ndarray) -> np.ndarray:
-    """An image in colour, with each class but the background tinted."""
+def _tints(targets: Masks) -> np.ndarray:
+    """Each class's colour, and then that of ignored pixels."""
+    order = np.arange(len(targets.names)) - (targets.background == 0)
+    return np.vstack([_COLOURS[order % len(_COLOURS)], np.zeros(3)]).astype(np.float32)
+
+
+def overlay(image: np.ndarray, class_ids: np.ndarray, targets: Masks) -> np.ndarray:
+    """An image in colour, with each class but the background tinted and ignored pixels darkened."""
     image = image if image.shape[-1] == 3 else image[..., :1]
-    tints = _COLOURS.astype(np.float32)[(class_ids.astype(int) - 1) % len(_COLOURS)]
-    return np.where(class_ids[..., None] > 0, (image + tints) / 2, image)
+    is_plain = class_ids[..., None] == targets.background
+    return np.where(is_plain, image, (image + _tints(targets)[class_ids]) / 2)
 
 
 def plot_curves(runs: Mapping[str, Sequence[Mapping[str, Any]]], metric: str) -> Image.Image:
@@ -95,14 +104,25 @@ def plot_examples(split: Split, truth: np.ndarray, all_names: Sequence[str]) -> 
     return _drawn(figure)
 
 
-def plot_masks(images: np.ndarray, masks: Mapping[str, np.ndarray]) -> Image.Image:
-    """Images above their overlays with each named set of masks."""
+def plot_masks(images: np.ndarray, masks: Mapping[str, np.ndarray], targets: Masks) -> Image.Image:
+    """Images above their overlays with each named set of masks, and a legend."""
     figure, panels = _panels(1 + len(masks), len(images), "Images and their masks", 1.3)
-    rows = {"image": images} | {name: [*map(overlay, images, x)] for name, x in masks.items()}
+    tinted = functools.partial(overlay, targets=targets)
+    rows = {"image": images} | {name: [*map(tinted, images, x)] for name, x in masks.items()}
     for row, (name, pictures) in zip(panels, rows.items(), strict=True):
         row[0].set_ylabel(name)
         for axes, picture in zip(row, pictures, strict=True):
             _show(axes, picture)
+    keys = [
+        Patch(facecolor=tuple(x), edgecolor="grey", label=name)
+        for x, name in zip(_tints(targets), (*targets.names, "ignored"), strict=True)
+    ]
+    if targets.background is not None:
+        keys[targets.background].set(
+            facecolor="none", label=f"{targets.names[targets.background]} (background)"
+        )
+    keys = keys[:-1][:_MAX_ROWS] + (keys[-1:] if targets.ignored is not None else [])
+    figure.legend(handles=keys, loc="outside lower center", ncols=min(len(keys), 12), fontsize=8)
     return _drawn(figure)
 
 

@@ -167,7 +167,10 @@ def _reading(path: Path) -> Iterator[None]:
 
 def _has_figures(result: Mapping[str, Any]) -> bool:
     split = "test" if result["test_examples"] else "validation"
-    return any(type(result.get(f"{split}_{x.metric}")) in (int, float) for x in TASKS.values())
+    names = [f"{split}_{task.metric}" for task in TASKS.values()]
+    return any(
+        type(result.get(x)) in (int, float) or x in result.get("undefined", ()) for x in names
+    )
 
 
 def _parsed(content: bytes) -> dict[str, Any]:

@@ -61,7 +61,7 @@ def fill(
     asked = {**inherited, **given}
     name = asked.get("preset")
     if name is None and code.model is None:
-        name = "backbone" if "backbone" in asked else TASKS[task].preset
+        name = TASKS[task].backbone_preset if "backbone" in asked else TASKS[task].preset
     if name is not None and name not in PRESETS:
         raise InputError(f"preset must be one of {', '.join(PRESETS)}, but is {name!r}.")
     defaults = COMMON | (PRESETS[name] if name else OWN_MODEL).settings | dict(recipe or {})
@@ -127,7 +127,7 @@ def resolve_settings(given: Values, inherited: Values, code: Code, dataset: Data
     is_digits = bool(name) and (not name.startswith("tfds:") or "mnist" in name)
     is_own = not is_digits and not dataset.preprocessing.standardize
     recipe = dict((preset.off_digits if is_own else preset.tuned.get(name)) or {})
-    if dataset.preprocessing.crop is not None:
+    if dataset.preprocessing.crop is not None or dataset.preprocessing.tiles:
         recipe["shift"] = 0  # The random crop shifts already.
     if name.startswith("tfds:smallnorb"):
         recipe["jitter"] = 0.4

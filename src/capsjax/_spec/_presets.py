@@ -123,6 +123,13 @@ PRESETS = {
         _MASKS | {"routing": "dynamic", "width": 0.5, "muon": True, "capsule_rate_factor": 5.0},
         muon_moves_convolutions=False,
     ),
+    "backbone-masks": Preset(
+        "BackboneSegmenter",
+        _MASKS
+        | {"backbone": "resnet18", "routing": "em", "types": (16,), "head": "shared"}
+        | {"channels": 96, "standardize": False, "capsule_rate_factor": 1.0, "learning_rate": 4e-3}
+        | {"flip": True},
+    ),
     "unet": Preset("UNet", _MASKS | {"channels": 8}),
 }
 OWN_MODEL = Preset(
@@ -137,7 +144,11 @@ OWN_MODEL = Preset(
 )
 
 _FROM_DATA = {
-    "preset": "demo; backbone with --backbone; segcaps with --masks",
+    "preset": "demo; backbone with --backbone; segcaps or backbone-masks with --masks",
+    "ignore_label": "255, if the other values are class ids",
+    "background": "the lowest value",
+    "unmasked": "refuse it",
+    "crop_size": "256, where shrinking the masks would lose detail",
     "iterations": "the rule's own: 3, or 2 for inverted-attention",
     "standardize": "on, except for MNIST and its kin and with a backbone",
     "image_size": (

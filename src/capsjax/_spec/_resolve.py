@@ -16,7 +16,7 @@ from capsjax._spec._presets import OWN_MODEL, PRESETS
 from capsjax._spec._settings import Resolved, given_in, settings_from
 from capsjax._spec._spec import DataSpec, ModelSpec, RuleSpec, RunSpec
 from capsjax.data import Dataset
-from capsjax.data._internal import Source, about
+from capsjax.data._internal import Source, about, tallies_of
 from capsjax.models._internal import BLUEPRINTS, kind_of_backbone
 from capsjax.routing import RULES
 
@@ -154,7 +154,7 @@ def _statistics(dataset: Dataset) -> tuple[tuple[float, ...], ...]:
 def _class_weights(settings: Resolved, dataset: Dataset) -> Any:
     weights, classes = settings.class_weights, len(dataset.class_names)
     if weights == "balanced":  # As in scikit-learn: the mean over the examples is 1.
-        counts = about(dataset).targets.counts(dataset.train.labels)
+        counts = about(dataset).targets.counts(tallies_of(dataset.train))
         return tuple((counts.sum() / classes / np.maximum(counts, 1)).tolist())
     if weights is not None and len(weights) != classes:
         raise InputError(

@@ -43,14 +43,14 @@ class Settings:
     """The routed layers with a skip connection in residual."""
     width: float | None = _within(0, 16, above=True)
     """The size of segcaps, as a share of the paper's."""
-    head: Literal["shared", "max_pool", "average_pool"] | None = None
-    """The class layer: max_pool for a matrix preset; average_pool, the control, for the others."""
+    head: Literal["shared", "max_pool", "average_pool", "plain"] | None = None
+    """The class layer: max_pool for a matrix preset; or a control, average_pool or plain."""
     coordinate_addition: bool | None = None
     """Whether the shared head adds positions to the votes."""
     backbone: str | None = None
     """Put capsules on an ImageNet network: resnet18, resnet50, or the .safetensors file of one."""
     freeze: bool | None = None
-    """Train only the capsules, and leave the backbone or the layers below them as they start."""
+    """Leave the backbone, or else the layers below the capsules, as they start."""
     init_from: str | None = None
     """Start from the weights of another run, or of pretrained:NAME."""
     standardize: bool | None = None
@@ -67,6 +67,16 @@ class Settings:
     """A table's column of splits, or none."""
     group_column: str | None = None
     """A table's column of patients or other groups, each of which stays in one split."""
+    group_pattern: str | None = None
+    """A regular expression on each file's path, whose first group names its patient or group."""
+    ignore_label: int | str | None = None
+    """The masks' value for pixels that count for nothing: a number, a colour (#rrggbb), or none."""
+    background: int | str | None = None
+    """The masks' value that the mean Dice and IoU leave out, or none."""
+    unmasked: Literal["skip", "background"] | None = None
+    """What to do with an image that has no mask: leave it out, or take it as all background."""
+    crop_size: int | None = None
+    """Segment images at their own resolution: train on crops of this side, and predict in tiles."""
     validation_share: float | None = None
     """The share of the images to hold out for validation, if the data has no such split."""
     test_share: float | None = None
@@ -154,7 +164,7 @@ else:
 _NAMES = [field.name for field in dataclasses.fields(Settings)]
 # The settings that `data.load` takes too, and those that decide the splits.
 DATA_SETTINGS = tuple(x.name for x in dataclasses.fields(Options) if x.name in _NAMES)
-SPLIT_SETTINGS = ("split_column", "group_column", "validation_share", "test_share")
+SPLIT_SETTINGS = ("split_column", "group_column", "group_pattern", "validation_share", "test_share")
 
 
 def options_of(settings: Settings) -> Options:

@@ -3,7 +3,8 @@
 # ruff: noqa: F401
 from capsjax._tasks._classification import Classification
 from capsjax._tasks._measures import Evaluation, Prediction
-from capsjax._tasks._segmentation import MaskEvaluation, MaskPrediction, Segmentation
+from capsjax._tasks._overlaps import MaskEvaluation, MaskPrediction
+from capsjax._tasks._segmentation import Segmentation
 from capsjax._tasks._task import Destination, Loss, Objective, Scorer, Task
 from capsjax.data._internal import Labels, Masks
 

@@ -35,8 +35,8 @@ _SHOWN = 10
 class Classification(Task):
     """Labels are class ids `[n]`, or 0/1 `[n, classes]`."""
 
-    preset = "demo"
-    advice = "classifies images. With masks, use segcaps or unet."
+    preset, backbone_preset = "demo", "backbone"
+    advice = "classifies images. With masks, use segcaps or unet, or backbone-masks."
     metric, weighted_metric = "accuracy", "balanced_accuracy"
     evaluation_files = ("examples.csv", "confusion.png", "roc.png")
     selectable = ("accuracy", "balanced_accuracy", "auroc", "loss")

@@ -14,82 +14,62 @@ from PIL import Image
 from capsjax import _pictures as pictures
 from capsjax._checks import InputError
 from capsjax._outputs import distinct_names
-from capsjax._tasks._task import ByClass, Change, Destination, Scorer, Task, by_class
+from capsjax._tasks._overlaps import (
+    MaskEvaluation,
+    MaskPrediction,
+    class_mean,
+    count,
+    evaluation_of,
+    overlaps,
+    report_of,
+    shown,
+)
+from capsjax._tasks._task import Change, Destination, Scorer, Task
+from capsjax._tasks._tiles import classes_of
 from capsjax._text import Report, Table, listed
 from capsjax.data import Split
-from capsjax.data._internal import Batch, Inputs
+from capsjax.data._internal import Batch, Inputs, WholeImages, wholes_of
 
-
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class MaskEvaluation:
-    """The overlap of predicted and true masks, over all of a split's pixels at the run's size.
-
-    Attributes:
-        mean_dice: The mean over the classes other than the background, which is the first.
-        mean_iou: Likewise.
-        examples: How many images there are.
-        dice: Each class's; None for one that is in no mask and no prediction.
-        iou: Each class's intersection over union.
-        files: What was written to `out`.
-        notes: Why the figures may flatter the network, such as examples that it was trained on.
-    """
-
-    mean_dice: float
-    mean_iou: float
-    examples: int
-    dice: ByClass
-    iou: ByClass
-    files: Sequence[Path] = ()
-    notes: Sequence[str] = ()
-
-
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class MaskPrediction:
-    """What a segmentation network makes of one image.
-
-    Attributes:
-        path: The file; None for an array.
-        mask: At the image's own size, in the values of the training masks.
-        files: The mask and the overlay, if they were written.
-    """
-
-    path: Path | None
-    mask: np.ndarray = dataclasses.field(repr=False)
-    files: Sequence[Path] = ()
-
-
-def overlaps(summaries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each class's Dice and IoU over all pixels; NaN for one that is in no mask or prediction."""
-    both, true, predicted = summaries.sum(0, dtype=np.float64)
-    total = np.where(true + predicted, true + predicted, np.nan)
-    return 2 * both / total, both / (total - both)
+_OVERLAY_ROWS = 256  # Tinted at a time.
 
 
 class Segmentation(Task):
-    """Labels are class ids `[n, height, width]`. Means leave out class 0, the background."""
+    """Labels are class ids `[n, height, width]`. The number of classes marks an ignored pixel."""
 
-    preset = "segcaps"
+    preset, backbone_preset = "segcaps", "backbone-masks"
     advice = "segments images. Name their --masks."
     axes = ("batch", "height", "width")
-    writes_predictions = True
+    writes_predictions = assesses_apart = True
     metric = weighted_metric = "dice"
     selectable = ("dice", "loss")
     losses = ("dice", "cross-entropy")
 
+    @property
+    def _is_counted(self) -> np.ndarray:
+        """Which classes the means are over."""
+        return np.arange(self.classes) != self.targets.background
+
     def augmented(self, batch: Batch, change: Change) -> Batch:
-        masks = change(batch.labels[..., None].astype(jnp.int32))
-        return Batch(change(batch.images), masks[..., 0])
+        # A user's own loss need not know of ignored pixels, unless the masks have some.
+        knows_ignored = isinstance(self.objective.loss, str) or self.targets.ignored is not None
+        outside = (
+            self.classes
+            if self.targets.ignores_outside and knows_ignored
+            else self.targets.background or 0
+        )
+        moved = change(batch.labels[..., None].astype(jnp.int32) + 1)[..., 0]
+        return Batch(change(batch.images), jnp.where(moved > 0, moved - 1, outside))
 
     def _named_loss(self, model: Any, output: Any, labels: Array, progress: Array) -> Array:
         """Cross-entropy; `dice` adds 1 less the soft Dice, in which a small class counts fully."""
         logs, truth = jax.nn.log_softmax(self.logits(model, output)), self._one_hot(labels)
         weights = jnp.array(self.objective.class_weights or (1.0,) * self.classes, jnp.float32)
-        values = -(truth * logs).mean((1, 2)) @ weights
+        values = -((truth * logs).sum((1, 2)) @ weights) / jnp.maximum(truth.sum((1, 2, 3)), 1)
         if self.objective.loss == "cross-entropy":
             return values
-        shares = jnp.exp(logs)
+        shares = jnp.exp(logs) * truth.sum(-1, keepdims=True)
         dice = (2 * (shares * truth).sum((1, 2)) + 1) / ((shares + truth).sum((1, 2)) + 1)
-        return values + 1 - dice[:, 1:].mean(-1)
+        return values + 1 - dice.mean(-1, where=self._is_counted[None])
 
     def _weights(self, labels: Array) -> Array:
         if self.objective.class_weights is None:
@@ -99,31 +79,60 @@ class Segmentation(Task):
     def _one_hot(self, ids: Array) -> Array:
         return jax.nn.one_hot(ids.astype(jnp.int32), self.classes, dtype=jnp.float32)
 
-    def summarize(self, activations: Any, labels: Any) -> Array:
+    def summarize(self, activations: Array, labels: Array) -> Array:
         """`[n, 3, classes]`: the pixels that are right, those in the mask and those predicted."""
-        truth, predicted = self._one_hot(labels), self._one_hot(activations.argmax(-1))
+        truth = self._one_hot(labels)
+        predicted = self._one_hot(activations.argmax(-1)) * truth.sum(-1, keepdims=True)
         return jnp.stack([x.sum((1, 2)) for x in (truth * predicted, truth, predicted)], 1)
 
     def score(self, activations: Array, labels: Array) -> Array:
-        both, true, predicted = self.summarize(activations, labels).sum(0)[:, 1:]
-        return ((2 * both + 1e-6) / (true + predicted + 1e-6)).mean()
+        """The mean Dice of the classes that a batch has or is predicted to; 0 if there are none."""
+        both, true, predicted = self.summarize(activations, labels).sum(0)
+        is_defined = self._is_counted & (true + predicted > 0)
+        dice = 2 * both / jnp.maximum(true + predicted, 1)
+        return dice.sum(where=is_defined) / jnp.maximum(is_defined.sum(), 1).astype(dice.dtype)
 
     def assess(self, score: Scorer, split: Split) -> np.ndarray:
-        pairs = zip(score(split.images, len(split)), split.labels, strict=True)
-        return np.concatenate([self.summarize(x[None], mask[None]) for x, mask in pairs])
+        wholes = wholes_of(split)
+        rows = wholes.rows.tolist()
+        found = classes_of(score, split.images, wholes.crops.images, rows)
+        return np.stack(
+            [
+                count(ids, wholes.crops.mask(row), self.classes)
+                for row, ids in zip(rows, found, strict=True)
+            ]
+        )
 
     def metrics(self, summaries: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
-        known = [x[1:][~np.isnan(x[1:])] for x in overlaps(summaries)]
-        dice, iou = (float(x.mean()) if x.size else 1.0 for x in known)
-        return {"dice": dice, "iou": iou}
+        found = evaluation_of(summaries, self.targets)
+        return {
+            "dice": found.mean_dice,
+            "iou": found.mean_iou,
+            "baseline_dice": found.baseline_dice,
+        }
 
     def verdict(self, summaries: np.ndarray, labels: np.ndarray) -> list[str]:
+        found, warnings = evaluation_of(summaries, self.targets), []
         _, true, predicted = summaries.sum(0) > 0
+        if not (true & self._is_counted).any():
+            warnings.append(
+                "The held-out masks hold nothing but background, so their Dice says nothing."
+            )
+        elif (found.mean_dice or 0) <= (found.baseline_dice or 0):
+            warnings.append(
+                f"A mean Dice of {shown(found.mean_dice)} is no better than answering one class "
+                "for "
+                f"every pixel, which gets {shown(found.baseline_dice)}."
+            )
         never = [self.targets.names[k] for k in np.flatnonzero(true & ~predicted)]
-        return [f"These classes are never predicted: {listed(never)}."] if never else []
+        if never:
+            warnings.append(f"These classes are never predicted: {listed(never)}.")
+        return [*warnings, self.targets.doubt] if self.targets.doubt else warnings
 
     def headline(self, figures: Mapping[str, Any], examples: str) -> str:
-        return f"Dice {figures['dice']:.4f}{examples}"
+        baseline = figures.get("baseline_dice")
+        aside = "" if baseline is None else f", the best constant answer's Dice {baseline:.4f}"
+        return f"Dice {shown(figures['dice'])}{examples} (IoU {shown(figures.get('iou'))}{aside})"
 
     def evaluation(
         self,
@@ -132,34 +141,27 @@ class Segmentation(Task):
         sources: Sequence[Any],
         out: Destination | None,
     ) -> MaskEvaluation:
-        names, files = self.targets.names, []
-        if out is not None:
-            rows = [["file", *(f"dice {name}" for name in names)]]
-            for source, counts in zip(sources, summaries, strict=True):
-                dice = overlaps(counts[None])[0].round(6)
-                rows.append([source, *("" if np.isnan(x) else x for x in dice)])
-            files.append(out.outputs.table(out.folder / "examples.csv", rows))
-        means, (dice, iou) = self.metrics(summaries, labels), overlaps(summaries)
-        return MaskEvaluation(
-            mean_dice=means["dice"],
-            mean_iou=means["iou"],
-            examples=len(sources),
-            dice=by_class(names, dice),
-            iou=by_class(names, iou),
-            files=files,
+        found = evaluation_of(summaries, self.targets)
+        if out is None:
+            return found
+        each, kinds = overlaps(summaries), ("dice", "iou")
+        header = [
+            "file",
+            *(f"{kind} {name}" for kind in kinds for name in self.targets.names),
+            "mean dice",
+            "mean iou",
+        ]
+        figures = np.column_stack([*each, *class_mean(each, self.targets)]).round(6)
+        rows = (
+            [source, *("" if np.isnan(x) else x for x in row)]
+            for source, row in zip(sources, figures, strict=True)
+        )
+        return dataclasses.replace(
+            found, files=[out.outputs.table(out.folder / "examples.csv", [header, *rows])]
         )
 
     def report(self, evaluation: MaskEvaluation) -> Report:
-        columns = (evaluation.dice, evaluation.iou)
-        rows = (
-            [name, *("-" if x[name] is None else f"{x[name]:.4f}" for x in columns)]
-            for name in evaluation.dice
-        )
-        return [
-            f"Mean Dice {evaluation.mean_dice:.4f} and IoU {evaluation.mean_iou:.4f} on "
-            f"{evaluation.examples:,} images, without the background.",
-            Table(["class", "Dice", "IoU"], rows),
-        ]
+        return [*report_of(evaluation), *filter(None, [self.targets.doubt])]
 
     def predictions(
         self, score: Scorer, inputs: Inputs, out: Destination | None
@@ -172,14 +174,24 @@ class Segmentation(Task):
                 [out.folder / f"{x}_{kind}.png" for kind in kinds] for x in distinct_names(stems)
             ]
             out.outputs.claim(*(path for pair in files for path in pair))
-        for k, scores in enumerate(score(inputs.reader(), len(stems))):
-            ids = _enlarged_classes(scores, inputs.size(k))
+        for k, ids in enumerate(
+            classes_of(score, inputs.reader(), inputs.wholes(), range(len(stems)))
+        ):
             mask = self.targets.picture(ids)
             if out is not None:
-                shown = np.uint8(255 * pictures.overlay(inputs.whole(k), ids))
                 out.outputs.picture(files[k][0], mask)
-                out.outputs.picture(files[k][1], Image.fromarray(shown))
+                out.outputs.picture(files[k][1], self._overlay(inputs.wholes(), k, ids))
             yield MaskPrediction(path=inputs.paths[k], mask=np.asarray(mask), files=files[k])
+
+    def _overlay(self, images: WholeImages, index: int, ids: np.ndarray) -> Image.Image:
+        picture = np.empty((*ids.shape, 3), np.uint8)
+        for top in range(0, len(ids), _OVERLAY_ROWS):
+            part = ids[top : top + _OVERLAY_ROWS]
+            tinted = pictures.overlay(
+                images.window(index, (top, 0), part.shape), part, self.targets
+            )
+            picture[top : top + _OVERLAY_ROWS] = 255 * tinted
+        return Image.fromarray(picture)
 
     def tabulate(self, predictions: Iterable[MaskPrediction], scores: bool) -> Table:
         if scores:
@@ -192,7 +204,7 @@ class Segmentation(Task):
 
     def examples(self, split: Split) -> Image.Image:
         rows = np.unique(np.linspace(0, len(split) - 1, 8, dtype=int))
-        return pictures.plot_masks(split.images(rows), {"mask": split.labels[rows]})
+        return pictures.plot_masks(split.images(rows), {"mask": split.labels[rows]}, self.targets)
 
     def telling_rows(self, labels: np.ndarray) -> np.ndarray:
         return np.arange(min(len(labels), 6))
@@ -200,21 +212,12 @@ class Segmentation(Task):
     def description(self) -> dict[str, Any]:
         return {
             "mask_values": {
-                name: getattr(self.targets, name) for name in ("names", "values", "palette")
+                name: getattr(self.targets, name)
+                for name in ("names", "values", "palette", "background", "ignored")
             }
         }
 
     def answers(self, images: Any, labels: Any, activations: np.ndarray) -> dict[str, Image.Image]:
         masks = {} if labels is None else {"true": labels}
         masks["predicted"] = activations.argmax(-1)
-        return {"masks.png": pictures.plot_masks(np.asarray(images), masks)}
-
-
-def _enlarged_classes(scores: np.ndarray, size: Sequence[int]) -> np.ndarray:
-    """Enlarge the scores, not the classes, so that edges are smooth and never blended."""
-    ids, best = np.zeros(size, np.uint8), np.full(size, -np.inf, np.float32)
-    for class_id, plane in enumerate(np.moveaxis(scores, -1, 0)):
-        plane = np.asarray(Image.fromarray(plane).resize([*size[::-1]], Image.Resampling.BILINEAR))
-        ids[plane > best] = class_id
-        np.maximum(plane, best, out=best)
-    return ids
+        return {"masks.png": pictures.plot_masks(np.asarray(images), masks, self.targets)}

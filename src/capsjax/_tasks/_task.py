@@ -58,7 +58,8 @@ class Task(abc.ABC):
     targets: Any
     objective: Objective
 
-    preset: ClassVar[str]  # The default.
+    preset: ClassVar[str]  # The default, and the default with a backbone.
+    backbone_preset: ClassVar[str]
     advice: ClassVar[str]  # For somebody who has chosen a preset of this task for other data.
     metric: ClassVar[str]  # The figure that each training step reports.
     weighted_metric: ClassVar[str]  # The one that picks a checkpoint under class weights.
@@ -67,6 +68,7 @@ class Task(abc.ABC):
     axes: ClassVar[tuple[str, ...]] = ("batch",)  # Of the network's output, before the classes.
     evaluation_files: ClassVar[tuple[str, ...]] = ("examples.csv",)
     writes_predictions: ClassVar[bool] = False
+    assesses_apart: ClassVar[bool] = False  # Whether `assess` sees more than `summarize` does.
 
     @property
     def classes(self) -> int:

@@ -13,7 +13,7 @@ import numpy as np
 from capsjax._checks import InputError
 from capsjax._text import listed
 from capsjax.data import _holdout as holdout
-from capsjax.data._dataset import About, Dataset, Entry, Split, entries_of, subset
+from capsjax.data._dataset import About, Dataset, Entry, Split, entries_of, subset, tallies_of
 from capsjax.data._found import SPLITS, Examples, Found, Options
 from capsjax.data._images import ImageFiles, upright_size
 from capsjax.data._labels import Labels
@@ -47,7 +47,7 @@ class Pool:
                 notes.append(f"{name}_share has no effect: the data has its own {name} split.")
         if options.fold and "test" in self.splits:
             notes.append("The folds are made of the training split. The test split is left out.")
-        strata = self.targets.strata(whole.labels, options)
+        strata = self.targets.strata(tallies_of(whole), options)
         keys = [apart, self.digests["train"]] if options.links_copies else [apart]
         is_free = np.array([entry.identity not in learnt for entry in entries_of(whole)])
         try:
@@ -108,14 +108,15 @@ def assemble(found: Found, options: Options, targets: Targets | None = None) -> 
         if shared := sorted(set(x.groups or ()) & set(y.groups or ())):
             raise InputError(
                 f"The groups {listed(shared)} are in both the {first} and the {second} split. "
-                "Have new splits made with --split-column none, or leave out --group-column."
+                "Have new splits made, with --split-column none or from the training folder alone, "
+                "or leave out --group-column or --group-pattern."
             )
     return gather(found, options, targets).divide(options)
 
 
 def gather(found: Found, options: Options, targets: Targets | None = None) -> Pool:
     """Read a source's own splits, in the terms of a run's targets or else in their own."""
-    kind = Masks if found.has_masks else Labels
+    kind: type[Targets] = Masks if found.has_masks else Labels
     for name, x in found.splits.items():
         count = len(x.masks if found.has_masks else x.labels)
         if len(x.images) != count or not count:
@@ -123,12 +124,13 @@ def gather(found: Found, options: Options, targets: Targets | None = None) -> Po
                 f"The {name} split has {len(x.images)} images and {count} "
                 f"{kind.__name__.lower()}; it needs as many of each, and at least one."
             )
-    preprocessing, surveys = _survey(found, options, kind.sides)
+    preprocessing, surveys = _survey(found, options, kind)
     found = found.noting(*_clipped(found, surveys, preprocessing))
     if targets is None:
-        targets, labels = kind.learn(found, preprocessing.size, options)
+        targets, encoded = kind.learn(found, preprocessing, options)
     else:
-        labels = targets.encode(found, preprocessing.size, options)
+        encoded = targets.encode(found, preprocessing, options)
+    found, labels = found.noting(*encoded.notes), encoded.labels
 
     # Run folders store this fingerprint: a change to it would stop them from resuming.
     digest, splits = hashlib.sha256(json.dumps(list(targets.names)).encode()), {}
@@ -137,8 +139,13 @@ def gather(found: Found, options: Options, targets: Targets | None = None) -> Po
         digest.update(json.dumps(x.groups).encode() if x.groups else b"")
         entries = _entries(name, x, surveys[name].identities)
         sources = getattr(x.images, "paths", None) or [entry.row for entry in entries]
-        reader = Reader(x.images, preprocessing, surveys[name])
-        splits[name] = Split(labels[name], reader, None, sources, x.origin, entries)
+        wholes = encoded.wholes.get(name)
+        reader = (
+            wholes.fixed_crops
+            if wholes and preprocessing.tiles
+            else Reader(x.images, preprocessing, surveys[name])
+        )
+        splits[name] = Split(labels[name], reader, None, sources, x.origin, entries, wholes)
     digests = {name: x.digests for name, x in surveys.items()}
     return Pool(found, targets, preprocessing, splits, digests, digest.hexdigest())
 
@@ -147,26 +154,27 @@ def _entries(name: str, x: Examples, identities: Sequence[bytes]) -> list[Entry]
     rows = range(len(identities))
     places = x.places or [(name, row) for row in rows]
     files: Any = [str(path) for path in getattr(x.images, "paths", ())] or [None for _ in rows]
-    masks = [(str(path),) for path in getattr(x.masks, "paths", ())]
+    masks = [tuple(map(str, paths)) for paths in getattr(x.masks, "groups", ())]
     targets = x.labels or masks or [()] * len(rows)
     groups: Any = x.groups or [None] * len(rows)
     return [Entry(*places[k], files[k], targets[k], groups[k], identities[k].hex()) for k in rows]
 
 
 def _survey(
-    found: Found, options: Options, sides: tuple[int, int]
+    found: Found, options: Options, kind: type[Targets]
 ) -> tuple[Preprocessing, dict[str, Survey]]:
     """Keep colour if any image has it, and the commonest size unless that is large."""
-    given = options.like or found.preprocessing
+    given, crop = options.like or found.preprocessing, options.crop_size
     size = options.like.size if options.like else options.image_size or (given and given.size)
     files = [x.images for x in found.splits.values() if isinstance(x.images, ImageFiles)]
-    if not size and files:
+    is_free = not size and not crop
+    if is_free and files:
         sizes = (upright_size(path) for each in files for path in each.paths)
-        size = _usual_size(collections.Counter(filter(None, sizes)), sides)
+        size = _usual_size(collections.Counter(filter(None, sizes)), kind.sides)
     is_scaled = options.like is None or options.like.pixel_range is not None
     how = {"reduce": is_scaled, "progress": options.progress}
     surveys = {
-        name: survey(x.images, f"The {name} images", size or (), **how)
+        name: survey(x.images, f"The {name} images", size or (crop or 1,) * 2, **how)
         for name, x in found.splits.items()
     }
     if options.like:
@@ -174,20 +182,22 @@ def _survey(
     channels = set().union(*(x.channels for x in surveys.values()))
     if len(channels) > 1 and not channels <= {1, 3, 4}:
         raise InputError(f"The images have different numbers of channels: {sorted(channels)}.")
-    height, width = size or _usual_size(
-        sum((x.sizes for x in surveys.values()), collections.Counter()), sides
+    size = size or _usual_size(
+        sum((x.sizes for x in surveys.values()), collections.Counter()), kind.sides
     )
+    crop = kind.crop_size(found, size) if is_free else crop
+    height, width = (crop, crop) if crop else size
     chosen = given or Preprocessing(
-        size=(height, width), channels=3 if len(channels) > 1 else max(channels)
+        size=(height, width), channels=3 if len(channels) > 1 else max(channels), tiles=bool(crop)
     )
     if chosen.size != (height, width):
         chosen = dataclasses.replace(chosen, size=(height, width), crop=None)
     extents = surveys["train"].by_kind()
-    kind, pixels = choose_range(extents, bool(files))
+    pixel_type, pixels = choose_range(extents, bool(files))
     if options.pixel_range:
-        kind = kind if kind in extents else next(iter(extents))
+        pixel_type = pixel_type if pixel_type in extents else next(iter(extents))
         pixels = (options.pixel_range[0], options.pixel_range[1])
-    return dataclasses.replace(chosen, pixel_range=pixels, pixel_type=kind), surveys
+    return dataclasses.replace(chosen, pixel_range=pixels, pixel_type=pixel_type), surveys
 
 
 def _usual_size(sizes: Mapping[tuple[int, ...], int], sides: tuple[int, int]) -> tuple[int, ...]:

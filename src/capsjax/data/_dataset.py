@@ -1,7 +1,7 @@
 """A data set as `load` returns it, and what it says of itself."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from capsjax.data._found import SPLITS, Options
 from capsjax.data._preprocessing import Preprocessing
 from capsjax.data._source import Source
 from capsjax.data._targets import Targets
+from capsjax.data._wholes import Wholes
 
 
 class Entry(NamedTuple):
@@ -33,7 +34,8 @@ class Split:
 
     Attributes:
         labels: Class ids `[n]`; 0/1 `[n, classes]` if an image can have several labels; or, with
-            masks, class ids `[n, height, width]`.
+            masks, class ids `[n, height, width]`, where the number of classes marks an ignored
+            pixel. Of images that keep their own resolution, these and `images` are one crop each.
         sources: Each example's file or, for arrays, its index in the split that it came from.
         origin: Where the split came from, in words.
     """
@@ -45,6 +47,7 @@ class Split:
     sources: Sequence[Path | int] = ()
     origin: str = "generated"
     _entries: Sequence[Entry] = ()
+    _wholes: Wholes | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "sources", self.sources or range(len(self.labels)))
@@ -74,6 +77,27 @@ def batch_of(split: Split, indices: np.ndarray) -> Batch:
     return Batch(split.images(indices), split.labels[indices], parts)
 
 
+def drawn_batch(split: Split, indices: np.ndarray, seeds: Iterable[Sequence[int]]) -> Batch:
+    """The same for training, with a random crop of each image that keeps its own resolution."""
+    wholes = split._wholes
+    if wholes is None or not wholes.crops.images.preprocessing.tiles:
+        return batch_of(split, indices)
+    randoms = map(np.random.RandomState, seeds)
+    crops = map(wholes.crops.drawn, wholes.rows[indices].tolist(), randoms)
+    return Batch(*map(np.stack, zip(*crops, strict=True)))
+
+
+def wholes_of(split: Split) -> Wholes:
+    """The images and masks of a split that has masks, at their own resolution."""
+    assert split._wholes is not None
+    return split._wholes
+
+
+def tallies_of(split: Split) -> np.ndarray:
+    """What each example holds of each class: its labels, or its counts of pixels."""
+    return split.labels if split._wholes is None else split._wholes.counts
+
+
 def entries_of(split: Split) -> Sequence[Entry]:
     """What the manifest says of each example; nothing for generated ones."""
     return split._entries
@@ -82,8 +106,9 @@ def entries_of(split: Split) -> Sequence[Entry]:
 def subset(split: Split, rows: np.ndarray, origin: str) -> Split:
     """Some rows of a split, as a split."""
     sources, entries = [split.sources[k] for k in rows], [split._entries[k] for k in rows]
+    wholes = split._wholes and split._wholes.subset(rows)
     return Split(
-        split.labels[rows], lambda k: split.images(rows[k]), None, sources, origin, entries
+        split.labels[rows], lambda k: split.images(rows[k]), None, sources, origin, entries, wholes
     )
 
 
@@ -150,14 +175,15 @@ class Dataset:
         """What was understood, as text: the classes and their counts, the splits and the notes."""
         splits, count = [getattr(self, name) for name in SPLITS], len(self.class_names)
         kind = self._about.targets.summary()
-        counts = [self._about.targets.cells(x.labels)[:max_classes] for x in splits]
+        counts = [self._about.targets.cells(tallies_of(x))[:max_classes] for x in splits]
         rows = [("class", *SPLITS), *zip(map(printable, self.class_names), *counts, strict=False)]
         if len(rows) <= count:
             rows.append((f"and {count + 1 - len(rows):,} more", "", "", ""))
         rows.append(("images", *(f"{len(x):,}" for x in splits)))
         width = max(cell_len(row[0]) for row in rows)
+        room = max(12, *(len(cell) + 3 for row in rows for cell in row[1:]))
         table = (
-            f"  {name}{' ' * (width - cell_len(name))}" + "".join(f"{x:>12}" for x in cells)
+            f"  {name}{' ' * (width - cell_len(name))}" + "".join(f"{x:>{room}}" for x in cells)
             for name, *cells in rows
         )
         pixels = self.preprocessing.pixel_range

@@ -50,11 +50,17 @@ class Options:
     label_column: tuple[str, ...] | None = None
     split_column: str | None = None
     group_column: str | None = None
+    group_pattern: str | None = None
+    ignore_label: int | str | None = None
+    background: int | str | None = None
+    unmasked: str | None = None
+    crop_size: int | None = None
     pixel_range: tuple[float, ...] | None = None
     validation_share: float | None = None
     test_share: float | None = None
     fold: tuple[int, ...] | None = None  # Its number from 0, and how many there are.
     links_copies: bool = True  # Whether identical images stay in one split.
+    stratifies_masks: bool = True  # Whether held-out splits get their share of each class.
     known_classes: tuple[str, ...] = ()  # A stored run's, which are classes whatever they spell.
     like: Preprocessing | None = None  # A stored run's, in place of choosing.
     progress: bool = True
@@ -73,7 +79,7 @@ class Examples:
     labels: Sequence[Label]
     origin: str = "as given"
     groups: Sequence[str] | None = None
-    masks: Any = None  # Files or arrays, in place of labels.
+    masks: Any = None  # `MaskFiles` or arrays, in place of labels.
     # Each example's split and row in the source, if they have been rearranged since.
     places: Sequence[tuple[str, int]] | None = None
 

@@ -15,6 +15,8 @@ from PIL import ExifTags, Image
 
 from capsjax._checks import InputError
 from capsjax.data._preprocessing import over_white
+from capsjax.data._scale import kind_of
+from capsjax.data._tiff import Tiff, is_tiff, read_tiff
 
 MAX_PIXELS = 64_000_000
 
@@ -125,33 +127,69 @@ def _orientation(image: Image.Image) -> int:
     return int(value) if value in range(1, 9) else 1
 
 
-def upright(image: Image.Image, pixels: np.ndarray) -> np.ndarray:
-    """Turn an image's pixels as its EXIF tag says.
+def turned(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    """Turn pixels as an EXIF orientation says.
 
     `ImageOps.exif_transpose` also writes the tags back, and fails on any that has an odd type.
     """
-    turned, flips = divmod(_orientation(image) - 1, 4)
-    pixels = pixels.swapaxes(0, 1) if turned else pixels
+    is_swapped, flips = divmod(orientation - 1 if orientation in range(1, 9) else 0, 4)
+    pixels = pixels.swapaxes(0, 1) if is_swapped else pixels
     return np.flip(pixels, [(), (1,), (0, 1), (0,)][flips])
+
+
+def upright(image: Image.Image, pixels: np.ndarray) -> np.ndarray:
+    """Turn an image's pixels as its tag says."""
+    return turned(pixels, _orientation(image))
 
 
 def upright_size(path: Path) -> tuple[int, ...] | None:
     """The height and width, from the header alone; None if the file cannot be read."""
-    with contextlib.suppress(InputError), opened(path, path) as image:
-        return image.size if _orientation(image) > 4 else image.size[::-1]
+    with contextlib.suppress(InputError, OSError):
+        with path.open("rb") as file:
+            start = file.read(4)
+        if is_tiff(start):
+            tiff = read_tiff(path, path, MAX_PIXELS, header_only=True)
+            return tiff.size[::-1] if tiff.orientation > 4 else tiff.size
+        with opened(path, path) as image:
+            return image.size if _orientation(image) > 4 else image.size[::-1]
     return None
 
 
-def decode(content: bytes, path: Path, least_side: int | None = None) -> tuple[np.ndarray, str]:
-    """A file's upright pixels `[height, width, 1 or 3]` as stored, and their `Extent.kind`.
+def decode(
+    content: bytes, path: Path, least_side: int | None = None, *, by_pillow: bool = False
+) -> tuple[np.ndarray, str]:
+    """A file's upright pixels `[height, width, channels]` as stored, and their `Extent.kind`.
 
     A JPEG is decoded at a half, a quarter or an eighth of its size if that leaves `least_side`.
     """
+    # Pillow converts a TIFF's palette, inks or luma to RGB.
+    if (
+        is_tiff(content)
+        and not by_pillow
+        and read_tiff(content, path, MAX_PIXELS, header_only=True).is_plain
+    ):
+        return _tiff_pixels(read_tiff(content, path, MAX_PIXELS), path)
     with opened(content, path) as image:
         if least_side:
             image.draft(None, (least_side, least_side))
         pixels, kind = _pixels(image)
         return upright(image, np.atleast_3d(pixels)), kind
+
+
+def _tiff_pixels(tiff: Tiff, path: Path) -> tuple[np.ndarray, str]:
+    assert tiff.pixels is not None
+    pixels = turned(tiff.pixels, tiff.orientation)
+    if pixels.dtype == bool:
+        return pixels.astype(np.uint8) * np.uint8(255), "uint8"
+    kind = kind_of(pixels.dtype)
+    if kind == "uint8" and pixels.shape[-1] in (2, 4):  # With an opacity.
+        return 255 * over_white(pixels / np.float32(255)), kind
+    pixels = pixels if kind == "uint8" and tiff.white is None else pixels.astype(np.float32)
+    if not np.isfinite(pixels).all():
+        raise InputError(f"Cannot read the image {path}: it has NaN or infinite pixels.")
+    if tiff.white is not None:
+        pixels = (max(1, pixels.max()) if kind == "float" else tiff.white) - pixels
+    return pixels, kind
 
 
 def _pixels(image: Image.Image) -> tuple[np.ndarray, str]:
@@ -177,9 +215,21 @@ def _pixels(image: Image.Image) -> tuple[np.ndarray, str]:
 
 @dataclasses.dataclass(frozen=True)
 class ImageFiles:
-    """Image files as a source."""
+    """Image files as a source. With `by_pillow`, a TIFF is its first page as Pillow shows it."""
 
     paths: Sequence[Path]
+    by_pillow: bool = False
 
     def __len__(self) -> int:
         return len(self.paths)
+
+
+@dataclasses.dataclass(frozen=True)
+class MaskFiles:
+    """The files of each image's mask: one, several that are united, or none for all background."""
+
+    groups: Sequence[tuple[Path, ...]]
+    by_pillow: bool = False
+
+    def __len__(self) -> int:
+        return len(self.groups)

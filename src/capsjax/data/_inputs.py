@@ -10,9 +10,10 @@ import numpy as np
 
 from capsjax._checks import InputError
 from capsjax._text import warn
-from capsjax.data._images import ImageFiles, find_images, upright_size
+from capsjax.data._images import ImageFiles, find_images
 from capsjax.data._pixels import Reader, as_image_stack, survey
 from capsjax.data._preprocessing import Preprocessing
+from capsjax.data._wholes import WholeImages
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,17 +28,9 @@ class Inputs:
         """Maps indices to the network's images."""
         return Reader(self.source, self.preprocessing, None)
 
-    def size(self, index: int) -> tuple[int, ...]:
-        """An image's own height and width."""
-        if path := self.paths[index]:
-            return upright_size(path) or self.preprocessing.size
-        return as_image_stack(np.asarray(self.source[index])[None], "The images").shape[1:3]
-
-    def whole(self, index: int) -> np.ndarray:
-        """An image from 0 to 1, at its own size."""
-        own = dataclasses.replace(self.preprocessing)
-        object.__setattr__(own, "size", self.size(index))  # Past the limit on a network's input.
-        return Reader(self.source, own, None)(np.array([index]))[0]
+    def wholes(self) -> WholeImages:
+        """The images at their own resolution."""
+        return WholeImages(self.source, self.preprocessing)
 
 
 def read_inputs(images: Any, preprocessing: Preprocessing) -> Inputs:

@@ -3,9 +3,19 @@
 # ruff: noqa: F401
 from capsjax.data._assemble import assemble, gather
 from capsjax.data._augment import Augmentation, augment, crops, network_input
-from capsjax.data._dataset import Batch, Entry, about, batch_of, entries_of, with_reader
+from capsjax.data._dataset import (
+    Batch,
+    Entry,
+    about,
+    batch_of,
+    drawn_batch,
+    entries_of,
+    tallies_of,
+    wholes_of,
+    with_reader,
+)
 from capsjax.data._found import SPLITS, ColumnError, Examples, Found, Options, split_name
-from capsjax.data._images import ImageFiles, find_images, is_thumbnails
+from capsjax.data._images import ImageFiles, MaskFiles, find_images, is_thumbnails
 from capsjax.data._inputs import Inputs, read_inputs
 from capsjax.data._labels import Labels, class_name
 from capsjax.data._load import as_loaded, find, load_with, make_options, refuse_idle_shares
@@ -15,3 +25,4 @@ from capsjax.data._source import Place, Source
 from capsjax.data._sources._builtin import cache_folder
 from capsjax.data._sources._folders import subfolders
 from capsjax.data._targets import Targets
+from capsjax.data._wholes import WholeImages, histogram

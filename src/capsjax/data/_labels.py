@@ -11,6 +11,7 @@ import numpy as np
 from capsjax._checks import InputError
 from capsjax.data._found import Found, Label, Options
 from capsjax.data._images import normal_text
+from capsjax.data._preprocessing import Preprocessing
 from capsjax.data._targets import Encoded, Targets
 
 _NARROW = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # Full-width letters and digits.
@@ -97,7 +98,9 @@ class Labels(Targets):
     per_image: int | None = 1  # The labels of every training image, unless that varies.
 
     @classmethod
-    def learn(cls, found: Found, size: Sequence[int], options: Options) -> tuple[Self, Encoded]:
+    def learn(
+        cls, found: Found, preprocessing: Preprocessing, options: Options
+    ) -> tuple[Self, Encoded]:
         used = {name for label in found.splits["train"].labels for name in label}
         names = tuple(found.class_names or sort_names(used))
         named = {name for x in found.splits.values() for label in x.labels for name in label}
@@ -110,36 +113,38 @@ class Labels(Targets):
         counts = {len(set(label)) for label in found.splits["train"].labels}
         per_image = counts.pop() if len(counts) == 1 else None
         learnt = cls(names=names, multi_label=_has_several(found), per_image=per_image)
-        return learnt, learnt.encode(found, size, options)
+        return learnt, learnt.encode(found, preprocessing, options)
 
-    def encode(self, found: Found, size: Sequence[int], options: Options) -> Encoded:
+    def encode(self, found: Found, preprocessing: Preprocessing, options: Options) -> Encoded:
         if found.has_masks:
             raise InputError("This run classifies images, so it takes no masks.")
         used = {name for x in found.splits.values() for label in x.labels for name in label}
         ids = {name: k for k, name in enumerate(self.names)}
         ids = {name: ids[known] for name, known in match_names(used, self.names).items()}
         if not self.multi_label and not _has_several(found):
-            return {
-                split: np.array([ids[name] for (name,) in x.labels], np.int32)
-                for split, x in found.splits.items()
-            }
+            return Encoded(
+                {
+                    split: np.array([ids[name] for (name,) in x.labels], np.int32)
+                    for split, x in found.splits.items()
+                }
+            )
         tables = {}
         for split, x in found.splits.items():
             tables[split] = np.zeros((len(x.labels), len(self.names)), np.uint8)
             for row, label in zip(tables[split], x.labels, strict=True):
                 row[[ids[name] for name in label]] = 1
-        return tables
+        return Encoded(tables)
 
-    def strata(self, labels: np.ndarray, options: Options) -> np.ndarray:
-        return labels.argmax(-1) if self.multi_label else labels
+    def strata(self, tallies: np.ndarray, options: Options) -> np.ndarray:
+        return tallies.argmax(-1) if self.multi_label else tallies
 
-    def counts(self, labels: np.ndarray) -> np.ndarray:
+    def counts(self, tallies: np.ndarray) -> np.ndarray:
         if self.multi_label:
-            return labels.sum(0, dtype=int)
-        return np.bincount(labels, minlength=len(self.names))
+            return tallies.sum(0, dtype=int)
+        return np.bincount(tallies, minlength=len(self.names))
 
-    def cells(self, labels: np.ndarray) -> list[str]:
-        return [f"{count:,}" for count in self.counts(labels).tolist()]
+    def cells(self, tallies: np.ndarray) -> list[str]:
+        return [f"{count:,}" for count in self.counts(tallies).tolist()]
 
     def summary(self) -> str:
         return "several labels per image" if self.multi_label else "one label per image"

@@ -11,7 +11,9 @@ from capsjax._checks import InputError, check_count, per_axis
 from capsjax.data._assemble import assemble
 from capsjax.data._dataset import Dataset, about, with_about
 from capsjax.data._found import Found, Options
-from capsjax.data._preprocessing import Preprocessing
+from capsjax.data._groups import check_pattern, with_groups
+from capsjax.data._mask_values import as_mask_value
+from capsjax.data._preprocessing import MAX_SIDE, Preprocessing
 from capsjax.data._source import NAMES, Source
 from capsjax.data._sources import _generated
 from capsjax.data._sources._arrays import read_objects
@@ -38,6 +40,11 @@ def load(
     pixel_range: Sequence[float] | None = None,
     validation_share: float | None = None,
     test_share: float | None = None,
+    group_pattern: str | None = None,
+    ignore_label: int | str | None = None,
+    background: int | str | None = None,
+    unmasked: str | None = None,
+    crop_size: int | None = None,
 ) -> Dataset:
     """Load labelled images, check every one, and hold out the splits that are missing.
 
@@ -60,6 +67,14 @@ def load(
         pixel_range: The values of black and white; by default chosen from the training images.
         validation_share: The share to hold out for validation; by default 0.1, up to 5,000 images.
         test_share: The same for testing; 0 for no test split.
+        group_pattern: A regular expression on each file's path, such as `r"(patient\\d+)"`. Files
+            whose first group is the same stay in one split.
+        ignore_label: The masks' value for pixels that count for nothing: a number, a colour such
+            as `"#ffffff"`, or `"none"`. By default 255, if the other values are class ids.
+        background: The value that the mean figures leave out, or `"none"`; by default the lowest.
+        unmasked: For an image without a mask: `"skip"` it, or take it as all `"background"`.
+        crop_size: Keep the images' own resolution, and train on crops of this side. By default
+            that is done, with 256, where shrinking the masks would lose detail.
 
     Raises:
         ValueError: The data cannot be used; the message names the file or example.
@@ -81,6 +96,11 @@ def load(
         pixel_range=pixel_range,
         validation_share=validation_share,
         test_share=test_share,
+        group_pattern=group_pattern,
+        ignore_label=ignore_label,
+        background=background,
+        unmasked=unmasked,
+        crop_size=crop_size,
     )
     return load_with(Source(data, data_dir, masks, class_names, seed), options)
 
@@ -110,6 +130,17 @@ def make_options(**given: Any) -> Options:
                 f"{pixels!r}."
             )
         given["pixel_range"] = tuple(map(float, values))
+    for name in given.keys() & {"ignore_label", "background"}:
+        given[name] = as_mask_value(name, given[name])
+    if given.get("unmasked") not in (None, "skip", "background"):
+        raise InputError(f"unmasked must be skip or background, but is {given['unmasked']!r}.")
+    if "crop_size" in given:
+        check_count("crop_size", given["crop_size"], 16, MAX_SIDE)
+    if "group_pattern" in given:
+        check_pattern(given["group_pattern"])
+    for pair in (("crop_size", "image_size"), ("group_pattern", "group_column")):
+        if given.keys() >= set(pair):
+            raise InputError(f"Give {' or '.join(pair)}, not both.")
     shares = [given.get(name, 0.1) for name in ("validation_share", "test_share")]
     are_numbers = all(isinstance(x, Real) for x in shares)
     if not (are_numbers and shares[0] > 0 and shares[1] >= 0 and sum(shares) < 1):
@@ -150,6 +181,16 @@ def as_loaded(dataset: Dataset, source: Source, options: Options) -> Dataset:
 
 def find(source: Source, options: Options) -> Found:
     """List the examples of anything but a generated set."""
+    found = _read(source, options)
+    for name in ("ignore_label", "background", "crop_size"):
+        if getattr(options, name) is not None and not found.has_masks:
+            raise InputError(f"{name} is for data with masks. Leave it out, or add --masks.")
+    if options.unmasked and options.like is None and not (source.is_path and found.has_masks):
+        raise InputError("unmasked is for masks that are files. Leave it out.")
+    return with_groups(found, source, options)
+
+
+def _read(source: Source, options: Options) -> Found:
     data, masks = source.data, source.masks
     folder = None if source.data_dir is None else Path(source.data_dir).expanduser()
     if folder is not None and (not source.is_named or data == "sample"):
@@ -169,7 +210,7 @@ def find(source: Source, options: Options) -> Found:
     if source.class_names is not None:
         raise InputError("class_names is for arrays and sources; files carry their own names.")
     if masks is not None:
-        return read_pairs(data, masks)
+        return read_pairs(data, masks, options.unmasked)
     if isinstance(data, str) and source.is_named:
         if data.startswith("tfds:"):
             return read_tfds(data.removeprefix("tfds:"), folder)

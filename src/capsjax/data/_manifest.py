@@ -12,9 +12,9 @@ import numpy as np
 from capsjax._checks import InputError
 from capsjax._text import warn
 from capsjax.data._assemble import gather
-from capsjax.data._dataset import Dataset, Entry, about, entries_of, with_about
+from capsjax.data._dataset import Dataset, Entry, Split, about, entries_of, tallies_of, with_about
 from capsjax.data._found import SPLITS, Examples, Found, Options
-from capsjax.data._images import ImageFiles, normal_text
+from capsjax.data._images import ImageFiles, MaskFiles, normal_text
 from capsjax.data._load import find, load_with
 from capsjax.data._source import Place, Source
 from capsjax.data._sources._paths import listing, root_of
@@ -72,7 +72,7 @@ class Manifest:
             listing=_listing(source),
             sizes=about(dataset).sizes,
             origins={name: x.origin for name, x in splits.items()},
-            checksums={name: zlib.crc32(x.labels.tobytes()) for name, x in splits.items()},
+            checksums={name: _checksum(x) for name, x in splits.items()},
             inherited=tuple(sorted(inherited)),
             splits={name: [*map(relative, entries_of(x))] for name, x in splits.items()},
         )
@@ -111,7 +111,7 @@ class Manifest:
                 if new.identity != old.identity:
                     raise ChangedError(f"{new.file or f'image {new.row}'} has changed")
             is_checked = targets is not None and not relabel
-            if is_checked and zlib.crc32(split.labels.tobytes()) != self.checksums[name]:
+            if is_checked and _checksum(split) != self.checksums[name]:
                 raise ChangedError(f"the targets of its {name} split have changed")
         dataset = pool.dataset(pool.splits, options, pool.found.notes)
         return with_about(
@@ -141,7 +141,9 @@ class Manifest:
         paths = [Path(images or "", str(entry.file)) for entry in entries]
         if missing := [path for path in paths if not path.is_file()]:
             raise ChangedError(f"{missing[0]} is missing")
-        mask_files = masks and ImageFiles([masks / entry.target[0] for entry in entries])
+        mask_files = masks and MaskFiles(
+            [tuple(masks / x for x in entry.target) for entry in entries]
+        )
         labels = () if masks else [entry.target for entry in entries]
         return self._examples(name, ImageFiles(paths), labels, mask_files)
 
@@ -187,7 +189,13 @@ def _pick(parts: Mapping[str, Any], entries: Sequence[Entry]) -> Any:
         return None
     if isinstance(items, ImageFiles):
         return ImageFiles([items.paths[row] for row in rows])
+    if isinstance(items, MaskFiles):
+        return MaskFiles([items.groups[row] for row in rows])
     return items[rows] if type(items) is np.ndarray else _Rows(items, rows)
+
+
+def _checksum(split: Split) -> int:
+    return zlib.crc32(tallies_of(split).tobytes(), zlib.crc32(split.labels.tobytes()))
 
 
 def _roots(source: Source) -> tuple[Path | None, Path | None]:

@@ -1,203 +1,318 @@
-"""Masks as class ids, and class ids as masks in the values that they came in.
-
-A mask's *value* is a grey level, a palette index, or a colour as the number 0xRRGGBB.
-"""
+"""Masks as class ids, and class ids as masks in the values that they came in."""
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 from PIL import Image
 
 from capsjax._checks import InputError
 from capsjax._text import listed
+from capsjax.data._blending import threshold_for
 from capsjax.data._found import Examples, Found, Options
-from capsjax.data._images import ImageFiles, opened, read_bytes, upright, upright_size
-from capsjax.data._pixels import as_image_stack, in_threads
-from capsjax.data._preprocessing import is_grey
+from capsjax.data._images import MaskFiles
+from capsjax.data._mask_values import (
+    COLOUR,
+    Mask,
+    colours,
+    formats_of,
+    names_of,
+    read_mask,
+    value_of,
+)
+from capsjax.data._pixels import in_threads
+from capsjax.data._preprocessing import Preprocessing
 from capsjax.data._targets import Encoded, Targets
+from capsjax.data._wholes import Crops, WholeImages, Wholes, corner_around, cut
 
 _MAX_CLASSES = 256
-_GREY, _COLOUR = 0x010101, 1 << 32  # A colour's value carries the second as a mark.
+_VOID = 255
+_LEAST_BACKGROUND = 0.4  # A smaller share of the pixels is questioned, unless it is the largest.
+_CROP_SIZE = 256
+# Shrinking loses detail if, in a few masks, a class keeps a lower IoU than this with itself.
+_LEAST_KEPT, _MASKS_TRIED = 0.85, 16
+
+
+class _Read(NamedTuple):
+    """All the masks at the network's size, with their counts at their own."""
+
+    masks: Mapping[str, list[Mask]]
+    corners: Mapping[str, np.ndarray]
+    palette: tuple[int, ...] | None
+    is_lossy: bool
+
+    @property
+    def everything(self) -> list[Mask]:
+        return [mask for each in self.masks.values() for mask in each]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Masks(Targets):
-    """Class ids `[n, height, width]`. Class 0 is the background."""
+    """Class ids `[n, height, width]`. The number of classes marks an ignored pixel.
+
+    Attributes:
+        values: The value of each class.
+        background: The class that the mean figures leave out.
+        ignored: The value of the pixels that count for nothing.
+        threshold: For blurred black and white masks, the brightest level of the first class.
+        ignores_outside: Whether the pixels that augmentation brings in are ignored, or class 0.
+        doubt: Why the background may be the wrong class.
+    """
 
     task: Literal["segmentation"] = "segmentation"
     values: tuple[int, ...]
     palette: tuple[int, ...] | None = None
+    background: int | None = 0
+    ignored: int | None = None
+    threshold: int | None = None
+    ignores_outside: bool = True
+    doubt: str | None = None
 
     sides = (256, 256)
 
     @classmethod
-    def learn(cls, found: Found, size: Sequence[int], options: Options) -> tuple[Self, Encoded]:
-        encoded, known = read_masks(found, size, None, options.progress)
-        fields: Any = {name: x and tuple(x) for name, x in known.items()}
-        return cls(**fields), encoded
+    def crop_size(cls, found: Found, size: Sequence[int]) -> int | None:
+        examples = found.splits["train"]
+        kept = collections.defaultdict[int, np.ndarray](lambda: np.zeros(2))
+        for index in np.unique(
+            np.linspace(0, len(examples.masks) - 1, _MASKS_TRIED, dtype=int)
+        ).tolist():
+            mask = read_mask(examples, index, is_indexed=False)
+            if max(mask.indices.shape) <= _CROP_SIZE:
+                continue
+            back = _nearest(_nearest(mask.indices, size), mask.indices.shape)
+            for k in np.argsort(-mask.counts[: len(mask.values)])[:32]:
+                before, after = mask.indices == k, back == k
+                kept[int(mask.values[k])] += (
+                    np.count_nonzero(before & after),
+                    np.count_nonzero(before | after),
+                )
+        return (
+            _CROP_SIZE
+            if any(both < _LEAST_KEPT * either for both, either in kept.values())
+            else None
+        )
 
-    def encode(self, found: Found, size: Sequence[int], options: Options) -> Encoded:
+    @classmethod
+    def learn(
+        cls, found: Found, preprocessing: Preprocessing, options: Options
+    ) -> tuple[Self, Encoded]:
+        read, notes = _read(found, preprocessing, options, may_index=True), []
+        pixels = collections.Counter[int]()
+        for mask in read.everything:
+            pixels.update(dict(zip(mask.values.tolist(), mask.counts.tolist(), strict=False)))
+        threshold = None if read.palette else threshold_for(read.everything, read.is_lossy)
+        if threshold is not None:
+            bright = sum(n for value, n in pixels.items() if colours(value).mean() > threshold)
+            notes.append(
+                f"The masks are blurred, with {len(pixels):,} values. They are read as black and "
+                f"white, with levels above {threshold} as white."
+            )
+            pixels = collections.Counter({0: pixels.total() - bright, 255: bright})
+        ignored = _ignored(sorted(pixels), read.palette is not None, options, notes)
+        values = sorted(pixels.keys() - {ignored})
+        if not 2 <= len(values) <= _MAX_CLASSES:
+            raise InputError(
+                f"The masks must hold 2 to {_MAX_CLASSES} values that are not ignored, but hold "
+                f"{len(values):,}: {listed(names_of(values))}."
+            )
+        background = (
+            values[0]
+            if options.background is None
+            else _named("background", options.background, values)
+        )
+        doubt = _doubt(values, pixels) if options.background is None else None
+        if doubt:
+            notes.append(doubt)
+        if preprocessing.tiles:
+            notes.append(
+                "The images keep their own resolution: the network trains on crops and predicts in "
+                "tiles. --crop-size sets their side, and --image-size shrinks the images instead."
+            )
+        learnt = cls(
+            names=tuple(names_of(values)),
+            values=tuple(values),
+            palette=read.palette,
+            background=None if background is None else values.index(background),
+            ignored=ignored,
+            threshold=threshold,
+            doubt=doubt,
+        )
+        return learnt, _encoded(learnt, found, read, preprocessing)._replace(notes=notes)
+
+    def encode(self, found: Found, preprocessing: Preprocessing, options: Options) -> Encoded:
         if not found.has_masks:
             raise InputError("This run segments images. Name the data's masks with --masks.")
-        return read_masks(found, size, dataclasses.asdict(self), options.progress)[0]
+        read = _read(found, preprocessing, options, may_index=self.palette is not None)
+        targets = self
+        if self.values == (0, 255) and self.threshold is None and read.palette is None:
+            targets = dataclasses.replace(
+                self, threshold=threshold_for(read.everything, read.is_lossy)
+            )
+        return _encoded(targets, found, read, preprocessing)
 
-    def strata(self, labels: np.ndarray, options: Options) -> np.ndarray:
-        return np.zeros(len(labels), int)
+    def table_for(self, mask: Mask) -> np.ndarray:
+        """The class id of each of a mask's values."""
+        ids: dict[int | None, int] = {value: k for k, value in enumerate(self.values)}
+        dtype = np.min_scalar_type(len(self.values) - (self.ignored is None))
+        if not len(mask.values):
+            if self.background is None:
+                raise InputError(
+                    "With --background none, an image without a mask has no meaning. Give "
+                    "--unmasked skip."
+                )
+            return np.array([self.background], dtype)
+        if self.threshold is not None:
+            return (colours(mask.values).mean(-1) > self.threshold).astype(dtype)
+        ids[self.ignored] = len(self.values)
+        unknown = [value for value in mask.values.tolist() if value not in ids]
+        if unknown:
+            raise InputError(
+                f"{mask.name} holds the values {listed(names_of(unknown))}, which the run does not "
+                f"know. Its classes are {listed(self.names)}."
+            )
+        return np.array([ids[value] for value in mask.values.tolist()], dtype)
 
-    def counts(self, labels: np.ndarray) -> np.ndarray:
-        each = (np.bincount(mask.ravel(), minlength=len(self.names)) for mask in labels)
-        return sum(each, np.zeros(len(self.names), int))
+    def strata(self, tallies: np.ndarray, options: Options) -> np.ndarray:
+        """The rarest class that each image has."""
+        is_present = tallies[:, :-1] > 0
+        images = np.where(is_present, is_present.sum(0), len(tallies) + 1)
+        return images.argmin(-1) if options.stratifies_masks else np.zeros(len(tallies), int)
 
-    def cells(self, labels: np.ndarray) -> list[str]:
-        return [f"{count / max(labels.size, 1):.1%}" for count in self.counts(labels)]
+    def counts(self, tallies: np.ndarray) -> np.ndarray:
+        return tallies[:, :-1].sum(0)
+
+    def cells(self, tallies: np.ndarray) -> list[str]:
+        pixels = tallies.sum(0) / max(tallies.sum(), 1)
+        images = (tallies > 0).sum(0) / max(len(tallies), 1)
+        return [f"{x:.1%} in {y:4.0%}" for x, y in zip(pixels[:-1], images[:-1], strict=True)]
 
     def summary(self) -> str:
-        return "a mask per image; the first class is the background"
+        background = "none" if self.background is None else self.names[self.background]
+        ignored = "none" if self.ignored is None else names_of([*self.values, self.ignored])[-1]
+        return (
+            f"a mask per image (background: {background}; ignored: {ignored}), with each class's "
+            "share of the pixels, and of the images that it is in"
+        )
 
     def picture(self, ids: np.ndarray) -> Image.Image:
         """Class ids `[height, width]` as a picture in the training masks' own values."""
         values = np.array(self.values)
-        if values.max() >= _COLOUR:
-            return Image.fromarray(_colours(values)[ids])
+        if values.max() >= COLOUR:
+            return Image.fromarray(colours(values)[ids])
         image = Image.fromarray(values.astype(np.uint8 if values.max() < 256 else np.uint16)[ids])
         if self.palette:
             image.putpalette(self.palette)
         return image
 
 
-def read_masks(
-    found: Found, size: Sequence[int], known: dict[str, Any] | None, progress: bool
-) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """Each split's class ids `[n, *size]`, and what the ids stand for, unless that is `known`."""
-    files = [p for x in found.splits.values() for p in getattr(x.masks, "paths", ())]
-    palette, is_lossy = _formats(files)
-    if known is not None and known["palette"] is None:
-        palette = None
-    small: dict[str, list[np.ndarray]] = {}
-    counts = collections.Counter[int]()
+def _read(
+    found: Found, preprocessing: Preprocessing, options: Options, *, may_index: bool
+) -> _Read:
+    sources = [x.masks for x in found.splits.values() if isinstance(x.masks, MaskFiles)]
+    files = [path for source in sources for group in source.groups for path in group]
+    palette, is_lossy = formats_of(files, any(source.by_pillow for source in sources))
+    palette, size = palette if may_index else None, preprocessing.size
+
+    def read(examples: Examples, index: int) -> tuple[Mask, np.ndarray]:
+        mask, corner = read_mask(examples, index, palette is not None), np.zeros(2, int)
+        if not preprocessing.tiles:
+            return mask._replace(indices=_nearest(mask.indices, size)), corner
+        rarest = np.flatnonzero(mask.indices == mask.counts.argmin())
+        middle = np.unravel_index(rarest[len(rarest) // 2], mask.indices.shape)
+        top, left = corner = corner_around(np.array(middle), mask.indices.shape, size)
+        return mask._replace(
+            indices=mask.indices[top : top + size[0], left : left + size[1]].copy()
+        ), corner
+
+    masks, corners = {}, {}
     for name, x in found.splits.items():
-
-        def read(k: int, x: Examples = x) -> tuple[np.ndarray, dict[int, int]]:
-            values = _values(x, k, palette is not None)
-            levels, pixels = np.unique(values, return_counts=True)
-            return _nearest(values, size), dict(zip(levels.tolist(), pixels.tolist(), strict=True))
-
-        small[name] = []
-        shown_as = f"Reading the {name} masks" if progress and files else None
-        for result in (
-            in_threads(read, len(x.masks), shown_as) if files else map(read, range(len(x.masks)))
-        ):
-            if isinstance(result, InputError):
-                raise result
-            small[name].append(result[0].astype(np.min_scalar_type(result[0].max())))
-            counts.update(result[1])
-
-    is_noisy = palette is None and _is_noisy_binary(counts, is_lossy)
-    if is_lossy and not is_noisy:
-        raise InputError(
-            "The masks are JPEG files that are not black and white, so their classes cannot be "
-            "told from their noise. Save them as PNG."
+        each = functools.partial(read, x)
+        shown_as = f"Reading the {name} masks" if options.progress else None
+        results = list(
+            in_threads(each, len(x.masks), shown_as) if files else map(each, range(len(x.masks)))
         )
-    values = [0, 255] if is_noisy else sorted(counts)
-    if known is None:
-        if not 2 <= len(values) <= _MAX_CLASSES:
-            raise InputError(
-                f"The masks must hold 2 to {_MAX_CLASSES} values, but hold {len(values):,}: "
-                f"{listed(_names(values))}. Were they resized with blending?"
+        for error in (result for result in results if isinstance(result, InputError)):
+            raise error
+        masks[name] = [mask for mask, _ in results]
+        corners[name] = np.array([at for _, at in results])
+    return _Read(masks, corners, palette, is_lossy)
+
+
+def _encoded(targets: Masks, found: Found, read: _Read, preprocessing: Preprocessing) -> Encoded:
+    """Turn what was read into class ids, and let go of it meanwhile."""
+    labels, wholes, classes = {}, {}, len(targets.values)
+
+    def whole(examples: Examples, index: int) -> np.ndarray:
+        mask = read_mask(examples, index, read.palette is not None)
+        return targets.table_for(mask)[mask.indices]
+
+    for name, masks in read.masks.items():
+        rows, examples = np.arange(len(masks)), found.splits[name]
+        labels[name] = np.empty(
+            (len(masks), *preprocessing.size), targets.table_for(masks[0]).dtype
+        )
+        counts = np.zeros((len(masks), classes + 1), np.int64)
+        for row in rows[::-1]:
+            mask = masks.pop()
+            table = targets.table_for(mask)
+            ids = table[mask.indices]
+            labels[name][row] = (
+                cut(ids, (0, 0), preprocessing.size, classes) if preprocessing.tiles else ids
             )
-        known = {"names": _names(values), "values": values, "palette": palette}
-    elif unknown := sorted(set(values) - set(known["values"])):
+            np.add.at(counts[row], table, mask.counts)
+        images = WholeImages(examples.images, preprocessing)
+        crops = Crops(images, functools.partial(whole, examples), classes)
+        wholes[name] = Wholes(crops, rows, counts, read.corners[name])
+    return Encoded(labels, wholes)
+
+
+def _named(name: str, option: int | str, values: Sequence[int]) -> int | None:
+    value = value_of(option)
+    if value is not None and value not in values:
         raise InputError(
-            f"The masks hold the values {listed(_names(unknown))}, which the run does not know. "
-            f"Its classes are {listed(known['names'])}."
+            f"{name} is {option}, but the masks hold only: {', '.join(names_of(values)[:40])}."
         )
-
-    def ids(mask: np.ndarray) -> np.ndarray:
-        mask = 255 * (_brightness(mask) > 127) if is_noisy else mask
-        return np.searchsorted(known["values"], mask).astype(np.uint8)
-
-    return {name: np.stack([*map(ids, masks)]) for name, masks in small.items()}, known
+    return value
 
 
-def _formats(files: Sequence[Any]) -> tuple[list[int] | None, bool]:
-    """The palette, if all the files share one that tells no grey levels; and if any is a JPEG."""
-    palettes, is_lossy = [], False
-    for path in files:
-        with opened(path, path) as image:
-            palettes.append(image.getpalette() if image.mode == "P" else None)
-            is_lossy |= image.format in ("JPEG", "MPO")
-    longest = max(palettes, key=lambda x: len(x or ()), default=None)
-    is_shared = longest and all(x and x == longest[: len(x)] for x in palettes)
-    return longest if is_shared else None, is_lossy
-
-
-def _values(examples: Examples, index: int, is_indexed: bool) -> np.ndarray:
-    name: Any
-    if isinstance(examples.masks, ImageFiles):
-        name, image_name = examples.masks.paths[index], examples.images.paths[index]
-        with opened(read_bytes(name), name) as image:
-            is_plain = is_indexed or image.mode in ("L", "F") or image.mode.startswith("I")
-            mask = np.asarray(image if is_plain else image.convert("RGBA"))
-            mask = upright(image, np.atleast_3d(mask))
-        if mask.shape[-1] == 4:  # What is transparent is background.
-            is_cut_out = np.ptp(mask[..., 3]) > 0 and not mask[..., :3].any()
-            mask = mask[..., 3:] if is_cut_out else mask[..., :3] * (mask[..., 3:] > 127)
-        size = upright_size(image_name)
+def _ignored(
+    values: Sequence[int], is_indexed: bool, options: Options, notes: list[str]
+) -> int | None:
+    if options.ignore_label is not None:
+        return _named("ignore_label", options.ignore_label, values)
+    *ids, last = values or [0]
+    if values and values[0] < 0 <= values[-1] and sum(value < 0 for value in values) == 1:
+        void = values[0]
+    elif last == _VOID and len(ids) > 1 and ids[-1] < (100 if is_indexed else 4 * len(ids)):
+        void = last
     else:
-        name, image_name = f"mask {index}", f"image {index}"
-        mask = as_image_stack(np.asarray(examples.masks[index])[None], name)[0]
-        size = as_image_stack(np.asarray(examples.images[index])[None], image_name).shape[1:3]
-    if mask.shape[:2] != size:
-        raise InputError(
-            f"The size of {name} is {mask.shape[:2]}, but that of {image_name} is {size}."
-        )
-    if not (mask.min() >= 0 and mask.max() < 1 << 24 and (mask % 1 == 0).all()):
-        raise InputError(f"{name} must hold whole numbers from 0 up: class ids, levels or colours.")
-    mask = mask.astype(np.int64)
-    if mask.shape[-1] > 1 and mask.max() == 1 and (mask.sum(-1) == 1).all():
-        return mask.argmax(-1)  # One channel for each class.
-    if is_grey(mask):
-        return mask[..., 0]
-    if mask.shape[-1] != 3 or mask.max() > 255:
-        raise InputError(f"{name} has {mask.shape[-1]} channels that are neither RGB nor one-hot.")
-    packed = mask @ [1 << 16, 1 << 8, 1]
-    return np.where(packed == mask[..., 0] * _GREY, mask[..., 0], packed + _COLOUR)
+        return None
+    notes.append(
+        f"The value {void} is ignored, since the others are class ids. If it is a class, give "
+        "--ignore-label none."
+    )
+    return void
 
 
-def _colours(values: Any) -> np.ndarray:
-    values = np.asarray(values, np.int64)
-    packed = np.where(values >= _COLOUR, values, np.minimum(values, 255) * _GREY)
-    return (packed[..., None] >> [16, 8, 0] & 255).astype(np.uint8)
-
-
-def _brightness(values: Any) -> np.ndarray:
-    return _colours(values).mean(-1)
-
-
-def _is_noisy_binary(counts: Mapping[int, int], is_lossy: bool) -> bool:
-    """Whether the values are black and white with a JPEG's ringing, even if saved again as PNG."""
-    levels, pixels = _brightness(list(counts)), np.array(list(counts.values()))
-    is_between = (levels > 40) & (levels < 215)
-    nearly_white = ((levels >= 215) & (levels < 255)).sum()
-    # A third class would be a level of its own, and far commoner than a blurred edge's.
-    is_binary = pixels[is_between].max(initial=0) < 0.02 * pixels[levels >= 215].sum()
-    return bool(
-        is_binary
-        and pixels[is_between].sum() < 0.05 * pixels.sum()
-        and (is_lossy or nearly_white >= 3)
+def _doubt(values: Sequence[int], pixels: Mapping[int, int]) -> str | None:
+    shares = np.array([pixels[value] for value in values]) / sum(pixels[value] for value in values)
+    if shares[0] >= _LEAST_BACKGROUND or shares.argmax() == 0:
+        return None
+    names = names_of(values)
+    return (
+        f"Is {names[0]} the background? It has only {shares[0]:.0%} of the pixels, and the mean "
+        f"Dice and IoU leave it out. If not, give --background {names[shares.argmax()]!r} or "
+        "--background none."
     )
 
 
-def _names(values: Sequence[int]) -> list[str]:
-    if max(values) < _COLOUR:
-        return [*map(str, values)]
-    return [f"#{bytes(colour).hex()}" for colour in _colours(values)]
-
-
 def _nearest(mask: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    if mask.shape == tuple(size):
+        return mask
     rows, columns = (
         (2 * np.arange(n) + 1) * old // (2 * n) for n, old in zip(size, mask.shape, strict=True)
     )

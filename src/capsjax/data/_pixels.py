@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.progress import track
 
 from capsjax._checks import InputError
-from capsjax.data._images import MAX_PIXELS, ImageFiles, decode, read_bytes
+from capsjax.data._images import MAX_PIXELS, ImageFiles, decode, read_bytes, upright_size
 from capsjax.data._preprocessing import Preprocessing, conform, is_grey, resize
 from capsjax.data._scale import Extent, kind_of, range_of
 
@@ -113,8 +113,9 @@ def survey(
 
     Files are kept at `size`, so that they need not be decoded again.
     """
-    found, problems, blocks = Survey(), [], None
-    if is_files := isinstance(images, ImageFiles):
+    found, problems, blocks, kept_bytes = Survey(), [], None, 0
+    is_files = isinstance(images, ImageFiles)
+    if is_files:
         shown_as = f"Reading {name.lower()}" if progress else None
         blocks = in_threads(lambda k: _file(images, k, size, reduce), len(images), shown_as)
     for block in blocks or _arrays(images, name):
@@ -132,7 +133,8 @@ def survey(
         if pixels.shape[-1] == 4 and (pixels[..., 3] == pixels.max()).all():
             pixels = pixels[..., :3]  # An opaque alpha channel.
         found.channels.add(1 if pixels.shape[-1] == 3 and is_grey(pixels) else pixels.shape[-1])
-        if is_files and len(found.extents) * 12 * math.prod(size) < _CACHE_BYTES:
+        kept_bytes += pixels.nbytes
+        if is_files and kept_bytes < _CACHE_BYTES:
             found.resized.append(pixels)
     if problems:
         raise InputError("\n".join(problems))
@@ -144,14 +146,18 @@ def _digest(image: np.ndarray) -> bytes:
 
 
 def _file(files: ImageFiles, index: int, size: Sequence[int], reduce: bool) -> _Block:
-    content = read_bytes(path := files.paths[index])
-    pixels, kind = decode(content, path, 2 * max(size) if reduce else None)
+    path = files.paths[index]
+    content = read_bytes(path)
+    pixels, kind = decode(
+        content, path, 2 * max(size) if reduce else None, by_pillow=files.by_pillow
+    )
     pixels = pixels[None, ..., :1] if is_grey(pixels) else pixels[None]
     extent = Extent(kind, float(pixels.min()), float(pixels.max()))
     # A lossy file's pixels depend on its decoder and on the size asked for.
     digest, is_exact = _digest(pixels), content.startswith((b"\x89PNG", b"BM"))
     identity = digest if is_exact else _digest(np.frombuffer(content, np.uint8))
-    return _Block(resize(pixels, size), [extent], [digest], [identity], content)
+    pixels = pixels if pixels.shape[1:3] == tuple(size) else resize(pixels, size)
+    return _Block(np.ascontiguousarray(pixels), [extent], [digest], [identity], content)
 
 
 def _extents(pixels: np.ndarray) -> list[Extent]:
@@ -183,15 +189,17 @@ class Reader:
     def __init__(self, images: Any, preprocessing: Preprocessing, found: Survey | None) -> None:
         self._images, self._preprocessing = images, preprocessing
         self._is_files = isinstance(images, ImageFiles)
-        self._cache, self._peak = {}, 0.0
-        self._room = 0 if found is None else _CACHE_BYTES  # New images are read only once.
+        # Files as they are stored but at the right size, and arrays that have been resized.
+        self._cache: dict[int, tuple[np.ndarray, Sequence[Extent]]] = {}
+        self._resized: dict[int, np.ndarray] = {}
+        self._room, self._peak = 0, 0.0
         if found is None:
             return
         if preprocessing.pixel_range is None and not self._is_files:
             # With no range, a split of arrays is scaled by its brightest pixel.
             self._peak = max(x.high for x in found.extents)
-        for k in reversed(range(len(found.resized))):
-            self._cache[k] = self._conform(found.resized.pop(), [found.extents[k]])[0]
+        self._cache = {k: (x, [found.extents[k]]) for k, x in enumerate(found.resized)}
+        self._room = 0 if self._is_files else _CACHE_BYTES
 
     def __call__(self, indices: np.ndarray) -> np.ndarray:
         images = self._images
@@ -211,13 +219,31 @@ class Reader:
         return conform(scaled.clip(0, 1), stored)
 
     def _image(self, index: int) -> np.ndarray:
-        if (image := self._cache.get(index)) is None:
-            if self._is_files:
-                size, reduce = self._preprocessing.size, self._preprocessing.pixel_range is not None
-                pixels, extents, *_ = _file(self._images, index, size, reduce)
-            else:
-                extents = _extents(pixels := _one(self._images, index, "images"))
-            image = self._conform(pixels, extents)[0]
-            if len(self._cache) * image.nbytes < self._room:
-                self._cache[index] = image
+        if index in self._cache:
+            return self._conform(*self._cache[index])[0]
+        if self._is_files:
+            size, reduce = self._preprocessing.size, self._preprocessing.pixel_range is not None
+            return self._conform(*_file(self._images, index, size, reduce)[:2])[0]
+        image = self._resized.get(index)
+        if image is None:
+            pixels = _one(self._images, index, "images")
+            image = self._conform(pixels, _extents(pixels))[0]
+            if len(self._resized) * image.nbytes < self._room:
+                self._resized[index] = image
         return image
+
+
+def as_stored(images: Any, index: int) -> tuple[np.ndarray, Extent]:
+    """One image at its own size, `[height, width, channels]`."""
+    if not isinstance(images, ImageFiles):
+        pixels = _one(images, index, "images")
+        return pixels[0], _extents(pixels)[0]
+    path = images.paths[index]
+    pixels, kind = decode(read_bytes(path), path, by_pillow=images.by_pillow)
+    return pixels, Extent(kind, float(pixels.min()), float(pixels.max()))
+
+
+def size_of(images: Any, index: int) -> tuple[int, ...]:
+    """One image's own height and width."""
+    size = upright_size(images.paths[index]) if isinstance(images, ImageFiles) else None
+    return size or as_stored(images, index)[0].shape[:2]

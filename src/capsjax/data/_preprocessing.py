@@ -26,6 +26,8 @@ class Preprocessing:
             run that stored none, which keeps the scaling that it was trained with.
         pixel_type: The kind of number that the range is for: `"uint8"`, `"integer"` (any wider
             one), `"float"`, or `"binary"` for whole numbers that are all 0 or 1.
+        tiles: Whether images keep their own resolution. `size` is then that of a crop in training,
+            and of the overlapping tiles that cover an image otherwise.
     """
 
     size: tuple[int, int]
@@ -34,6 +36,7 @@ class Preprocessing:
     standardize: bool = False
     pixel_range: tuple[float, float] | None = dataclasses.field(default=None, compare=False)
     pixel_type: str | None = dataclasses.field(default=None, compare=False)
+    tiles: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "size", tuple(self.size))
@@ -52,7 +55,7 @@ class Preprocessing:
 
 def conform(images: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
     """Bring float32 `[n, height, width, channels]` to the stated channels and size."""
-    return resize(_with_channels(images, preprocessing.channels), preprocessing.size)
+    return resize(with_channels(images, preprocessing.channels), preprocessing.size)
 
 
 def resize(images: np.ndarray, size: Sequence[int]) -> np.ndarray:
@@ -78,7 +81,8 @@ def is_grey(images: np.ndarray) -> bool:
     return bool((images[..., 1:] == images[..., :1]).all())
 
 
-def _with_channels(images: np.ndarray, channels: int) -> np.ndarray:
+def with_channels(images: np.ndarray, channels: int) -> np.ndarray:
+    """Turn grey into colour or colour into grey, as needed."""
     if images.shape[-1] == 4 and channels in (1, 3):
         images = over_white(images)
     if images.shape[-1] == channels:

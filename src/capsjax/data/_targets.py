@@ -2,14 +2,23 @@
 
 import abc
 import dataclasses
-from collections.abc import Sequence
-from typing import ClassVar, Self
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from capsjax.data._found import Found, Options
+from capsjax.data._preprocessing import Preprocessing
+from capsjax.data._wholes import Wholes
 
-Encoded = dict[str, np.ndarray]  # Each split's `Split.labels`.
+
+class Encoded(NamedTuple):
+    """Each split's `Split.labels`, what else it has, and any reading that could surprise."""
+
+    labels: Mapping[str, np.ndarray]
+    wholes: Mapping[str, Wholes] = MappingProxyType({})
+    notes: Sequence[str] = ()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,24 +37,31 @@ class Targets(abc.ABC):
     sides: ClassVar[tuple[int, int]] = (64, 48)
 
     @classmethod
+    def crop_size(cls, found: Found, size: Sequence[int]) -> int | None:
+        """The side of the crops to train on, if the targets would suffer from being shrunk."""
+        return None
+
+    @classmethod
     @abc.abstractmethod
-    def learn(cls, found: Found, size: Sequence[int], options: Options) -> tuple[Self, Encoded]:
-        """Find the classes of some training data, and encode it for images of a size."""
+    def learn(
+        cls, found: Found, preprocessing: Preprocessing, options: Options
+    ) -> tuple[Self, Encoded]:
+        """Find the classes of some training data, and encode it."""
 
     @abc.abstractmethod
-    def encode(self, found: Found, size: Sequence[int], options: Options) -> Encoded:
+    def encode(self, found: Found, preprocessing: Preprocessing, options: Options) -> Encoded:
         """Encode other data in these terms."""
 
     @abc.abstractmethod
-    def strata(self, labels: np.ndarray, options: Options) -> np.ndarray:
+    def strata(self, tallies: np.ndarray, options: Options) -> np.ndarray:
         """A number for each example. Held-out splits take the same share of each number."""
 
     @abc.abstractmethod
-    def counts(self, labels: np.ndarray) -> np.ndarray:
+    def counts(self, tallies: np.ndarray) -> np.ndarray:
         """How much there is of each class."""
 
     @abc.abstractmethod
-    def cells(self, labels: np.ndarray) -> list[str]:
+    def cells(self, tallies: np.ndarray) -> list[str]:
         """A split's column in the table of classes."""
 
     @abc.abstractmethod

@@ -16,7 +16,10 @@ Arrays = dict[str, np.ndarray]
 
 
 class Backbone(NamedTuple):
-    """A network that maps grey or colour images from 0 to 1 to a grid of features."""
+    """A network that maps grey or colour images from 0 to 1 to a grid of features.
+
+    Its method `stages` gives that grid after two others, each twice as fine and half as wide.
+    """
 
     build: Callable[..., nnx.Module]  # It takes `dtype` and `rngs`.
     load: Callable[[Mapping[str, np.ndarray]], Arrays]  # Renames the published arrays.

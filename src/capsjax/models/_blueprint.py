@@ -54,3 +54,4 @@ class Blueprint:
 
 # Of a network whose control pools in place of routing.
 POOLING_HEADS = {"shared": (), "average_pool": (*_OF_CAPSULES, "depth")}
+PLAIN_HEADS = {"shared": (), "plain": _OF_CAPSULES}

@@ -86,6 +86,11 @@ def standardize_inputs(network: Network, statistics: Sequence[Sequence[float]]) 
     network._standardize = tuple(map(tuple, statistics))
 
 
+def has_backbone(model: object) -> bool:
+    """Whether a model is a built-in network on a backbone."""
+    return isinstance(model, Network) and hasattr(model, "backbone")
+
+
 def take_features(network: Network) -> None:
     """Have a network take its backbone's features in place of images."""
     network._takes_features = True

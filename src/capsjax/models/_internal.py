@@ -1,5 +1,6 @@
 """What `models` offers to capsjax's other packages, and not to its users."""
 
+# ruff: noqa: F401
 from capsjax.models import (
     _backbone,
     _capsnet,
@@ -8,22 +9,19 @@ from capsjax.models import (
     _matrix,
     _residual,
     _segcaps,
+    _segmenter,
     _unet,
 )
 from capsjax.models._backbones import BACKBONES, backbone_arrays, kind_of_backbone
 from capsjax.models._blueprint import Blueprint
 from capsjax.models._classifier import (
+    has_backbone,
     has_logits_as_poses,
     primary_extent,
     standardize_inputs,
     take_features,
 )
 
-__all__ = [
-    "BACKBONES", "BLUEPRINTS", "Blueprint", "backbone_arrays", "has_logits_as_poses",
-    "kind_of_backbone", "primary_extent", "standardize_inputs", "take_features",
-]  # fmt: skip
-
-_FILES = (_backbone, _capsnet, _cnn, _efficient, _matrix, _residual, _segcaps, _unet)
+_FILES = (_backbone, _capsnet, _cnn, _efficient, _matrix, _residual, _segcaps, _segmenter, _unet)
 # By the names that run folders store.
 BLUEPRINTS: dict[str, Blueprint] = {x.BLUEPRINT.network.__name__: x.BLUEPRINT for x in _FILES}

@@ -49,14 +49,20 @@ class ResNet(nnx.Module):
             setattr(self, f"layer{stage + 1}", nnx.List(blocks))
 
     def __call__(self, images: Array) -> Array:
+        return self.stages(images)[-1]
+
+    def stages(self, images: Array) -> list[Array]:
+        """The features of the last three stages, from the finest."""
         shape = (*images.shape[:-1], 3)
         means, deviations = (jnp.broadcast_to(jnp.array(x), shape) for x in (_MEANS, _DEVIATIONS))
         x = jax.nn.relu(self.bn1(self.conv1((images - means) / deviations)))
         x = _max_pool(x)
+        found = []
         for stage in range(1, 5):
             for block in getattr(self, f"layer{stage}"):
                 x = block(x)
-        return x
+            found.append(x)
+        return found[-3:]
 
 
 def from_torch(published: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

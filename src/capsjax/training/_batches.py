@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from capsjax._devices import own_share, shard
 from capsjax.data import Split
-from capsjax.data._internal import Batch, batch_of
+from capsjax.data._internal import Batch, drawn_batch
 
 _READ_AHEAD = 3
 
@@ -35,7 +35,8 @@ def batches(
 
     def read(step: int) -> Batch:
         indices = own_share(mesh, batch_indices(len(split), batch_size, seed, step))
-        return shard(mesh, batch_of(split, indices))
+        seeds = ([seed, step, place] for place in own_share(mesh, np.arange(batch_size)))
+        return shard(mesh, drawn_batch(split, indices, seeds))
 
     with ThreadPoolExecutor(1) as pool:
         pending = collections.deque(pool.submit(read, step) for step in steps[:_READ_AHEAD])

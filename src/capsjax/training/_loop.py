@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from capsjax import _devices as devices
-from capsjax._analysis import Forward, map_examples
+from capsjax._analysis import Forward, each_output, map_examples
 from capsjax._outputs import Outputs
 from capsjax._pictures import plot_curves
 from capsjax._runs import Arrays, RunFolder, State
@@ -140,6 +141,11 @@ class Trainer:
         count = len(dataset.test)
         split = dataset.test if count else dataset.validation
         tested, summaries = self._measure(devices.replicate(self.mesh, best), split)
+        if self.task.assesses_apart:
+            summaries = self._assess(best, split)
+            tested |= self.task.metrics(summaries, split.labels)
+            validated = self._assess(best, dataset.validation) if count else summaries
+            figures |= self.task.metrics(validated, dataset.validation.labels)
         warnings = [*about["leaks"], *self.task.verdict(summaries, split.labels)]
         if last == self.settings.steps:
             selected = self.settings.select_by
@@ -154,6 +160,13 @@ class Trainer:
             "steps": last,
             "warnings": warnings,
         }
+        undefined = [
+            f"test_{x}" if count else f"validation_{x}"
+            for x, value in tested.items()
+            if value is None
+        ]
+        if undefined:
+            result["undefined"] = undefined
         devices.on_first_host(self._plot)
         devices.on_first_host(lambda: folder.write_result(result))
         return result
@@ -171,7 +184,9 @@ class Trainer:
             row["learning_rate"] = float(self.rate_at(step - 1))
         state = state._replace(totals=devices.replicate(self.mesh, np.zeros(3, np.float32)))
         if validation is not None:
-            figures = self._measure(state, validation)[0]
+            figures = {
+                k: x for k, x in self._measure(state, validation)[0].items() if x is not None
+            }
             self._check_finite([*figures.values()], step)
             row |= {f"validation_{name}": value for name, value in figures.items()}
             reached = np.array([self.task.rank(figures), step], np.float32)
@@ -204,7 +219,7 @@ class Trainer:
                 "with another --out."
             )
 
-    def _measure(self, state: State, split: Split) -> tuple[dict[str, float], np.ndarray]:
+    def _measure(self, state: State, split: Split) -> tuple[dict[str, Any], np.ndarray]:
         forward = Forward(
             self.learner.skeleton, self.learner.preprocessing, self.task, "summaries and losses"
         )
@@ -214,6 +229,15 @@ class Trainer:
         )
         figures = self.task.metrics(summaries, split.labels)
         return figures | {"loss": float(losses.mean())}, summaries
+
+    def _assess(self, state: State, split: Split) -> np.ndarray:
+        forward = Forward(
+            self.learner.skeleton, self.learner.preprocessing, self.task, "activations"
+        )
+        size = self.settings.batch_size // self.settings.accumulate
+        return self.task.assess(
+            functools.partial(each_output, forward, state.trained | state.others, size), split
+        )
 
     def _plot_if_due(self) -> None:
         if time.monotonic() > self.plotted + _SECONDS_BETWEEN_PLOTS:

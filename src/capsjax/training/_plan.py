@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from capsjax._checks import InputError
 from capsjax._runs import Network, Run, data_of, load_run, open_folder, spec_of
@@ -36,6 +36,7 @@ from capsjax.models._internal import BLUEPRINTS
 from capsjax.training._probe import check_parts, probe
 
 _ENLARGED_SIDE = 28
+_SIZES = {"image_size", "crop_size"}
 
 
 class Plan(NamedTuple):
@@ -114,13 +115,15 @@ def _after_parent(
     before = stored.spec.data.options
     is_same_network = given.get("preset") in (None, parent.settings.preset)
     if (
-        "image_size" not in given
+        not given.keys() & _SIZES
         and is_same_network
         and not request.code.model
         and not parent.preprocessing.crop
     ):
-        options = dataclasses.replace(options, image_size=parent.preprocessing.size)
-    unnamed = {x: getattr(before, x) for x in DATA_SETTINGS if x not in given and x != "image_size"}
+        size = parent.preprocessing.size
+        kept: Any = {"crop_size": size[0]} if parent.preprocessing.tiles else {"image_size": size}
+        options = dataclasses.replace(options, **kept)
+    unnamed = {x: getattr(before, x) for x in DATA_SETTINGS if x not in given and x not in _SIZES}
     as_parent = dataclasses.replace(options, **unnamed)
     manifest = stored.listed(source)
     resplits = "folds" in given or any(

@@ -15,7 +15,7 @@ from capsjax._runs import Arrays, Network, Run, Skeleton, arrays_of
 from capsjax._spec import RunSpec
 from capsjax.data import Dataset, Preprocessing, Split
 from capsjax.data._internal import SPLITS, batch_of, cache_folder, with_reader
-from capsjax.models._internal import backbone_arrays, take_features
+from capsjax.models._internal import backbone_arrays, has_backbone, take_features
 from capsjax.nn._internal import RoutedLayer, layers_of
 from capsjax.training._step import Learner
 
@@ -80,9 +80,14 @@ def _kept(parent: Run, network: Network, spec: RunSpec) -> Arrays:
 
 
 def trained_names(model: nnx.Module, freeze: bool | None) -> frozenset[str]:
-    """The names of the parameters to train: all, or with `freeze` those of the capsules."""
+    """The names of the parameters to train: all, or with `freeze` those above a backbone.
+
+    Without one of the table's backbones, those are the capsules.
+    """
     names = set(arrays_of(model, nnx.Param))
-    if freeze:
+    if freeze and has_backbone(model):
+        names = {name for name in names if not name.startswith("backbone/")}
+    elif freeze:
         kinds = (nn.PrimaryCapsules, RoutedLayer, nn.Decoder)
         paths = [path for path, layer in nnx.iter_modules(model) if isinstance(layer, kinds)]
         starts = ("primary/", "classes/", *("/".join(map(str, path)) + "/" for path in paths))
@@ -95,6 +100,8 @@ def trained_names(model: nnx.Module, freeze: bool | None) -> frozenset[str]:
 def sees_fixed_features(learner: Learner) -> bool:
     """Whether a frozen backbone would give each image the same features at every step."""
     settings = learner.settings
+    if learner.task.assesses_apart:  # It must be able to see the images again.
+        return False
     varies = any(vars(learner.augmentation).values()) or learner.preprocessing.crop
     return bool(
         settings.freeze and settings.backbone and not varies and not settings.reconstruction_weight

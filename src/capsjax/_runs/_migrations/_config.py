@@ -29,7 +29,11 @@ def migrate_config(config: dict[str, Any], version: int) -> dict[str, Any]:
         "per_image": data["labels_per_image"],
     }
     if data["mask_values"] is not None:
-        targets = {"task": "segmentation", **data["mask_values"]}
+        targets = {"task": "segmentation", "ignores_outside": False, **data["mask_values"]}
+        targets["threshold"] = (
+            127 if targets["values"] == [0, 255] and not targets["palette"] else None
+        )
+        data["options"]["stratifies_masks"] = False
     config["requested"].pop("routing_options", None)
     # Which values were the preset's own is not known, but it never had one for these.
     required = config["requested"].keys() & {"init_from", "folds", "freeze", "class_weights"}

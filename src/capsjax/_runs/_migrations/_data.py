@@ -16,6 +16,7 @@ from capsjax.data._internal import (
     Examples,
     Found,
     ImageFiles,
+    MaskFiles,
     Options,
     Source,
     about,
@@ -40,7 +41,7 @@ def read_as_then(spec: RunSpec, source: Source) -> Dataset:
         if source.is_generated:
             dataset = load_with(source, options)
         else:
-            dataset = assemble(find(source, options), options, spec.targets)
+            dataset = assemble(_with_old_files(find(source, options)), options, spec.targets)
         if about(dataset).fingerprint == spec.data.fingerprint:
             return as_loaded(dataset, source, options)
     except InputError as error:
@@ -48,10 +49,22 @@ def read_as_then(spec: RunSpec, source: Source) -> Dataset:
     is_format_2 = spec.preprocessing.pixel_range is None
     for found in _simpler_readings(source, options) if is_format_2 and source.is_path else ():
         with contextlib.suppress(InputError):
-            dataset = assemble(found, options, spec.targets)
+            dataset = assemble(_with_old_files(found), options, spec.targets)
             if about(dataset).fingerprint == spec.data.fingerprint:
                 return as_loaded(dataset, source, options)
     raise ChangedError(reason)
+
+
+def _with_old_files(found: Found) -> Found:
+    """Pillow read the TIFFs, and an image had only its first mask."""
+    splits = dict(found.splits)
+    for name, x in found.splits.items():
+        if isinstance(x.images, ImageFiles):
+            masks = x.masks and MaskFiles([group[:1] for group in x.masks.groups], by_pillow=True)
+            splits[name] = dataclasses.replace(
+                x, images=ImageFiles(x.images.paths, by_pillow=True), masks=masks
+            )
+    return dataclasses.replace(found, splits=splits)
 
 
 def _simpler_readings(source: Source, options: Options) -> Iterator[Found]:

@@ -24,8 +24,10 @@ from capsjax.data._images import (
     visible_entries,
 )
 from capsjax.data._labels import class_name
+from capsjax.data._sources._outlines import refuse_mask_folders, refuse_outlines
 
 _MASK_WORDS = frozenset(["mask", "masks", "gt", "groundtruth", "segmentation", "segmentations"])
+_OUTLINES = re.compile("labels|annotations", re.IGNORECASE)
 _MASK_ENDING = re.compile(r"[_ -](mask|gt|seg|segmentation)([_ -]?\d+)?$", re.IGNORECASE)
 
 
@@ -49,6 +51,7 @@ def read_folder(root: Path, options: Options) -> Found:
     """List the images of each split."""
     reading = _Reading(options)
     folders = reading.folders(root)
+    refuse_mask_folders(root, folders)
     if not _are_splits(folders):
         reading.add_classes(root, None)
         return reading.found()
@@ -184,6 +187,8 @@ class _Reading:
         stems = {x.with_suffix("") for x in images}
         masks = {x for x in images if _is_mask(x, folder, stems)}
         images, others = [x for x in images if x not in masks], others + sorted(masks)
+        if not images and _OUTLINES.fullmatch(folder.name):
+            refuse_outlines(others)
         if not images:
             found = (
                 f" It holds {listed([x.name for x in others])}; an image's name must end like one."

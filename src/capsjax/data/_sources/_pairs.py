@@ -1,82 +1,181 @@
-"""Images and their masks, as two folders or patterns whose files share their names."""
+"""Images and their masks, as two folders or patterns whose files share parts of their names."""
 
 import collections
 import re
+import shlex
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from capsjax._checks import InputError
 from capsjax._text import listed
 from capsjax.data._found import Examples, Found, split_within
-from capsjax.data._images import ImageFiles, matching_images, normal_text
+from capsjax.data._images import ImageFiles, MaskFiles, matching_images, normal_text
+from capsjax.data._sources._outlines import MASK_FOLDER, refuse_outlines
 from capsjax.data._sources._paths import root_of
 
 _MASK_WORD = "(masks?|gt|seg|segmentation|label|anno|annotation)"
-_MARK = re.compile(rf"[_ .-]{_MASK_WORD}$|^{_MASK_WORD}[_ -]", re.IGNORECASE)
+_MARK = re.compile(rf"[_ .-]{_MASK_WORD}([_ -]?\d{{1,2}})?$|^{_MASK_WORD}[_ -]", re.IGNORECASE)
+
+Files = dict[Path, str]  # Each with the split that its folders name.
+Candidates = dict[Path, list[Path]]  # The masks that each image's name suggests.
 
 
-def _files(spec: Any) -> dict[Path, str]:
-    """The images in a folder or matching a pattern, with the split that their folders name."""
-    root, paths = root_of(spec), matching_images(Path(spec).expanduser())
+def read_pairs(images: Any, masks: Any, unmasked: str | None = None) -> Found:
+    """Pair each image with the masks that its name suggests."""
+    image_files, mask_files = _told_apart(_files(images), _files(masks), images, masks)
+    pairs: dict[str, dict[Path, tuple[Path, ...]]] = collections.defaultdict(dict)
+    owners: dict[Path, Path] = {}
+    has_splits = len(set(mask_files.values())) > 1
+    for image, named in _candidates(image_files, mask_files).items():
+        split = image_files[image]
+        named = [x for x in named if mask_files[x] == split] or ([] if has_splits else named)
+        found = _nearest(image, named)
+        if len({re.sub(r"[\d_ .-]", "", x.stem) for x in found}) > 1:
+            raise InputError(
+                f"{image} has masks of several kinds: {listed(found)}. Choose one, as in: "
+                f"{_command(images, _pattern(masks, _last_word(found[-1])))}"
+            )
+        for mask in found:
+            if owners.setdefault(mask, image) != image or len({x.stem for x in found}) < len(found):
+                files = list(dict.fromkeys([owners[mask], image, *found]))
+                patterns = _pattern(images, owners[mask].suffix), _pattern(masks, mask.suffix)
+                raise InputError(
+                    f"Cannot tell which of {listed(files)} belong together. Give each pair a name "
+                    f"of its own, or choose by patterns, as in: {_command(*patterns)}"
+                )
+        pairs[split][image] = tuple(sorted(found, key=lambda x: (len(x.stem), x)))
+
+    notes = []
+    if any(pairs.get("train", {}).values()):
+        for split in [name for name, x in pairs.items() if not any(x.values())]:
+            bare = list(pairs.pop(split))
+            notes.append(f"Left out {len(bare):,} images of a split with no masks: {listed(bare)}.")
+    missing = [image for x in pairs.values() for image, found in x.items() if not found]
+    if missing and not (unmasked and owners):
+        raise InputError(_way_forward(images, masks, missing, list(owners.values())))
+    if missing:
+        action = "left out" if unmasked == "skip" else "all background"
+        notes.append(f"{len(missing):,} images have no mask, and are {action}: {listed(missing)}.")
+    if spare := [x for x in mask_files if x not in owners]:
+        notes.append(f"Left out {len(spare):,} masks that have no image: {listed(spare)}.")
+    if united := [image for x in pairs.values() for image, found in x.items() if len(found) > 1]:
+        notes.append(
+            f"{len(united):,} images have several masks, which are united: {listed(united)}."
+        )
+    splits = {}
+    for split, x in pairs.items():
+        kept = {image: found for image, found in x.items() if found or unmasked != "skip"}
+        splits[split] = Examples(
+            ImageFiles(list(kept)), (), f"the images {images}", masks=MaskFiles(list(kept.values()))
+        )
+    return Found(splits, notes=notes)
+
+
+def _files(spec: Any) -> Files:
+    path, others = Path(spec).expanduser(), list[Path]()
+    root, paths = root_of(spec), matching_images(path, others)
     if not paths:
+        refuse_outlines([path] if path.is_file() else others)
         raise InputError(
             f"There are no images in {spec}. Give a folder, or a pattern such as 'cells/*.png'."
         )
-    folders = {path: path.relative_to(root).parts[:-1] for path in paths}
-    return {path: next(filter(None, map(split_within, folders[path])), "train") for path in paths}
+
+    def split_of(file: Path) -> str:
+        folders = file.relative_to(root).parts[:-1]
+        named = (split_within(x) or split_within(MASK_FOLDER.sub("", x)) for x in folders)
+        return next(filter(None, named), "train")
+
+    return {file: split_of(file) for file in paths}
 
 
-def read_pairs(images: Any, masks: Any) -> Found:
-    """Pair each image with the mask of its stem, which may carry a mark such as `_mask`."""
-    image_files, mask_files = _files(images), _files(masks)
-    if shared := image_files.keys() & mask_files.keys():  # One folder may hold both.
-        marked = {x for x in shared if _MARK.search(x.stem)}
-        if not marked and len(shared) == len(image_files) == len(mask_files):
-            raise InputError(
-                f"{images} and {masks} are the same files. Tell them apart with patterns, such as "
-                "'cells/*.bmp' and 'cells/*.png'."
-            )
-        if len(shared) == len(image_files):
-            mask_files = {x: split for x, split in mask_files.items() if x not in shared - marked}
-        image_files = {x: split for x, split in image_files.items() if x not in mask_files}
-    by_stem = collections.defaultdict(list)
-    for path in mask_files:
-        for stem in {path.stem, _MARK.sub("", path.stem)}:
-            by_stem[normal_text(stem)].append(path)
-
-    pairs: dict[str, dict[Path, Path]] = collections.defaultdict(dict)
-    owners: dict[Path, Path] = {}
-    missing = []
-    for image, split in image_files.items():
-        found = by_stem.get(normal_text(image.stem), [])
-        found = [x for x in found if mask_files[x] == split] or (
-            [] if len(set(mask_files.values())) > 1 else found
-        )
-        if len(found) > 1:  # Of namesakes, the one whose folders are most like the image's.
-            likeness = {x: len(set(x.parts[:-1]) & set(image.parts[:-1])) for x in found}
-            found = [x for x in found if likeness[x] == max(likeness.values())]
-        if len(found) > 1 or (found and owners.setdefault(found[0], image) != image):
-            raise InputError(
-                "Cannot tell which of "
-                f"{listed([image, *filter(None, map(owners.get, found)), *found])} belong "
-                "together. Give each pair a name of its own."
-            )
-        if found:
-            pairs[split][image] = found[0]
-        else:
-            missing.append(image)
-    notes = []
-    if "train" in pairs and (bare := [x for x in missing if image_files[x] not in pairs]):
-        notes.append(f"Left out {len(bare):,} images of a split with no masks: {listed(bare)}.")
-        missing = [x for x in missing if image_files[x] in pairs]
-    if missing:
-        raise InputError(f"{masks} has no mask for {listed(missing)}. A mask has its image's name.")
-    if spare := [x for x in mask_files if x not in owners]:
-        notes.append(f"Left out {len(spare):,} masks that have no image: {listed(spare)}.")
-    splits = {
-        split: Examples(
-            ImageFiles(list(x)), (), f"the images {images}", masks=ImageFiles(list(x.values()))
-        )
-        for split, x in pairs.items()
+def _told_apart(
+    image_files: Files, mask_files: Files, images: Any, masks: Any
+) -> tuple[Files, Files]:
+    """One folder may hold both. Its masks then have a mark, or lie in folders named like masks."""
+    shared, root = image_files.keys() & mask_files.keys(), root_of(masks)
+    marked = {x for x in shared if _MARK.search(x.stem)}
+    marked = marked or {
+        x for x in shared if any(map(MASK_FOLDER.search, x.relative_to(root).parts[:-1]))
     }
-    return Found(splits, notes=notes)
+    if not marked and len(shared) == len(image_files) == len(mask_files):
+        endings = sorted({x.suffix for x in shared}, key=lambda ending: ending.lower() == ".png")
+        example = endings if len(endings) == 2 else ["_image.png", "_truth.png"]
+        raise InputError(
+            f"{images} and {masks} are the same files. Tell them apart with patterns, as in: "
+            f"{_command(_pattern(images, example[0]), _pattern(masks, example[1]))}"
+        )
+    if len(shared) == len(image_files):
+        mask_files = {x: split for x, split in mask_files.items() if x not in shared or x in marked}
+    return {x: split for x, split in image_files.items() if x not in mask_files}, mask_files
+
+
+def _candidates(images: Collection[Path], masks: Collection[Path]) -> Candidates:
+    """By whole names if that pairs as many as anything; else by the words or numbers they share."""
+
+    def by(
+        image_key: Callable[[str], Hashable], mask_keys: Callable[[str], Iterable[Hashable]]
+    ) -> Candidates:
+        index = collections.defaultdict(list)
+        for mask in masks:
+            for key in mask_keys(normal_text(mask.stem)):
+                index[key].append(mask)
+        return {x: index.get(image_key(normal_text(x.stem)) or None, []) for x in images}
+
+    def by_shared(parts: Callable[[str], list[str]]) -> Candidates:
+        def plain(stem: str) -> list[str]:
+            return [x.lstrip("0").casefold() for x in parts(_MARK.sub("", stem))]
+
+        ours, theirs = (
+            {x for file in files for x in plain(normal_text(file.stem))}
+            for files in (images, masks)
+        )
+        shared = ours & theirs
+
+        def key(stem: str) -> Hashable:
+            return tuple(x for x in plain(stem) if x in shared)
+
+        return by(key, lambda stem: [key(stem)])
+
+    exact = by(str, lambda stem: {stem, _MARK.sub("", stem)})
+    if all(exact.values()):
+        return exact
+    tries = [
+        exact,
+        by_shared(re.compile(r"[^_ .-]+").findall),
+        by_shared(re.compile(r"\d+|[^\W\d_]+").findall),
+    ]
+    return max(tries, key=lambda found: len({x[0] for x in found.values() if x}))
+
+
+def _nearest(image: Path, masks: Sequence[Path]) -> list[Path]:
+    """Of namesakes, those whose folders are most like the image's."""
+    likeness = {x: len(set(x.parts[:-1]) & set(image.parts[:-1])) for x in masks}
+    return [x for x in masks if likeness[x] == max(likeness.values())]
+
+
+def _way_forward(images: Any, masks: Any, missing: Sequence[Path], paired: Sequence[Path]) -> str:
+    text = f"{masks} has no mask for {listed(missing)}."
+    if not paired:
+        return f"{text} Rename the files so that a mask shares a word or a number with its image."
+    for ending in (paired[0].suffix, _last_word(paired[0])):
+        kept = {x for x in (*paired, *missing) if x.name.endswith(ending)}
+        if kept == set(paired):
+            command = _command(_pattern(images, ending), masks)
+            return f"{text} If those are no images to learn from, use: {command}"
+    return (
+        f"{text} To leave those out, use: {_command(images, masks)} --unmasked skip\n"
+        "If they show nothing but background, use --unmasked background."
+    )
+
+
+def _last_word(path: Path) -> str:
+    return re.findall(r"[_ .-]?[^_ .-]*$", path.stem)[0] + path.suffix
+
+
+def _pattern(spec: Any, ending: str) -> str:
+    return f"{root_of(spec)}/**/*{ending}"
+
+
+def _command(images: Any, masks: Any) -> str:
+    return f"--data {shlex.quote(str(images))} --masks {shlex.quote(str(masks))}"

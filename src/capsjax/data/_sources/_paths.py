@@ -18,6 +18,7 @@ from capsjax.data._sources._arrays import read_npz
 from capsjax.data._sources._builtin import cache_folder
 from capsjax.data._sources._folders import loose_images, read_folder, subfolders
 from capsjax.data._sources._idx import find_idx_files, read_idx
+from capsjax.data._sources._outlines import refuse_outlines
 from capsjax.data._sources._rows import NoLabelsError
 from capsjax.data._sources._tables import read_table
 
@@ -41,6 +42,8 @@ def read_path(path: Path, options: Options) -> Found:
         ]
         note = f"Left out {listed(beside)}. Give the folder as the data to use all of its tables."
         return found.noting(note) if beside else found
+    if ending == ".json":
+        refuse_outlines([path])
     if ending != ".npz":
         raise InputError(
             f"{path} is not a folder, or a .csv, .tsv, .npz or .zip file. Unpack or convert it."

@@ -14,7 +14,8 @@ from capsjax._text import listed
 from capsjax.data._found import Examples, Found, Label, Options
 from capsjax.data._images import ImageFiles, is_image_name, normal_text
 from capsjax.data._sources._columns import Columns, flag, read_columns, split_of
-from capsjax.data._sources._rows import Locator, read_rows
+from capsjax.data._sources._outlines import refuse_run_lengths
+from capsjax.data._sources._rows import SAMPLE, Locator, read_rows
 
 _WHOLE = re.compile(r"([+-]?\d+)\.0+")
 _WHOLE_WITH_COMMA = re.compile(r"([+-]?\d+),0+")
@@ -38,7 +39,10 @@ class _Entry(NamedTuple):
 def read_table(table: Path, options: Options) -> Found:
     """List the images of each split. Files are in path order, whatever the order of the rows."""
     rows, encoding = read_rows(table)
-    columns = read_columns(table, rows, locator := Locator(table), options)
+    if not options.known_classes and options.label_column is None:
+        refuse_run_lengths(table, [cells for _, cells in rows[:SAMPLE]])
+    locator = Locator(table)
+    columns = read_columns(table, rows, locator, options)
     if not columns.body:
         raise InputError(f"{table} has a header but no rows.")
     notes, images = columns.notes(), list[Path | int]()

@@ -1,0 +1,146 @@
+"""The figures of a segmentation, and the form in which `evaluate` and `predict` return them.
+
+They follow from counts `[n, 3, classes]`: the pixels that are right, true and predicted.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from capsjax._tasks._task import ByClass, by_class
+from capsjax._text import Report, Table
+from capsjax.data._internal import Masks, histogram
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class MaskEvaluation:
+    """The overlap of predicted and true masks, at the masks' own resolution.
+
+    Ignored pixels have no part in it. A figure of a class that is in no mask and no prediction is
+    None, and the means leave it out.
+
+    Attributes:
+        mean_dice: The mean of `dice` over the classes other than the background.
+        mean_iou: Likewise.
+        examples: How many images there are.
+        dice: Each class's, over all of the split's pixels.
+        iou: Each class's intersection over union, likewise.
+        image_dice: Each class's, as a mean over the images that have it or are predicted to.
+        image_iou: Likewise.
+        mean_image_dice: The mean of `image_dice` over the classes other than the background.
+        mean_image_iou: Likewise.
+        baseline_dice: The best `mean_dice` that one class for every pixel would get.
+        baseline_iou: Likewise.
+        background: The class that the means leave out, if there is one.
+        files: What was written to `out`.
+        notes: Why the figures may flatter the network, such as examples that it was trained on.
+    """
+
+    mean_dice: float | None
+    mean_iou: float | None
+    examples: int
+    dice: ByClass
+    iou: ByClass
+    image_dice: ByClass = dataclasses.field(default_factory=dict)
+    image_iou: ByClass = dataclasses.field(default_factory=dict)
+    mean_image_dice: float | None = None
+    mean_image_iou: float | None = None
+    baseline_dice: float | None = None
+    baseline_iou: float | None = None
+    background: str | None = None
+    files: Sequence[Path] = ()
+    notes: Sequence[str] = ()
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class MaskPrediction:
+    """What a segmentation network makes of one image.
+
+    Attributes:
+        path: The file; None for an array.
+        mask: At the image's own size, in the values of the training masks.
+        files: The mask and the overlay, if they were written.
+    """
+
+    path: Path | None
+    mask: np.ndarray = dataclasses.field(repr=False)
+    files: Sequence[Path] = ()
+
+
+def count(predicted: np.ndarray, truth: np.ndarray, classes: int) -> np.ndarray:
+    """The counts of one image."""
+    pairs = histogram(truth.astype(np.int32) * classes + predicted, (classes + 1) * classes)
+    confusion = pairs.reshape(-1, classes)[:classes]
+    return np.stack([confusion.diagonal(), confusion.sum(1), confusion.sum(0)])
+
+
+def overlaps(counts: np.ndarray) -> np.ndarray:
+    """Turn `[..., 3, classes]` into Dice and IoU, `[2, ..., classes]`; NaN where undefined."""
+    both, true, predicted = np.moveaxis(np.asarray(counts, np.float64), -2, 0)
+    total = np.where(true + predicted, true + predicted, np.nan)
+    return np.stack([2 * both / total, both / (total - both)])
+
+
+def _mean(values: np.ndarray, axis: int) -> np.ndarray:
+    """Of the values that are defined."""
+    known = np.isfinite(values).sum(axis)
+    return np.nansum(values, axis) / np.where(known, known, np.nan)
+
+
+def class_mean(values: np.ndarray, targets: Masks) -> np.ndarray:
+    """Over the last axis, without the background."""
+    return _mean(values[..., np.arange(values.shape[-1]) != targets.background], -1)
+
+
+def evaluation_of(counts: np.ndarray, targets: Masks) -> MaskEvaluation:
+    """All the figures."""
+    names, totals = targets.names, counts.sum(0, dtype=np.float64)
+    pooled, of_images = overlaps(totals), _mean(overlaps(counts), 1)
+    true, only = totals[1], np.eye(len(names))
+    constants = np.stack([only * true, np.broadcast_to(true, only.shape), only * true.sum()], 1)
+    best = np.fmax.reduce(class_mean(overlaps(constants), targets), -1)
+    means = by_class(
+        (
+            "mean_dice",
+            "mean_iou",
+            "mean_image_dice",
+            "mean_image_iou",
+            "baseline_dice",
+            "baseline_iou",
+        ),
+        (*class_mean(pooled, targets), *class_mean(of_images, targets), *best),
+    )
+    each = zip(("dice", "iou", "image_dice", "image_iou"), (*pooled, *of_images), strict=True)
+    figures: dict[str, Any] = means | {name: by_class(names, values) for name, values in each}
+    background = None if targets.background is None else names[targets.background]
+    return MaskEvaluation(examples=len(counts), background=background, **figures)
+
+
+def shown(value: float | None) -> str:
+    """A figure in words."""
+    return "undefined" if value is None else f"{value:.4f}"
+
+
+def report_of(found: MaskEvaluation) -> Report:
+    """The means, and each class's figures."""
+    columns = (found.dice, found.iou, found.image_dice, found.image_iou)
+    rows = [[name, *(shown(column[name]) for column in columns)] for name in found.dice]
+    means = (found.mean_dice, found.mean_iou, found.mean_image_dice, found.mean_image_iou)
+    which = (
+        "over all classes"
+        if found.background is None
+        else f"without the background, {found.background}"
+    )
+    return [
+        f"Mean Dice {shown(found.mean_dice)} and IoU {shown(found.mean_iou)} on {found.examples:,} "
+        f"images, {which}.",
+        f"The best constant answer gets {shown(found.baseline_dice)} and "
+        f"{shown(found.baseline_iou)}.",
+        Table(
+            ["class", "Dice", "IoU", "Dice per image", "IoU per image"],
+            [*rows, ["mean", *map(shown, means)]],
+        ),
+    ]

@@ -1,0 +1,81 @@
+"""Each pixel's class at an image's own resolution, from a network that sees a fixed size."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from PIL import Image
+
+from capsjax._tasks._task import Scorer
+from capsjax.data._internal import WholeImages
+
+_OVERLAP = 0.25  # The least share of a tile that its neighbour covers too.
+
+
+def classes_of(
+    score: Scorer,
+    read: Callable[[np.ndarray], np.ndarray],
+    images: WholeImages,
+    rows: Sequence[int],
+) -> Iterator[np.ndarray]:
+    """The class ids of some of the images. `read` gives those same images, shrunk."""
+    if not images.preprocessing.tiles:
+        for row, scores in zip(rows, score(read, len(rows)), strict=True):
+            yield _enlarged(scores, images.size(row))
+        return
+    tile, sizes = images.preprocessing.size, [images.size(row) for row in rows]
+    starts = [[*map(_starts, size, tile)] for size in sizes]
+    tiles = [
+        (row, corner)
+        for row, axes in zip(rows, starts, strict=True)
+        for corner in itertools.product(*axes)
+    ]
+    scored = score(
+        lambda some: np.stack([images.window(*tiles[k], tile) for k in some]), len(tiles)
+    )
+    for size, (tops, lefts) in zip(sizes, starts, strict=True):
+        yield _blended(scored, size, tops, lefts, tile)
+
+
+def _enlarged(scores: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    """Enlarge the scores, not the classes, so that edges are smooth and never blended."""
+    ids, best = np.zeros(size, np.uint8), np.full(size, -np.inf, np.float32)
+    for class_id, plane in enumerate(np.moveaxis(scores, -1, 0)):
+        plane = np.asarray(Image.fromarray(plane).resize([*size[::-1]], Image.Resampling.BILINEAR))
+        ids[plane > best] = class_id
+        np.maximum(plane, best, out=best)
+    return ids
+
+
+def _starts(side: int, tile: int) -> list[int]:
+    room = max(side - tile, 0)
+    return (
+        np.linspace(0, room, 1 + int(np.ceil(room / (tile * (1 - _OVERLAP)))))
+        .round()
+        .astype(int)
+        .tolist()
+    )
+
+
+def _blended(
+    scored: Iterator[np.ndarray],
+    size: Sequence[int],
+    tops: Sequence[int],
+    lefts: Sequence[int],
+    tile: Sequence[int],
+) -> np.ndarray:
+    """Add up one image's tiles, a row of them at a time. Their weights fade out at their edges."""
+    fades = (np.sin(np.pi * (np.arange(side, dtype=np.float32) + 0.5) / side) ** 2 for side in tile)
+    weights, ids = np.outer(*fades)[..., None], np.zeros(size, np.uint8)
+    sums = np.zeros(0, np.float32)
+    for top, below in zip(tops, [*tops[1:], size[0]], strict=True):
+        for left in lefts:
+            scores = next(scored)
+            if not sums.size:
+                sums = np.zeros((tile[0], max(size[1], tile[1]), scores.shape[-1]), np.float32)
+            sums[:, left : left + tile[1]] += weights * scores
+        done = below - top
+        ids[top:below] = sums[:done, : size[1]].argmax(-1)
+        sums = np.roll(sums, -done, 0)
+        sums[-done:] = 0
+    return ids
