@@ -30,9 +30,12 @@ def classes_of(
         for row, axes in zip(rows, starts, strict=True)
         for corner in itertools.product(*axes)
     ]
-    scored = score(
-        lambda some: np.stack([images.window(*tiles[k], tile) for k in some]), len(tiles)
-    )
+
+    def read_tiles(indices: np.ndarray) -> np.ndarray:
+        chosen = (tiles[k] for k in indices.tolist())
+        return np.stack([images.window(row, corner, tile) for row, corner in chosen])
+
+    scored = score(read_tiles, len(tiles))
     for size, (tops, lefts) in zip(sizes, starts, strict=True):
         yield _blended(scored, size, tops, lefts, tile)
 

@@ -14,6 +14,7 @@ from capsjax.data._mask_values import Mask, colours
 _MOST_ID = 63  # Masks with no higher value, except perhaps 255, hold class ids.
 _LEAST_STRAYS = 3
 _DARK, _BRIGHT = 40, 215
+_FAINT = 160  # Lines that blending has left no brighter than this are cut at half their height.
 
 
 def threshold_for(masks: Sequence[Mask], is_lossy: bool) -> int | None:
@@ -39,7 +40,7 @@ def threshold_for(masks: Sequence[Mask], is_lossy: bool) -> int | None:
             "told. Make the "
             "masks again from the originals: as PNG, and resized by the nearest pixel."
         )
-    return white // 2
+    return 127 if white > _FAINT else white // 2
 
 
 def _areas(mask: Mask) -> tuple[np.ndarray, np.ndarray]:
