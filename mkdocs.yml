@@ -11,6 +11,7 @@ nav:
       - Data: data.md
       - Training: training.md
       - Segmentation: segmentation.md
+      - signals.md
       - Scaling: scaling.md
       - Using a model: using.md
       - In your own model: own-models.md

@@ -6,8 +6,10 @@ import shutil
 import tomllib
 from pathlib import Path
 
+import nibabel
 import numpy as np
 import pytest
+import soundfile
 from PIL import Image
 
 import capsjax
@@ -36,8 +38,25 @@ def train_briefly(source=None, out=None, *, masks=None, **settings):
     request = Request.of(Source(source, None, masks), settings)
     early_settings(request, open_parent(request))
     network = TINY if masks is None else {"preset": "unet", "channels": 2, "steps": 1}
+    if "axes" in settings or str(source).startswith(("ecg", "spoken")):
+        network = {"preset": "cnn", "steps": 1}
     kept = {k: x for k, x in settings.items() if k in (*DATA_SETTINGS, "folds")}
     return TRAIN(source, out, masks=masks, progress=False, **network | kept)
+
+
+def write_other_kinds(root):
+    for folder in ("ecg", "hippocampus/images", "hippocampus/labels"):
+        (root / folder).mkdir(parents=True)
+    waves = np.sin(np.arange(1, 21)[:, None] * np.arange(90) / 30)
+    np.savetxt(root / "ecg/beats.tsv", np.column_stack([np.arange(20) % 2, waves]), delimiter="\t")
+    for k, wave in enumerate(waves):
+        soundfile.write(root / f"{k}.wav", wave, 8000)
+        for folder, values in (("images", wave), ("labels", np.float64(wave > 0))):
+            volume = nibabel.Nifti1Image(values.reshape(3, 5, 6), np.eye(4))
+            volume.to_filename(root / f"hippocampus/{folder}/hippocampus_{k:03}.nii.gz")
+    (root / "spoken.csv").write_text("".join(f"{k}.wav,{k % 2}\n" for k in range(20)))
+    rows = (f"photos/{k % 3}/{k:03}.png,{1.5 * k},{k // 3}\n" for k in range(60))
+    (root / "eth80.csv").write_text("file,elevation,object\n" + "".join(rows))
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +72,7 @@ def files(tmp_path_factory):
     (root / "skin/metadata.csv").write_text("lesion_id,image_id,dx,age\n" + "".join(rows))
     cells, masks = discs(12)
     write_pairs(root / "cells", cells, map(Image.fromarray, masks))
+    write_other_kinds(root)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(root)
         train_briefly("photos", "runs/demo")

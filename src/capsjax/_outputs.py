@@ -7,6 +7,7 @@ by its arrays and an export by its first bytes.
 import collections
 import csv
 import dataclasses
+import gzip
 import io
 import zipfile
 import zlib
@@ -20,9 +21,11 @@ from capsjax._checks import InputError
 from capsjax._files import write_atomically
 from capsjax._text import csv_cell
 
+_NIFTI_HEADER = 352  # Bytes.
 # What a file that is no picture holds near its start.
 _SIGNS = {
-    "evaluate": (b"file,label,predicted,score ", b"file,dice "),
+    "evaluate": (b"file,label,predicted,score ", b"file,dice ", b"file,true "),
+    "predict": (b"capsjax predict", b"step,predicted class\n"),
     "export": (b'"format": "capsjax_export"', b"ML\xefR"),
 }
 
@@ -77,6 +80,8 @@ class Outputs:
             return False
         if self.command == "embed":
             return zipfile.is_zipfile(path) and (zipfile.Path(path) / "poses.npy").exists()
+        if path.name.endswith(".nii.gz"):
+            return self._is_own_scan(path)
         try:
             with Image.open(path, formats=["PNG"]) as image:
                 is_in_run = self.unmarked in path.absolute().parents
@@ -85,6 +90,14 @@ class Outputs:
             with path.open("rb") as file:
                 start = file.read(1 << 20)
             return any(sign in start for sign in _SIGNS.get(self.command, ()))
+
+    def _is_own_scan(self, path: Path) -> bool:
+        try:
+            content = gzip.decompress(path.read_bytes())
+        except (OSError, EOFError, zlib.error):
+            return False
+        header, values = content[:_NIFTI_HEADER], content[_NIFTI_HEADER:]
+        return f"capsjax {self.command} {zlib.crc32(values):08x}".encode() in header
 
 
 def distinct_names(names: Sequence[str]) -> Iterator[str]:

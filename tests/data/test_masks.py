@@ -119,11 +119,11 @@ def test_a_clean_mask_keeps_its_values(levels, tmp_path):
 
 
 def test_blended_lines_are_two_classes_and_a_blended_file_of_three_is_named(tmp_path):
-    lines = np.uint8(np.abs(np.subtract(*np.indices((130, 157))) % 23) < 3) * np.uint8(255)
+    lines = np.uint8(np.abs(np.subtract(*np.indices((130, 157))) % 23) < 5) * np.uint8(255)
     thin = Image.fromarray(lines).resize((48, 40), Image.Resampling.BILINEAR)
     dataset, _ = loaded(tmp_path / "lines", [thin] * 10)
     assert dataset.class_names == ("0", "255") and "blurred" in dataset.describe()
-    assert abs(dataset.train.labels.mean() - 3 / 23) < 0.06
+    assert abs(dataset.train.labels.mean() - 5 / 23) < 0.06
     masks = [Image.fromarray(COLOURS[x]) for x in MASKS]
     masks[4] = masks[4].resize((61, 53)).resize((48, 40))
     with pytest.raises(ValueError, match=r"masks/4\.png has .* blend"):

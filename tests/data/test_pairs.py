@@ -76,6 +76,13 @@ def test_images_without_masks(tmp_path):
     assert_paired(dataset, masks=MASKS * (np.arange(20) < 12)[:, None, None])
 
 
+def test_a_spare_mask_is_never_given_to_an_image_that_lacks_its_own(tmp_path):
+    write(tmp_path, "x/scan_{k}_t1.png", IMAGES, range(19))
+    write(tmp_path, "y/scan_{k}_truth.png", MASKS, range(1, 20))
+    write(tmp_path, "y/scan_{k}_truth.png", MASKS[:, 1:], [5])
+    assert_paired(as_advised(tmp_path / "x", masks=tmp_path / "y"), 17)
+
+
 @pytest.mark.parametrize("stray", ["x/ISIC_{k}_superpixels.png", "y/ISIC_{k}_color.png"])
 def test_pictures_of_another_kind(stray, tmp_path):
     write(tmp_path, "x/ISIC_{k}.bmp", IMAGES)

@@ -34,6 +34,9 @@ VALUES = {
     "backbone": ("resnet50",),
     "freeze": (True,),
     "standardize": (True, False),
+    "task": ("regression",),
+    "axes": ("nlc",),
+    "scale_each": (True,),
     "image_size": (40,),
     "pixel_range": ((9, 99),),
     "path_column": ("1",),
@@ -55,7 +58,7 @@ VALUES = {
     "muon": (True, False),
     "capsule_rate_factor": (3,),
     "weight_decay": (0.3,),
-    "loss": ("margin", "cross-entropy", "dice"),
+    "loss": ("margin", "cross-entropy", "dice", "absolute-error"),
     "class_weights": ((1, 2, 3),),
     "select_by": ("loss",),
     "patience": (2,),
@@ -81,10 +84,13 @@ OF_THE_LOOP = (
     "log_every",
     "checkpoint_every",
 )
-REPLACES = {"epochs": ["steps"], "crop_size": ["image_size"]}
+REPLACES = {"epochs": ["steps"], "crop_size": ["image_size"], "axes": ["image_size"]}
 CASES = [{"preset": name} for name in PRESETS]
 CASES += [{"preset": "residual", "head": "average_pool"}, {"preset": "demo", "head": "max_pool"}]
-CASES += [{"preset": "backbone-masks", "head": "plain"}]
+CASES += [
+    {"preset": "backbone-masks", "head": "plain"},
+    {"preset": "matrix-small", "task": "regression"},
+]
 
 
 def test_every_setting_has_values_to_try():

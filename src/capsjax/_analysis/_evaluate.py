@@ -49,7 +49,7 @@ def evaluate(
         split_column: Likewise.
 
     Returns:
-        An `Evaluation`, or for a run with masks a `MaskEvaluation`.
+        An `Evaluation`, a `MaskEvaluation` or a `RegressionEvaluation`.
     """
     runs = as_runs(run)
     task, destination = spec_of(runs[0]).task(), None

@@ -8,10 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from capsjax import nn
 from capsjax._files import json_bytes, local_path
 from capsjax._runs import RunLike, Skeleton, arrays_of, as_run, home_of, outputs_of, spec_of
-from capsjax.data._internal import crops, network_input
+from capsjax.data._internal import apply_model, crops
 
 FORMAT_VERSION = 1
 
@@ -26,6 +25,8 @@ def export(run: RunLike, out: str | os.PathLike[str] | None = None) -> Path:
     standardises as in training. Decoding, resizing and mapping the run's pixel range to 0 and 1
     are the caller's. A JSON file beside it, with `.json` added to the name, holds the input's
     shape, that range and the class names.
+
+    Signals and volumes keep their own values, with NaN as padding. Regression returns `values`.
 
     Args:
         run: A run, or its folder.
@@ -42,11 +43,10 @@ def export(run: RunLike, out: str | os.PathLike[str] | None = None) -> Path:
     outputs.claim(path, sidecar)
 
     def classify(images: Array) -> dict[str, Array]:
-        images = network_input(crops(images, run.preprocessing)[0], run.preprocessing)
-        output = Skeleton.of(run.model).fill(arrays_of(run.model))(images)
-        if isinstance(output, nn.Capsules):
-            return output._asdict()
-        return {"activations": task.activations(output), "logits": output}
+        model = Skeleton.of(run.model).fill(arrays_of(run.model))
+        return task.exported(
+            apply_model(model, crops(images, run.preprocessing)[0], run.preprocessing)
+        )
 
     shape = (*run.preprocessing.size, run.preprocessing.channels)
     images = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), *shape), jnp.float32)

@@ -16,7 +16,7 @@ from capsjax import data
 from capsjax._devices import BATCH, make_mesh, own_share, replicate, shard
 from capsjax._runs import Arrays, Run, Skeleton, arrays_of, spec_of
 from capsjax._tasks import Scorer, Task
-from capsjax.data._internal import Batch, batch_of, crops, network_input
+from capsjax.data._internal import Batch, apply_model, batch_of, crops, network_input
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Forward:
         views = crops(batch.images, self.preprocessing, several=self.multi_crop)
 
         def see(view: Array) -> Any:
-            return self.skeleton.fill(arrays)(network_input(view, self.preprocessing))
+            return apply_model(self.skeleton.fill(arrays), view, self.preprocessing)
 
         if self.wanted == "features":
             inputs = network_input(views[0], self.preprocessing)

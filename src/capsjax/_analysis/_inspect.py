@@ -14,14 +14,15 @@ from PIL import Image
 
 from capsjax import _pictures as plots
 from capsjax import nn
-from capsjax._analysis._sizes import Layer, sizes_of, training_bytes
+from capsjax._analysis._sizes import Layer, calls_of, sizes_of, training_bytes
 from capsjax._analysis._splits import examples_for
 from capsjax._checks import InputError
 from capsjax._files import local_path
 from capsjax._runs import Run, RunLike, as_run, home_of, outputs_of, spec_of
-from capsjax.data._internal import Source, crops, network_input, read_inputs
+from capsjax.data import Preprocessing
+from capsjax.data._internal import Source, crops, read_inputs
 from capsjax.models._internal import primary_extent
-from capsjax.nn._internal import geometry_of, layers_of, trace
+from capsjax.nn._internal import geometry_of, layers_of
 
 Pictures = dict[str, Image.Image]  # By their files' names.
 
@@ -70,9 +71,9 @@ def inspect(
     run = as_run(run)
     model, (chosen, labels) = run.model, _choose(run, images, data_dir)
     pixels = crops(jnp.asarray(chosen), run.preprocessing)[0]
-    output, calls = _traced(model, network_input(pixels, run.preprocessing))
+    output, calls = _traced(model, pixels, run.preprocessing)
     entropies = {x.name: _entropy(x) for x in calls if x.couplings is not None}
-    sizes = sizes_of(model, run.preprocessing.input_shape)
+    sizes = sizes_of(model, run.preprocessing)
     layers = [dataclasses.replace(x, entropy=entropies.get(x.name)) for x in sizes]
 
     task, notes = spec_of(run).task(), list[str]()
@@ -82,6 +83,11 @@ def inspect(
         ranked = np.argsort(-activations, -1)
         pictures = _decodings(run, pixels, output, ranked, notes)
         pictures |= _routing(run, pixels, calls, ranked, labels, notes)
+    if not pictures and run.preprocessing.is_array:
+        captions = [f"predicted: {run.class_names[k]}" for k in activations.argmax(-1)]
+        pictures["answers.png"] = plots.plot_captioned(
+            pixels, captions, "Examples and their answers"
+        )
     folder = home_of([run]) / "inspect" if out is None else local_path(out)
     outputs = outputs_of([run], "inspect")
     outputs.claim(*(folder / name for name in pictures))
@@ -143,6 +149,8 @@ def _routing(
     if maps is None:
         notes.append("There is no routing picture: no capsules on a grid route to the classes.")
         return {}
+    if maps.ndim == 5:  # Each volume's middle slice, under the sum of all its slices.
+        pixels, maps = pixels[:, pixels.shape[1] // 2], maps.sum(2)
     height, width = pixels.shape[1:3]
     extent = primary_extent(run.model, maps.shape[-2:]) or [-0.5, width - 0.5, height - 0.5, -0.5]
     truths = None if labels is None else [np.flatnonzero(x) if x.ndim else [x] for x in labels]
@@ -159,15 +167,18 @@ class _Call(NamedTuple):
     couplings: Any
 
 
-def _traced(model: Any, inputs: Any) -> tuple[Any, list[_Call]]:
-    output, calls = jax.device_get(jax.jit(trace)(model, inputs))
+def _traced(model: Any, inputs: Any, preprocessing: Preprocessing) -> tuple[Any, list[_Call]]:
+    output, calls = jax.device_get(
+        jax.jit(calls_of, static_argnums=2)(model, inputs, preprocessing)
+    )
     layers = dict(layers_of(model))
     return output, [_Call(name, layers[name], *x) for each in calls for name, x in each.items()]
 
 
 def coupling_entropies(model: Any, inputs: Any) -> list[float]:
     """The entropy of each routed layer, as `Inspection` describes it, from the lowest up."""
-    return [_entropy(x) for x in _traced(model, inputs)[1] if x.couplings is not None]
+    as_they_are = Preprocessing(size=inputs.shape[1:-1], channels=inputs.shape[-1])
+    return [_entropy(x) for x in _traced(model, inputs, as_they_are)[1] if x.couplings is not None]
 
 
 def _per_child(call: _Call, values: np.ndarray) -> np.ndarray:
@@ -193,7 +204,7 @@ def _entropy(call: _Call) -> float:
 
 
 def _regions(calls: Sequence[_Call], classes: int) -> np.ndarray | None:
-    """The activation that each lowest cell sends to each class: `[n, classes, rows, columns]`."""
+    """The activation that each lowest cell sends to each class: `[n, classes, *grid]`."""
     routed = [x for x in calls if isinstance(x.output, nn.Capsules)]
     if not routed:
         return None
@@ -201,23 +212,27 @@ def _regions(calls: Sequence[_Call], classes: int) -> np.ndarray | None:
     if top.couplings is None or top.output.activations.shape[1:] != (classes,):
         return None
     below = (lower[-1].output if lower else top.children).activations
-    if below.ndim != 4:
+    if not 3 <= below.ndim <= 5:
         return None
     if top.couplings[..., 0].size == below.size:
         flow = top.couplings.reshape(*below.shape, -1)
     elif top.couplings[0, ..., 0].size == below.shape[-1]:
         # After max pooling, only the most active capsule of each type has routed.
-        is_top = below == below.max((1, 2), keepdims=True)
-        flow = top.couplings.reshape(len(below), 1, 1, -1, classes) * is_top[..., None]
+        is_top = below == below.max(tuple(range(1, below.ndim - 1)), keepdims=True)
+        flow = (
+            top.couplings.reshape(len(below), *[1] * (below.ndim - 2), -1, classes)
+            * is_top[..., None]
+        )
     else:
         return None
     for call in reversed(lower):
         is_below = call.output.activations.shape == flow.shape[:-1]
         if call.couplings is None or not is_below or not geometry_of(call.layer).competes:
             break
-        flow = _per_child(call, np.einsum("nyxuvbc,nyxck->nyxuvbk", call.couplings, flow))
+        couplings = call.couplings.reshape(*flow.shape[:-2], -1, flow.shape[-2])
+        flow = _per_child(call, couplings @ flow)
         below = call.children.activations
-    return np.einsum("nyxbk,nyxb->nkyx", flow, below)
+    return np.einsum("n...bk,n...b->nk...", flow, below)
 
 
 def _sweeps(decoder: nn.Decoder, classes: nn.Capsules, class_id: int) -> np.ndarray:

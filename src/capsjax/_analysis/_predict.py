@@ -14,7 +14,7 @@ from capsjax._checks import InputError
 from capsjax._files import local_path
 from capsjax._runs import Run, RunLike, as_run, as_runs, outputs_of, spec_of
 from capsjax._tasks import Destination
-from capsjax.data._internal import read_inputs
+from capsjax.data._internal import apply_model, read_inputs
 from capsjax.models._internal import has_logits_as_poses
 
 
@@ -26,12 +26,13 @@ def predict(
     Args:
         run: A run, or its folder; or a cross-validation or its folder, for the folds' mean.
         images: A path or a list of paths, of image files or of folders to search; an array
-            `[n, height, width]` or with channels first or last; or a list of single images.
+            `[n, height, width]` or with channels first or last; or a list of single images. Signals
+            and volumes have the training arrays' axes, and may be in .npy files or tables.
         out: For a run with masks, a folder for `NAME_mask.png` and `NAME_overlay.png`. By default
             nothing is written.
 
     Returns:
-        One `Prediction` or `MaskPrediction` per image, in order.
+        One `Prediction`, `MaskPrediction` or `RegressionPrediction` per example, in order.
     """
     return list(each_prediction(as_runs(run), images, out))
 
@@ -63,7 +64,9 @@ def embed(run: RunLike, images: Any, *, out: str | os.PathLike[str] | None = Non
     if path is not None:
         outputs.claim(path)
     example = jax.ShapeDtypeStruct((1, *run.preprocessing.input_shape), np.float32)
-    output = jax.eval_shape(lambda model, x: model(x), run.model, example)
+    output = jax.eval_shape(
+        lambda model, x: apply_model(model, x, run.preprocessing), run.model, example
+    )
     has_poses = isinstance(output, nn.Capsules) and not has_logits_as_poses(run.model)
     if not has_poses or output.activations.shape != (1, len(run.class_names)):
         raise InputError(

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,8 @@ from flax import nnx
 
 from capsjax import nn
 from capsjax._kernels import memory_budget
+from capsjax.data import Preprocessing
+from capsjax.data._internal import model_arguments
 from capsjax.nn._internal import layers_of, trace
 
 # A step holds the parameters, Adam's two moments, the gradients and about two working copies.
@@ -31,9 +34,16 @@ class Layer:
     entropy: float | None = None
 
 
-def sizes_of(model: nnx.Module, input_shape: Sequence[int]) -> list[Layer]:
+def calls_of(model: nnx.Module, images: Any, preprocessing: Preprocessing) -> Any:
+    """A model's output for some cropped examples, and its layers' calls."""
+    inputs, options = model_arguments(model, images, preprocessing)
+    return trace(model, inputs, **options)
+
+
+def sizes_of(model: nnx.Module, preprocessing: Preprocessing) -> list[Layer]:
     """The layers of a network, which may be abstract: those that it calls, and then the rest."""
-    traced = jax.eval_shape(lambda m: trace(m, jnp.zeros((1, *input_shape)))[1], model)
+    example = jax.ShapeDtypeStruct((1, *preprocessing.input_shape), jnp.float32)
+    traced = jax.eval_shape(lambda m, x: calls_of(m, x, preprocessing)[1], model, example)
     calls = {name: call for each in traced for name, call in each.items()}
     modules, layers = dict(layers_of(model)), []
     for name in [*calls, *(name for name in modules if name not in calls)]:

@@ -113,7 +113,11 @@ def _in_terms_of(stored: StoredData, dataset: Dataset) -> Dataset:
     is_alike = (
         theirs.pixel_type == ours.pixel_type or read.fingerprint == stored.spec.data.fingerprint
     )
-    if theirs.pixel_range != ours.pixel_range and is_alike:
+    if (
+        ours.is_array
+        or (theirs.pixel_range != ours.pixel_range and is_alike)
+        or theirs.scale_each != ours.scale_each
+    ):
         links_copies = stored.spec.data.options.links_copies
         dataset = load_with(
             read.source, dataclasses.replace(read.options, like=ours, links_copies=links_copies)

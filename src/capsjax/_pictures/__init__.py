@@ -3,6 +3,8 @@
 # ruff: noqa: F401
 from capsjax._pictures._plots import (
     overlay,
+    plot_against_truth,
+    plot_captioned,
     plot_confusion,
     plot_curves,
     plot_examples,

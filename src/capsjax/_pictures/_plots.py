@@ -1,6 +1,5 @@
 """Every picture that a run makes. Figures are drawn without pyplot, so no window opens."""
 
-import functools
 import io
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +18,7 @@ from capsjax.data import Split
 from capsjax.data._internal import Masks
 
 _MAX_CLASSES_SHOWN = 10
-_MAX_ROWS = 30
+_MAX_ROWS, _MAX_TRACES = 30, 4
 _COLOURS = np.array(colormaps["tab20"]([*range(0, 20, 2), *range(1, 20, 2)]))[:, :3]
 
 
@@ -44,9 +43,36 @@ def _panels(rows: int, columns: int, title: str, side: float) -> tuple[Figure, n
     return figure, panels
 
 
-def _show(axes: Any, image: Any) -> None:
-    image = np.asarray(image).clip(0, 1)
+def _as_picture(image: np.ndarray) -> np.ndarray:
+    """Colours or one grey channel, from 0 to 1. Values beyond that are stretched to fit."""
+    image = image if image.shape[-1] == 3 else image[..., :1]
+    low, high = np.nanmin(image, initial=np.inf), np.nanmax(image, initial=-np.inf)
+    if low < -0.01 or high > 1.01:
+        image = (image - low) / ((high - low) or 1)
+    return np.nan_to_num(image).clip(0, 1)
+
+
+def _show(axes: Any, example: Any) -> None:
+    """A picture, a signal's traces, or a volume's middle slice."""
+    example = np.asarray(example)
+    if example.ndim == 2:
+        axes.plot(example[:, :_MAX_TRACES], lw=0.6)
+        return
+    image = _as_picture(example[len(example) // 2] if example.ndim == 4 else example)
     axes.imshow(image if image.shape[-1] == 3 else image[..., 0], cmap="gray", vmin=0, vmax=1)
+
+
+def _behind(axes: Any, colours: np.ndarray, steps: int, **options: Any) -> None:
+    """Shade the stretches of a signal that has been drawn."""
+    limits = {"xlim": axes.get_xlim(), "ylim": axes.get_ylim()}
+    axes.imshow(
+        colours[None],
+        extent=(0, steps, *limits["ylim"]),
+        aspect="auto",
+        interpolation="nearest",
+        **options,
+    )
+    axes.set(**limits)
 
 
 def _tints(targets: Masks) -> np.ndarray:
@@ -57,7 +83,7 @@ def _tints(targets: Masks) -> np.ndarray:
 
 def overlay(image: np.ndarray, class_ids: np.ndarray, targets: Masks) -> np.ndarray:
     """An image in colour, with each class but the background tinted and ignored pixels darkened."""
-    image = image if image.shape[-1] == 3 else image[..., :1]
+    image = _as_picture(image)
     is_plain = class_ids[..., None] == targets.background
     return np.where(is_plain, image, (image + _tints(targets)[class_ids]) / 2)
 
@@ -107,12 +133,21 @@ def plot_examples(split: Split, truth: np.ndarray, all_names: Sequence[str]) -> 
 def plot_masks(images: np.ndarray, masks: Mapping[str, np.ndarray], targets: Masks) -> Image.Image:
     """Images above their overlays with each named set of masks, and a legend."""
     figure, panels = _panels(1 + len(masks), len(images), "Images and their masks", 1.3)
-    tinted = functools.partial(overlay, targets=targets)
-    rows = {"image": images} | {name: [*map(tinted, images, x)] for name, x in masks.items()}
-    for row, (name, pictures) in zip(panels, rows.items(), strict=True):
+    for row, name in zip(panels, ("image", *masks), strict=True):
         row[0].set_ylabel(name)
-        for axes, picture in zip(row, pictures, strict=True):
-            _show(axes, picture)
+    for column, image, *each in zip(panels.T, images, *masks.values(), strict=True):
+        if image.ndim == 4:  # The slice with the most to show.
+            middle = (
+                ((each[0] == targets.background) | (each[0] == len(targets.names)))
+                .sum((1, 2))
+                .argmin()
+            )
+            image, each = image[middle], [ids[middle] for ids in each]
+        _show(column[0], image)
+        for axes, ids in zip(column[1:], each, strict=True):
+            _show(axes, image if image.ndim == 2 else overlay(image, ids, targets))
+            if image.ndim == 2:
+                _behind(axes, overlay(np.ones((len(ids), 3)), ids, targets), len(ids))
     keys = [
         Patch(facecolor=tuple(x), edgecolor="grey", label=name)
         for x, name in zip(_tints(targets), (*targets.names, "ignored"), strict=True)
@@ -123,6 +158,29 @@ def plot_masks(images: np.ndarray, masks: Mapping[str, np.ndarray], targets: Mas
         )
     keys = keys[:-1][:_MAX_ROWS] + (keys[-1:] if targets.ignored is not None else [])
     figure.legend(handles=keys, loc="outside lower center", ncols=min(len(keys), 12), fontsize=8)
+    return _drawn(figure)
+
+
+def plot_captioned(examples: Any, captions: Sequence[str], title: str) -> Image.Image:
+    """Examples in a row, each under its caption."""
+    figure, panels = _panels(1, len(examples), title, 1.5)
+    for axes, example, caption in zip(panels[0], examples, captions, strict=True):
+        _show(axes, example)
+        axes.set_title(
+            "\n".join(shortened(caption.split("\n"), 28)), fontsize=8, **text_style(captions)
+        )
+    return _drawn(figure)
+
+
+def plot_against_truth(truth: np.ndarray, answers: np.ndarray, names: Sequence[str]) -> Image.Image:
+    """Each target's predicted values against its true ones."""
+    names = shortened(names[:_MAX_CLASSES_SHOWN], 40)
+    figure = Figure((4.2 * len(names), 4.2), layout="constrained")
+    for k, axes in enumerate(figure.subplots(1, len(names), squeeze=False)[0]):
+        axes.axline((truth[0, k],) * 2, slope=1, color="grey", ls=":")
+        axes.plot(truth[:, k], answers[:, k], ".", alpha=0.5)
+        axes.set(xlabel="true", ylabel="predicted")
+        axes.set_title(names[k], **text_style(names))
     return _drawn(figure)
 
 
@@ -217,11 +275,15 @@ def plot_routing(
         excess = sent - sent.mean(0)
         limit = max(np.abs(excess).max(), 1e-4 * sent.max(), 1e-12)
         for axes, k in zip(row, shown[n], strict=True):
-            _show(axes, 1 - 0.6 * np.asarray(image).mean(-1, keepdims=True))
+            label(axes, k, fontweight="bold" if k == ranked[n, 0] else "normal")
+            if image.ndim == 2:
+                _show(axes, image)
+                _behind(axes, excess[k] / limit, len(image), cmap="bwr", vmin=-1, vmax=1, alpha=0.6)
+                continue
+            _show(axes, 1 - 0.6 * _as_picture(np.asarray(image)).mean(-1, keepdims=True))
             limits = {"xlim": axes.get_xlim(), "ylim": axes.get_ylim()}
             axes.imshow(excess[k] / limit, extent=extent, cmap="bwr", vmin=-1, vmax=1, alpha=0.6)
             axes.set(**limits)
-            label(axes, k, fontweight="bold" if k == ranked[n, 0] else "normal")
         text = f"predicted: {short[ranked[n, 0]]}"
         if truths is not None:
             text = f"true: {', '.join(short[k] for k in truths[n])}\n{text}"

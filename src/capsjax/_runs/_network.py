@@ -23,7 +23,7 @@ class Network:
 
     def __init__(self, spec: RunSpec, code: Code, where: object = "This run") -> None:
         self._spec, self._code, self._where = spec, code, where
-        self.input_shape = spec.preprocessing.input_shape
+        self.preprocessing, self.input_shape = spec.preprocessing, spec.preprocessing.input_shape
         # A user's model is built for real: it may load weights, or hold modules made elsewhere.
         self.template: Any = self._own() if code.model else nnx.eval_shape(self._built_in)
         self.skeleton = Skeleton.of(self.template)
@@ -45,7 +45,7 @@ class Network:
         """The spec, with what will show that a user's model or rule is another."""
         model = self._spec.model
         if self._code.model or model.has_own_rule:
-            outputs, _ = outputs_on_made_up_input(self.skeleton, self.shapes, self.input_shape)
+            outputs, _ = outputs_on_made_up_input(self.skeleton, self.shapes, self.preprocessing)
             name = type(self.template).__name__ if self._code.model else None
             model = dataclasses.replace(
                 model, class_name=name, traits=self._traits(), outputs=outputs
@@ -63,7 +63,7 @@ class Network:
         )
         if stored.outputs is not None:
             outputs, tolerance = outputs_on_made_up_input(
-                self.skeleton, self.shapes, self.input_shape
+                self.skeleton, self.shapes, self.preprocessing
             )
             is_same = len(outputs) == len(stored.outputs) and np.allclose(
                 outputs, stored.outputs, tolerance, tolerance

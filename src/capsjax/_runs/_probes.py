@@ -1,7 +1,6 @@
 """What tells a user's model or rule from another, since a run stores no code."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,13 +11,15 @@ from flax import nnx
 from capsjax._kernels import chunking, implementation
 from capsjax._runs._arrays import Arrays, Skeleton
 from capsjax._spec import describe_rule
+from capsjax.data import Preprocessing
+from capsjax.data._internal import apply_model
 from capsjax.nn._internal import RoutedLayer
 
 _KEPT_VALUES = 24
 
 
 def outputs_on_made_up_input(
-    skeleton: Skeleton, shapes: Arrays, input_shape: Sequence[int]
+    skeleton: Skeleton, shapes: Arrays, preprocessing: Preprocessing
 ) -> tuple[tuple[float, ...], float]:
     """Some of a model's outputs, in evaluation and in training, and how far rounding moves them."""
     random = np.random.RandomState(0)  # NumPy never changes this stream.
@@ -38,12 +39,15 @@ def outputs_on_made_up_input(
         training.set_attributes(nnx.BatchNorm, axis_name=None, raise_if_not_found=False)
         outputs = (
             x.ravel().astype(jnp.float32)
-            for x in jax.tree.leaves((evaluating(images), training(images)))
+            for x in jax.tree.leaves(
+                [apply_model(x, images, preprocessing) for x in (evaluating, training)]
+            )
         )
         return jnp.concatenate([x[:: -(-x.size // _KEPT_VALUES)] for x in outputs if x.size])
 
     arrays = {name: made_up(shapes[name]) for name in sorted(shapes)}
-    images = random.random_sample((2, *input_shape)).astype(np.float32)
+    images = random.random_sample((2, *preprocessing.input_shape)).astype(np.float32)
+    images *= 2 if preprocessing.is_array else 1  # So that token ids are not all 0.
     # On a CPU, so that every machine rounds alike.
     cpu = jax.local_devices(backend="cpu")[0]
     with jax.default_device(cpu), chunking(platform="cpu"), implementation("auto"):

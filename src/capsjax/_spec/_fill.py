@@ -10,13 +10,13 @@ from typing import Any
 
 from capsjax._checks import InputError
 from capsjax._spec._code import Code
-from capsjax._spec._presets import COMMON, OWN_MODEL, PRESETS
+from capsjax._spec._presets import COMMON, OWN_MODEL, PRESETS, Preset
 from capsjax._spec._settings import DATA_SETTINGS, Resolved, given_in
 from capsjax._spec._spec import RunSpec
 from capsjax._tasks import TASKS
-from capsjax.data import Dataset
+from capsjax.data import Dataset, Preprocessing
 from capsjax.data._internal import about
-from capsjax.models._internal import BLUEPRINTS
+from capsjax.models._internal import BLUEPRINTS, Blueprint
 
 Values = Mapping[str, Any]
 
@@ -119,14 +119,26 @@ def resolve_settings(given: Values, inherited: Values, code: Code, dataset: Data
     task, asked = TASKS[task_name], {**inherited, **given}
     preset_name = fill(given, inherited, code, task_name).preset
     preset = PRESETS[preset_name] if preset_name else OWN_MODEL
-    preset_task = task_name if code.model else BLUEPRINTS[str(preset.network)].task
-    if preset_task != task_name:
-        raise InputError(f"The preset {preset_name} {TASKS[preset_task].advice}")
+    stored, unusable = dataset.preprocessing, {*task.unusable}
+    if not code.model:
+        blueprint = blueprint_of(str(preset_name), stored)
+        if blueprint.task != task.networks:
+            raise InputError(f"The preset {preset_name} {TASKS[blueprint.task].advice}")
+        unusable |= {"reconstruction_weight"} - blueprint.settings(None)
+    if len(stored.size) == 1:
+        unusable.add("rotate")
+    for setting in sorted(name for name in unusable if given.get(name)):
+        raise InputError(f"{setting} has no meaning for this data and task. Leave it out.")
 
     name = source.data if source.is_named else ""
     is_digits = bool(name) and (not name.startswith("tfds:") or "mnist" in name)
     is_own = not is_digits and not dataset.preprocessing.standardize
     recipe = dict((preset.off_digits if is_own else preset.tuned.get(name)) or {})
+    recipe |= dict.fromkeys(task.unusable)
+    if preset.settings.get("loss") not in task.losses:
+        recipe["loss"] = None
+    if stored.is_array:
+        recipe |= _for_arrays(preset, stored, code)
     if dataset.preprocessing.crop is not None or dataset.preprocessing.tiles:
         recipe["shift"] = 0  # The random crop shifts already.
     if name.startswith("tfds:smallnorb"):
@@ -146,6 +158,35 @@ def resolve_settings(given: Values, inherited: Values, code: Code, dataset: Data
     return Resolved(
         **_with_length(values, "epochs" in given, is_own and preset.off_digits is not None, dataset)
     )
+
+
+def blueprint_of(preset: str, stored: Preprocessing) -> Blueprint:
+    """A preset's network for some data."""
+    blueprint = BLUEPRINTS[str(PRESETS[preset].network)]
+    if not stored.is_array:
+        return blueprint
+    if blueprint.for_arrays is None:
+        raise InputError(
+            f"The preset {preset} takes only pictures. Use matrix-small, residual or cnn; with "
+            "masks, segcaps or unet."
+        )
+    return blueprint.for_arrays
+
+
+def _for_arrays(preset: Preset, stored: Preprocessing, code: Code) -> dict[str, Any]:
+    """A user's own model gets its values untouched. Nothing is mirrored or turned."""
+    recipe = {"shift": 0, "zoom": 0.0, "rotate": 0.0, "flip": False}
+    if code.model:
+        return recipe
+    recipe |= {"standardize": not stored.scale_each} | preset.on_arrays
+    if len(stored.size) == 1 and not stored.tiles:
+        recipe |= {
+            "shift": min(stored.size[0] // 48, 256),
+            "zoom": 0.0 if stored.sample_rate else 0.1,
+        }
+    if len(stored.size) == 3:
+        recipe |= {"shift": 2, "batch_size": 2 if stored.tiles else 8}
+    return recipe
 
 
 def _with_length(

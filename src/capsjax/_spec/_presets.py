@@ -14,6 +14,8 @@ class Preset:
     muon_moves_convolutions: bool = True
     # For a recipe that was chosen on MNIST: what changes on other data, besides the length.
     off_digits: dict[str, Any] | None = None
+    # What changes on signals, volumes and bands.
+    on_arrays: dict[str, Any] = dataclasses.field(default_factory=dict)
     # By a built-in data set's name: the changes that did best on its validation split.
     tuned: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
 
@@ -154,10 +156,15 @@ _FROM_DATA = {
     "image_size": (
         "the commonest size, scaled to 48 if above 64; with masks up to 256; 192 with a backbone"
     ),
+    "task": "segmentation with --masks, else classification",
+    "axes": "those of pictures, if the array plainly holds some",
+    "scale_each": "on for signals to classify and for scans, except CT and with a model of your "
+    "own",
     "pixel_range": "from the training images",
     **dict.fromkeys(("path_column", "label_column", "split_column"), "found in the table"),
     **dict.fromkeys(("validation_share", "test_share"), "0.1, up to 5,000 images"),
-    "select_by": "accuracy; balanced_accuracy with class weights; dice with masks",
+    "select_by": "accuracy; balanced_accuracy with class weights; dice with masks; r2 for "
+    "regression",
     "checkpoint_every": "a tenth of the run, from 100 to 2,000",
 }
 

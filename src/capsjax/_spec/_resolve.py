@@ -6,18 +6,19 @@ import os
 from collections.abc import Mapping
 from typing import Any, Self
 
+import jax.numpy as jnp
 import numpy as np
 
 import capsjax
 from capsjax._checks import InputError
 from capsjax._spec._code import Code, describe_rule
-from capsjax._spec._fill import inherited_from, resolve_settings
+from capsjax._spec._fill import blueprint_of, inherited_from, resolve_settings
 from capsjax._spec._presets import OWN_MODEL, PRESETS
 from capsjax._spec._settings import Resolved, given_in, settings_from
 from capsjax._spec._spec import DataSpec, ModelSpec, RuleSpec, RunSpec
 from capsjax.data import Dataset
-from capsjax.data._internal import Source, about, tallies_of
-from capsjax.models._internal import BLUEPRINTS, kind_of_backbone
+from capsjax.data._internal import Source, about, network_input, tallies_of
+from capsjax.models._internal import kind_of_backbone
 from capsjax.routing import RULES
 
 _STATISTICS_IMAGES = 1000
@@ -103,9 +104,11 @@ def _model(
     """Spell out a network's options, so that it can be rebuilt after the defaults change."""
     if request.code.model:
         return ModelSpec(network=None)
-    network, parent = str(PRESETS[str(settings.preset)].network), parent or ModelSpec(network=None)
+    blueprint = blueprint_of(str(settings.preset), dataset.preprocessing)
+    parent = parent or ModelSpec(network=None)
     values = vars(settings) | {
         "routing": None,
+        "sample_rate": dataset.preprocessing.sample_rate,
         "multi_label": dataset.multi_label,
         "decoder": bool(settings.reconstruction_weight),
     }
@@ -120,8 +123,8 @@ def _model(
     ):
         statistics = _statistics(dataset)
     return ModelSpec(
-        network=network,
-        options=BLUEPRINTS[network].options(values),
+        network=blueprint.network.__name__,
+        options=blueprint.options(values),
         routing=_rule(request, settings, parent.routing),
         standardize=statistics,
     )
@@ -145,10 +148,16 @@ def _rule(request: Request, settings: Resolved, inherited: RuleSpec | None) -> R
 def _statistics(dataset: Dataset) -> tuple[tuple[float, ...], ...]:
     rows = np.arange(0, len(dataset.train), len(dataset.train) // _STATISTICS_IMAGES + 1)
     parts = map(dataset.train.images, np.array_split(rows, math.ceil(len(rows) / 16)))
-    sums = sum(np.stack([x, x**2]).mean((2, 3), dtype=float).sum(1) for x in parts)
-    mean, square = np.asarray(sums) / len(rows)
-    deviation = np.sqrt(np.maximum(square - mean**2, 1e-4))
-    return tuple(map(tuple, np.round([mean, deviation], 4).tolist()))
+    stored, sums = dataset.preprocessing, np.zeros((3, dataset.preprocessing.channels))
+    for part in parts:
+        scaled = network_input(jnp.asarray(part), stored) if stored.scale_each else part
+        values = np.asarray(scaled, float).reshape(-1, stored.channels)
+        sums += np.isfinite(values).sum(0), np.nansum(values, 0), np.nansum(values**2, 0)
+    mean, square = sums[1:] / sums[0]
+    variance = square - mean**2
+    if stored.is_array:  # In any units.
+        return tuple(mean.tolist()), tuple(np.sqrt(np.where(variance > 0, variance, 1)).tolist())
+    return tuple(map(tuple, np.round([mean, np.sqrt(variance.clip(min=1e-4))], 4).tolist()))
 
 
 def _class_weights(settings: Resolved, dataset: Dataset) -> Any:

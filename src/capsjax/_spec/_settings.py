@@ -55,6 +55,12 @@ class Settings:
     """Start from the weights of another run, or of pretrained:NAME."""
     standardize: bool | None = None
     """Have the network scale each channel to the training images' mean 0 and variance 1."""
+    task: Literal["classification", "regression", "segmentation"] | None = None
+    """regression takes the labels as numbers to predict."""
+    axes: str | None = None
+    """An array's axes, such as ncl or ndhw: n examples, c channels, l length, and d, h, w."""
+    scale_each: bool | None = None
+    """Scale each example by its own statistics."""
     image_size: tuple[int, ...] | None = None
     """Resize the images to one side, or to a height and a width."""
     pixel_range: tuple[float, ...] | None = None
@@ -76,7 +82,7 @@ class Settings:
     unmasked: Literal["skip", "background"] | None = None
     """What to do with an image that has no mask: leave it out, or take it as all background."""
     crop_size: int | None = None
-    """Segment images at their own resolution: train on crops of this side, and predict in tiles."""
+    """With masks, train on crops of this side and predict in tiles. It also cuts large arrays."""
     validation_share: float | None = None
     """The share of the images to hold out for validation, if the data has no such split."""
     test_share: float | None = None
@@ -99,11 +105,14 @@ class Settings:
     """How many times faster than the rest the matrices that make the votes learn."""
     weight_decay: float | None = _within(0, 10**6)
     """Decoupled weight decay on the kernels."""
-    loss: Literal["margin", "spread", "cross-entropy", "dice"] | None = None
+    loss: (
+        Literal["margin", "spread", "cross-entropy", "dice", "squared-error", "absolute-error"]
+        | None
+    ) = None
     """The loss. dice, for masks, is cross-entropy plus 1 less the soft Dice."""
     class_weights: str | tuple[float, ...] | None = _within(0, 10**6)
     """balanced, or the weight of each class in the loss, in the order of the classes."""
-    select_by: Literal["accuracy", "balanced_accuracy", "auroc", "loss", "dice"] | None = None
+    select_by: Literal["accuracy", "balanced_accuracy", "auroc", "loss", "dice", "r2"] | None = None
     """The validation figure that picks the best checkpoint."""
     patience: int | None = _within(1, _STEPS)
     """Stop after this many validations in a row that do not improve on that figure."""
@@ -150,7 +159,7 @@ if TYPE_CHECKING:
         seed: int
         log_every: int
         checkpoint_every: int
-        select_by: Literal["accuracy", "balanced_accuracy", "auroc", "loss", "dice"]
+        select_by: Literal["accuracy", "balanced_accuracy", "auroc", "loss", "dice", "r2"]
         shift: int
         rotate: float
         zoom: float

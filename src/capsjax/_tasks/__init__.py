@@ -4,9 +4,14 @@
 from capsjax._tasks._classification import Classification
 from capsjax._tasks._measures import Evaluation, Prediction
 from capsjax._tasks._overlaps import MaskEvaluation, MaskPrediction
+from capsjax._tasks._regression import Regression, RegressionEvaluation, RegressionPrediction
 from capsjax._tasks._segmentation import Segmentation
 from capsjax._tasks._task import Destination, Loss, Objective, Scorer, Task
-from capsjax.data._internal import Labels, Masks
+from capsjax.data._internal import Labels, Masks, Values
 
-TASKS: dict[str, type[Task]] = {"classification": Classification, "segmentation": Segmentation}
-AnyTargets = Labels | Masks
+TASKS: dict[str, type[Task]] = {
+    "classification": Classification,
+    "regression": Regression,
+    "segmentation": Segmentation,
+}
+AnyTargets = Labels | Masks | Values

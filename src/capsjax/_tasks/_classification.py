@@ -36,6 +36,7 @@ class Classification(Task):
     """Labels are class ids `[n]`, or 0/1 `[n, classes]`."""
 
     preset, backbone_preset = "demo", "backbone"
+    networks = "classification"
     advice = "classifies images. With masks, use segcaps or unet, or backbone-masks."
     metric, weighted_metric = "accuracy", "balanced_accuracy"
     evaluation_files = ("examples.csv", "confusion.png", "roc.png")
@@ -84,14 +85,8 @@ class Classification(Task):
     def score(self, activations: Array, labels: Array) -> Array:
         return is_correct(activations, labels).mean(dtype=jnp.float32)
 
-    def summarize(self, activations: Array, labels: Array) -> Array:
-        return activations
-
     def _of_logits(self, logits: Array) -> Array:
         return jax.nn.sigmoid(logits) if self.targets.multi_label else jax.nn.softmax(logits)
-
-    def assess(self, score: Scorer, split: Split) -> np.ndarray:
-        return np.stack(list(score(split.images, len(split))))
 
     def metrics(self, summaries: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
         found = measure(summaries, labels)
@@ -187,9 +182,6 @@ class Classification(Task):
             for x in predictions
         )
         return Table(["path", "label", "activation", *(f"score {name}" for name in names)], rows, 2)
-
-    def record(self, prediction: Prediction) -> dict[str, Any]:
-        return dataclasses.asdict(prediction)
 
     def examples(self, split: Split) -> Image.Image:
         truth = split.labels if self.targets.multi_label else one_hot(split.labels, self.classes)

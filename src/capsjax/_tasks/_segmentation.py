@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,8 +11,7 @@ from jaxtyping import Array
 from PIL import Image
 
 from capsjax import _pictures as pictures
-from capsjax._checks import InputError
-from capsjax._outputs import distinct_names
+from capsjax._tasks._mask_files import MaskWriter
 from capsjax._tasks._overlaps import (
     MaskEvaluation,
     MaskPrediction,
@@ -28,17 +26,15 @@ from capsjax._tasks._task import Change, Destination, Scorer, Task
 from capsjax._tasks._tiles import classes_of
 from capsjax._text import Report, Table, listed
 from capsjax.data import Split
-from capsjax.data._internal import Batch, Inputs, WholeImages, wholes_of
-
-_OVERLAY_ROWS = 256  # Tinted at a time.
+from capsjax.data._internal import Batch, Inputs, wholes_of
 
 
 class Segmentation(Task):
-    """Labels are class ids `[n, height, width]`. The number of classes marks an ignored pixel."""
+    """Labels are class ids `[n, *grid]`. The number of classes marks an ignored pixel."""
 
     preset, backbone_preset = "segcaps", "backbone-masks"
     advice = "segments images. Name their --masks."
-    axes = ("batch", "height", "width")
+    networks = "segmentation"
     writes_predictions = assesses_apart = True
     metric = weighted_metric = "dice"
     selectable = ("dice", "loss")
@@ -62,28 +58,32 @@ class Segmentation(Task):
 
     def _named_loss(self, model: Any, output: Any, labels: Array, progress: Array) -> Array:
         """Cross-entropy; `dice` adds 1 less the soft Dice, in which a small class counts fully."""
-        logs, truth = jax.nn.log_softmax(self.logits(model, output)), self._one_hot(labels)
+        truth = self._one_hot(labels)
+        logs = jax.nn.log_softmax(self.logits(model, output)).reshape(truth.shape)
         weights = jnp.array(self.objective.class_weights or (1.0,) * self.classes, jnp.float32)
-        values = -((truth * logs).sum((1, 2)) @ weights) / jnp.maximum(truth.sum((1, 2, 3)), 1)
+        values = -((truth * logs).sum(1) @ weights) / jnp.maximum(truth.sum((1, 2)), 1)
         if self.objective.loss == "cross-entropy":
             return values
         shares = jnp.exp(logs) * truth.sum(-1, keepdims=True)
-        dice = (2 * (shares * truth).sum((1, 2)) + 1) / ((shares + truth).sum((1, 2)) + 1)
+        dice = (2 * (shares * truth).sum(1) + 1) / ((shares + truth).sum(1) + 1)
         return values + 1 - dice.mean(-1, where=self._is_counted[None])
 
     def _weights(self, labels: Array) -> Array:
         if self.objective.class_weights is None:
             return jnp.ones(())
-        return self._one_hot(labels).mean((1, 2)) @ jnp.array(self.objective.class_weights)
+        return self._one_hot(labels).mean(1) @ jnp.array(self.objective.class_weights)
 
     def _one_hot(self, ids: Array) -> Array:
-        return jax.nn.one_hot(ids.astype(jnp.int32), self.classes, dtype=jnp.float32)
+        """`[n, pixels, classes]`."""
+        return jax.nn.one_hot(
+            ids.reshape(len(ids), -1).astype(jnp.int32), self.classes, dtype=jnp.float32
+        )
 
     def summarize(self, activations: Array, labels: Array) -> Array:
         """`[n, 3, classes]`: the pixels that are right, those in the mask and those predicted."""
         truth = self._one_hot(labels)
         predicted = self._one_hot(activations.argmax(-1)) * truth.sum(-1, keepdims=True)
-        return jnp.stack([x.sum((1, 2)) for x in (truth * predicted, truth, predicted)], 1)
+        return jnp.stack([x.sum(1) for x in (truth * predicted, truth, predicted)], 1)
 
     def score(self, activations: Array, labels: Array) -> Array:
         """The mean Dice of the classes that a batch has or is predicted to; 0 if there are none."""
@@ -166,36 +166,12 @@ class Segmentation(Task):
     def predictions(
         self, score: Scorer, inputs: Inputs, out: Destination | None
     ) -> Iterator[MaskPrediction]:
-        stems = [str(k) if path is None else path.stem for k, path in enumerate(inputs.paths)]
-        files: list[list[Path]] = [[] for _ in stems]
-        if out is not None:
-            kinds = ("mask", "overlay")
-            files = [
-                [out.folder / f"{x}_{kind}.png" for kind in kinds] for x in distinct_names(stems)
-            ]
-            out.outputs.claim(*(path for pair in files for path in pair))
-        for k, ids in enumerate(
-            classes_of(score, inputs.reader(), inputs.wholes(), range(len(stems)))
-        ):
-            mask = self.targets.picture(ids)
-            if out is not None:
-                out.outputs.picture(files[k][0], mask)
-                out.outputs.picture(files[k][1], self._overlay(inputs.wholes(), k, ids))
-            yield MaskPrediction(path=inputs.paths[k], mask=np.asarray(mask), files=files[k])
-
-    def _overlay(self, images: WholeImages, index: int, ids: np.ndarray) -> Image.Image:
-        picture = np.empty((*ids.shape, 3), np.uint8)
-        for top in range(0, len(ids), _OVERLAY_ROWS):
-            part = ids[top : top + _OVERLAY_ROWS]
-            tinted = pictures.overlay(
-                images.window(index, (top, 0), part.shape), part, self.targets
-            )
-            picture[top : top + _OVERLAY_ROWS] = 255 * tinted
-        return Image.fromarray(picture)
+        files = MaskWriter(inputs, self.targets, out)
+        found = classes_of(score, inputs.reader(), inputs.wholes(), range(len(inputs.paths)))
+        return map(files.prediction, range(len(inputs.paths)), found)
 
     def tabulate(self, predictions: Iterable[MaskPrediction], scores: bool) -> Table:
-        if scores:
-            raise InputError("--scores is for a run that gives labels. This run writes masks.")
+        self._refuse_scores(scores)
         return Table(["path", "mask", "overlay"], ([x.path, *x.files] for x in predictions), 2)
 
     def record(self, prediction: MaskPrediction) -> dict[str, Any]:

@@ -65,7 +65,8 @@ class Task(abc.ABC):
     weighted_metric: ClassVar[str]  # The one that picks a checkpoint under class weights.
     selectable: ClassVar[tuple[str, ...]]  # All that can pick one.
     losses: ClassVar[tuple[str, ...]]  # The first is the default.
-    axes: ClassVar[tuple[str, ...]] = ("batch",)  # Of the network's output, before the classes.
+    networks: ClassVar[str]  # The task whose networks it takes.
+    unusable: ClassVar[tuple[str, ...]] = ()  # The settings that mean nothing to it.
     evaluation_files: ClassVar[tuple[str, ...]] = ("examples.csv",)
     writes_predictions: ClassVar[bool] = False
     assesses_apart: ClassVar[bool] = False  # Whether `assess` sees more than `summarize` does.
@@ -90,13 +91,13 @@ class Task(abc.ABC):
     def score(self, activations: Array, labels: Array) -> Array:
         """`metric` for a batch."""
 
-    @abc.abstractmethod
     def summarize(self, activations: Array, labels: Array) -> Array:
         """All that `metrics` needs of each example, which should be little."""
+        return activations
 
-    @abc.abstractmethod
     def assess(self, score: Scorer, split: Split) -> np.ndarray:
         """The summaries of a split's examples, for the figures that are reported."""
+        return np.stack(list(score(split.images, len(split))))
 
     @abc.abstractmethod
     def metrics(self, summaries: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
@@ -132,9 +133,13 @@ class Task(abc.ABC):
     def tabulate(self, predictions: Iterable[Any], scores: bool) -> Table:
         """Those, with a row each. `scores` asks for every class's."""
 
-    @abc.abstractmethod
+    def _refuse_scores(self, scores: bool) -> None:
+        if scores:
+            raise InputError("--scores is for a run that gives labels. This run does not.")
+
     def record(self, prediction: Any) -> dict[str, Any]:
         """One of them, for JSON."""
+        return dataclasses.asdict(prediction)
 
     @abc.abstractmethod
     def examples(self, split: Split) -> Image.Image:
@@ -143,6 +148,12 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def telling_rows(self, labels: np.ndarray) -> np.ndarray:
         """A few examples that show what a network does."""
+
+    def exported(self, output: Any) -> dict[str, Array]:
+        """What an export returns."""
+        if isinstance(output, Capsules):
+            return output._asdict()
+        return {"activations": self.activations(output), "logits": output}
 
     def description(self) -> dict[str, Any]:
         """What the user of an export must know, beside the classes' names."""
@@ -195,10 +206,11 @@ class Task(abc.ABC):
     def check_output(self, output: Any, input_shape: Sequence[int]) -> None:
         """Require scores with the task's axes, for a batch of inputs of a shape."""
         scores = output.activations if isinstance(output, Capsules) else output
-        expected = (*input_shape[: len(self.axes)], self.classes)
+        is_dense = self.networks == "segmentation"
+        expected = (*input_shape[: -1 if is_dense else 1], self.classes)
         if getattr(scores, "shape", None) != expected:
             raise InputError(
                 f"The model must return logits, or nn.Capsules with activations, of shape "
-                f"[{', '.join(self.axes)}, classes] = {expected}, but returns "
+                f"[batch, {'*grid, ' if is_dense else ''}classes] = {expected}, but returns "
                 f"{getattr(scores, 'shape', type(output).__name__)}."
             )

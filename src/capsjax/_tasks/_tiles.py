@@ -1,13 +1,15 @@
 """Each pixel's class at an image's own resolution, from a network that sees a fixed size."""
 
+import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from PIL import Image
 
 from capsjax._tasks._task import Scorer
-from capsjax.data._internal import WholeImages
+from capsjax.data._internal import WholeImages, part_of
 
 _OVERLAP = 0.25  # The least share of a tile that its neighbour covers too.
 
@@ -36,8 +38,8 @@ def classes_of(
         return np.stack([images.window(row, corner, tile) for row, corner in chosen])
 
     scored = score(read_tiles, len(tiles))
-    for size, (tops, lefts) in zip(sizes, starts, strict=True):
-        yield _blended(scored, size, tops, lefts, tile)
+    for size, axes in zip(sizes, starts, strict=True):
+        yield _blended(scored, size, axes, tile)
 
 
 def _enlarged(scores: np.ndarray, size: Sequence[int]) -> np.ndarray:
@@ -52,33 +54,31 @@ def _enlarged(scores: np.ndarray, size: Sequence[int]) -> np.ndarray:
 
 def _starts(side: int, tile: int) -> list[int]:
     room = max(side - tile, 0)
-    return (
-        np.linspace(0, room, 1 + int(np.ceil(room / (tile * (1 - _OVERLAP)))))
-        .round()
-        .astype(int)
-        .tolist()
-    )
+    count = 1 + math.ceil(room / (tile * (1 - _OVERLAP)))
+    return [round(x) for x in np.linspace(0, room, count)]
 
 
 def _blended(
     scored: Iterator[np.ndarray],
     size: Sequence[int],
-    tops: Sequence[int],
-    lefts: Sequence[int],
+    starts: Sequence[Sequence[int]],
     tile: Sequence[int],
 ) -> np.ndarray:
-    """Add up one image's tiles, a row of them at a time. Their weights fade out at their edges."""
+    """Add up one example's tiles, a row at a time. Their weights fade out at their edges."""
     fades = (np.sin(np.pi * (np.arange(side, dtype=np.float32) + 0.5) / side) ** 2 for side in tile)
-    weights, ids = np.outer(*fades)[..., None], np.zeros(size, np.uint8)
-    sums = np.zeros(0, np.float32)
+    weights = functools.reduce(np.multiply.outer, fades)[..., None]
+    ids, sums = np.zeros(size, np.uint8), np.zeros(0, np.float32)
+    tops, *across = starts
     for top, below in zip(tops, [*tops[1:], size[0]], strict=True):
-        for left in lefts:
+        for corner in itertools.product([0], *across):
             scores = next(scored)
             if not sums.size:
-                sums = np.zeros((tile[0], max(size[1], tile[1]), scores.shape[-1]), np.float32)
-            sums[:, left : left + tile[1]] += weights * scores
+                sums = np.zeros(
+                    (tile[0], *np.maximum(size, tile)[1:], scores.shape[-1]), np.float32
+                )
+            part_of(sums, corner, tile)[...] += weights * scores
         done = below - top
-        ids[top:below] = sums[:done, : size[1]].argmax(-1)
+        ids[top:below] = sums[:done, *map(slice, size[1:])].argmax(-1)
         sums = np.roll(sums, -done, 0)
         sums[-done:] = 0
     return ids

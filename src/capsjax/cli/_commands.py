@@ -188,11 +188,11 @@ def predict(
     out: Path | None = None,
     implementation: Implementation = "auto",
 ) -> None:
-    """Classify image files, or write their masks.
+    """Give the labels or the numbers of some files, or write their masks.
 
     Args:
         run: The run folder, a folder of folds, or pretrained:matrix-small or pretrained:efficient.
-        files: Image files, or folders to search for them.
+        files: Files of the run's kind, or folders of them; for arrays, .npy files or tables.
         checkpoint: The best by validation, or the latest.
         format: How to print the results.
         scores: Add a column with each class's activation.
@@ -214,7 +214,7 @@ def embed(
 
     Args:
         run: The run folder, or pretrained:matrix-small or pretrained:efficient.
-        files: Image files, or folders to search for them.
+        files: Files of the run's kind, or folders of them; for arrays, .npy files or tables.
         out: The .npz file; by default RUN/poses.npz.
         checkpoint: The best by validation, or the latest.
     """

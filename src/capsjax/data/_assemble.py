@@ -1,6 +1,5 @@
 """How what a reader found becomes a data set: checks, class ids, pixels and splits."""
 
-import collections
 import dataclasses
 import hashlib
 import itertools
@@ -15,15 +14,20 @@ from capsjax._text import listed
 from capsjax.data import _holdout as holdout
 from capsjax.data._dataset import About, Dataset, Entry, Split, entries_of, subset, tallies_of
 from capsjax.data._found import SPLITS, Examples, Found, Options
-from capsjax.data._images import ImageFiles, upright_size
+from capsjax.data._grid_batches import reader_of
+from capsjax.data._grids import with_grids
 from capsjax.data._labels import Labels
 from capsjax.data._masks import Masks
-from capsjax.data._pixels import Reader, Survey, survey
 from capsjax.data._preprocessing import Preprocessing
-from capsjax.data._scale import choose_range, range_of
+from capsjax.data._surveying import survey_all
 from capsjax.data._targets import Targets
+from capsjax.data._values import Values
 
-_SHORTEST_SIDE = 20
+KINDS: dict[str, type[Targets]] = {
+    "classification": Labels,
+    "regression": Values,
+    "segmentation": Masks,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,28 +113,34 @@ def assemble(found: Found, options: Options, targets: Targets | None = None) -> 
             raise InputError(
                 f"The groups {listed(shared)} are in both the {first} and the {second} split. "
                 "Have new splits made, with --split-column none or from the training folder alone, "
-                "or leave out --group-column or --group-pattern."
+                "or leave out --group-column, or give --group-pattern none."
             )
     return gather(found, options, targets).divide(options)
 
 
 def gather(found: Found, options: Options, targets: Targets | None = None) -> Pool:
     """Read a source's own splits, in the terms of a run's targets or else in their own."""
-    kind: type[Targets] = Masks if found.has_masks else Labels
+    task = options.task or ("segmentation" if found.has_masks else "classification")
+    if targets is None and found.has_masks != (task == "segmentation"):
+        raise InputError(
+            f"The task is {task}, but the data has {'' if found.has_masks else 'no '}--masks."
+        )
+    kind = KINDS[task]
     for name, x in found.splits.items():
         count = len(x.masks if found.has_masks else x.labels)
         if len(x.images) != count or not count:
             raise InputError(
                 f"The {name} split has {len(x.images)} images and {count} "
-                f"{kind.__name__.lower()}; it needs as many of each, and at least one."
+                f"{'masks' if found.has_masks else 'labels'}; it needs as many of each, and at "
+                "least one."
             )
-    preprocessing, surveys = _survey(found, options, kind)
-    found = found.noting(*_clipped(found, surveys, preprocessing))
+    found = with_grids(found, options)
+    preprocessing, surveys, notes = survey_all(found, options, kind)
     if targets is None:
         targets, encoded = kind.learn(found, preprocessing, options)
     else:
         encoded = targets.encode(found, preprocessing, options)
-    found, labels = found.noting(*encoded.notes), encoded.labels
+    found, labels = found.noting(*notes, *encoded.notes), encoded.labels
 
     # Run folders store this fingerprint: a change to it would stop them from resuming.
     digest, splits = hashlib.sha256(json.dumps(list(targets.names)).encode()), {}
@@ -143,7 +153,7 @@ def gather(found: Found, options: Options, targets: Targets | None = None) -> Po
         reader = (
             wholes.fixed_crops
             if wholes and preprocessing.tiles
-            else Reader(x.images, preprocessing, surveys[name])
+            else reader_of(x.images, preprocessing, surveys[name])
         )
         splits[name] = Split(labels[name], reader, None, sources, x.origin, entries, wholes)
     digests = {name: x.digests for name, x in surveys.items()}
@@ -158,66 +168,3 @@ def _entries(name: str, x: Examples, identities: Sequence[bytes]) -> list[Entry]
     targets = x.labels or masks or [()] * len(rows)
     groups: Any = x.groups or [None] * len(rows)
     return [Entry(*places[k], files[k], targets[k], groups[k], identities[k].hex()) for k in rows]
-
-
-def _survey(
-    found: Found, options: Options, kind: type[Targets]
-) -> tuple[Preprocessing, dict[str, Survey]]:
-    """Keep colour if any image has it, and the commonest size unless that is large."""
-    given, crop = options.like or found.preprocessing, options.crop_size
-    size = options.like.size if options.like else options.image_size or (given and given.size)
-    files = [x.images for x in found.splits.values() if isinstance(x.images, ImageFiles)]
-    is_free = not size and not crop
-    if is_free and files:
-        sizes = (upright_size(path) for each in files for path in each.paths)
-        size = _usual_size(collections.Counter(filter(None, sizes)), kind.sides)
-    is_scaled = options.like is None or options.like.pixel_range is not None
-    how = {"reduce": is_scaled, "progress": options.progress}
-    surveys = {
-        name: survey(x.images, f"The {name} images", size or (crop or 1,) * 2, **how)
-        for name, x in found.splits.items()
-    }
-    if options.like:
-        return options.like, surveys
-    channels = set().union(*(x.channels for x in surveys.values()))
-    if len(channels) > 1 and not channels <= {1, 3, 4}:
-        raise InputError(f"The images have different numbers of channels: {sorted(channels)}.")
-    size = size or _usual_size(
-        sum((x.sizes for x in surveys.values()), collections.Counter()), kind.sides
-    )
-    crop = kind.crop_size(found, size) if is_free else crop
-    height, width = (crop, crop) if crop else size
-    chosen = given or Preprocessing(
-        size=(height, width), channels=3 if len(channels) > 1 else max(channels), tiles=bool(crop)
-    )
-    if chosen.size != (height, width):
-        chosen = dataclasses.replace(chosen, size=(height, width), crop=None)
-    extents = surveys["train"].by_kind()
-    pixel_type, pixels = choose_range(extents, bool(files))
-    if options.pixel_range:
-        pixel_type = pixel_type if pixel_type in extents else next(iter(extents))
-        pixels = (options.pixel_range[0], options.pixel_range[1])
-    return dataclasses.replace(chosen, pixel_range=pixels, pixel_type=pixel_type), surveys
-
-
-def _usual_size(sizes: Mapping[tuple[int, ...], int], sides: tuple[int, int]) -> tuple[int, ...]:
-    size = max(sizes, key=lambda size: (sizes[size], size), default=(1, 1))
-    if (longest := max(size)) <= sides[0]:
-        return size
-    return tuple(max(_SHORTEST_SIDE, round(side * sides[1] / longest)) for side in size)
-
-
-def _clipped(found: Found, surveys: Mapping[str, Survey], stored: Preprocessing) -> list[str]:
-    notes = []
-    for name, x in surveys.items():
-        is_file, count = isinstance(found.splits[name].images, ImageFiles), 0
-        for extent, images in collections.Counter(x.extents).items():
-            black, white = range_of(extent, stored, is_file)
-            margin = 0.01 * (white - black)
-            count += images * (extent.low < black - margin or extent.high > white + margin)
-        if count:
-            notes.append(
-                f"{count:,} {name} images have pixels outside the pixel range, which are clipped. "
-                "--pixel-range sets it."
-            )
-    return notes

@@ -1,12 +1,16 @@
 """Cropping, augmentation and standardisation, on the device."""
 
 import dataclasses
+import functools
+import inspect
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.scipy.ndimage import map_coordinates
 from jaxtyping import Array
 
-from capsjax.data._preprocessing import Preprocessing
+from capsjax.data._preprocessing import Preprocessing, scaled_alone
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -21,40 +25,45 @@ class Augmentation:
 
 
 def augment(key: Array, image: Array, how: Augmentation, preprocessing: Preprocessing) -> Array:
-    """Change one `[height, width, channels]` image at random, and take a random crop of it.
+    """Change one `[*grid, channels]` example at random, and take a random crop of it.
 
-    An image of integers is a mask. With its image's key it moves alike, and is never blended.
+    One of integers is a mask. With its image's key it moves alike, and is never blended.
     """
     flip_key, warp_key, crop_key, light_key = jax.random.split(key, 4)
+    is_mask, size = not jnp.issubdtype(image.dtype, jnp.floating), preprocessing.input_shape[:-1]
+    outside = jnp.nan if preprocessing.is_array and not is_mask else 0
     if how.flip:
-        image = jnp.where(jax.random.bernoulli(flip_key), image[:, ::-1], image)
+        image = jnp.where(jax.random.bernoulli(flip_key), image[..., ::-1, :], image)
     if how.rotate or how.zoom:
-        image = _warp(warp_key, image, how)
-    size = preprocessing.input_shape[:2]
-    image = jnp.pad(image, [(how.shift, how.shift)] * 2 + [(0, 0)])
-    room = jnp.array(image.shape[:2]) - jnp.array(size) + 1
-    top, left = jax.random.randint(crop_key, (2,), 0, room)
-    image = jax.lax.dynamic_slice_in_dim(image, top, size[0], 0)
-    image = jax.lax.dynamic_slice_in_dim(image, left, size[1], 1)
-    if how.jitter and jnp.issubdtype(image.dtype, jnp.floating):
-        brightness, contrast = jax.random.uniform(light_key, (2,), image.dtype, -1, 1) * how.jitter
-        image = jnp.clip(image + (image - image.mean()) * contrast + brightness / 2, 0, 1)
-    return image
+        image = _warp(warp_key, image, how, outside)
+    image = jnp.pad(image, [(how.shift, how.shift)] * len(size) + [(0, 0)], constant_values=outside)
+    room = jnp.array(image.shape[:-1]) - jnp.array(size) + 1
+    for axis, start in enumerate(jax.random.randint(crop_key, (len(size),), 0, room)):
+        image = jax.lax.dynamic_slice_in_dim(image, start, size[axis], axis)
+    if not how.jitter or is_mask:
+        return image
+    brightness, contrast = jax.random.uniform(light_key, (2,), image.dtype, -1, 1) * how.jitter
+    if preprocessing.is_array:
+        return image + (image - jnp.nanmean(image)) * contrast + jnp.nanstd(image) * brightness
+    return jnp.clip(image + (image - image.mean()) * contrast + brightness / 2, 0, 1)
 
 
-def _warp(key: Array, image: Array, how: Augmentation) -> Array:
-    order = int(jnp.issubdtype(image.dtype, jnp.floating))
-    turn, *zooms = jax.random.uniform(key, (3,), jnp.float32, -1, 1)
-    cos, sin = jnp.cos(jnp.radians(turn * how.rotate)), jnp.sin(jnp.radians(turn * how.rotate))
-    middle = [(side - 1) / 2 for side in image.shape[:2]]
-    y, x = (
+def _warp(key: Array, image: Array, how: Augmentation, outside: float) -> Array:
+    """Stretch each axis, and turn in the plane of the last two."""
+    order, grid = int(jnp.issubdtype(image.dtype, jnp.floating)), image.shape[:-1]
+    turn, *zooms = jax.random.uniform(key, (1 + len(grid),), jnp.float32, -1, 1)
+    middle = [(side - 1) / 2 for side in grid]
+    places = [
         (index - centre) / (1 + zoom * how.zoom)
-        for index, centre, zoom in zip(jnp.indices(image.shape[:2]), middle, zooms, strict=True)
-    )
-    source = [cos * y - sin * x + middle[0], sin * y + cos * x + middle[1]]
-    return jax.vmap(lambda plane: jax.scipy.ndimage.map_coordinates(plane, source, order), -1, -1)(
-        image
-    )
+        for index, centre, zoom in zip(jnp.indices(grid), middle, zooms, strict=True)
+    ]
+    if len(grid) > 1:
+        angle, (y, x) = jnp.radians(turn * how.rotate), places[-2:]
+        cos, sin = jnp.cos(angle), jnp.sin(angle)
+        places[-2:] = cos * y - sin * x, sin * y + cos * x
+    source = [place + centre for place, centre in zip(places, middle, strict=True)]
+    sample = functools.partial(map_coordinates, coordinates=source, order=order, cval=outside)
+    return jax.vmap(sample, -1, -1)(image)
 
 
 def crops(images: Array, preprocessing: Preprocessing, *, several: bool = False) -> list[Array]:
@@ -72,8 +81,35 @@ def crops(images: Array, preprocessing: Preprocessing, *, several: bool = False)
 
 
 def network_input(images: Array, preprocessing: Preprocessing) -> Array:
-    """The last step of preprocessing, on cropped images."""
+    """The last step of preprocessing, on cropped examples."""
+    if preprocessing.scale_each and not preprocessing.tiles:  # A tile's whole has been scaled.
+        images = scaled_alone(images, preprocessing)
     if not preprocessing.standardize:
         return images
     centred = images - images.mean((-3, -2, -1), keepdims=True)
     return centred * jax.lax.rsqrt(jnp.square(centred).mean((-3, -2, -1), keepdims=True) + 1e-5)
+
+
+def _input_type(preprocessing: Preprocessing) -> Any:
+    """What a model gets: whole numbers, such as token ids, stay so unless they are scaled."""
+    is_kept = preprocessing.is_array and not (preprocessing.scale_each or preprocessing.pixel_range)
+    return jnp.int32 if is_kept and preprocessing.pixel_type == "integer" else jnp.float32
+
+
+def model_arguments(
+    model: Any, images: Array, preprocessing: Preprocessing
+) -> tuple[Array, dict[str, Array]]:
+    """A model's input, in which padding is 0, and the `mask` of the rest if the model takes one."""
+    inputs = network_input(images, preprocessing)
+    if not preprocessing.is_array:
+        return inputs, {}
+    is_padding = jnp.isnan(inputs)
+    inputs = jnp.where(is_padding, 0, inputs).astype(_input_type(preprocessing))
+    takes_mask = "mask" in inspect.signature(model).parameters
+    return inputs, {"mask": ~is_padding.all(-1)} if takes_mask else {}
+
+
+def apply_model(model: Any, images: Array, preprocessing: Preprocessing) -> Any:
+    """A model's output for some cropped examples."""
+    inputs, options = model_arguments(model, images, preprocessing)
+    return model(inputs, **options)

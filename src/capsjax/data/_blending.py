@@ -54,7 +54,9 @@ def _areas(mask: Mask) -> tuple[np.ndarray, np.ndarray]:
 def _is_blended(mask: Mask) -> bool:
     pixels, squares = _areas(mask)
     is_stray = (pixels > 0) & (squares < pixels / 4)
-    if is_stray.sum() < _LEAST_STRAYS or is_stray[pixels > 0].all():
+    # Among dense thin lines, even the ground covers no area; but it is by far the commonest.
+    has_ground = (~is_stray & (pixels > 0)).any() or pixels.max() > 8 * pixels[pixels > 0].mean()
+    if is_stray.sum() < _LEAST_STRAYS or not has_ground:
         return False
     x, stray = mask.indices, is_stray[mask.indices]
     across = stray[:, 1:] & stray[:, :-1] & (x[:, 1:] != x[:, :-1])

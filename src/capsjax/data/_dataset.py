@@ -36,6 +36,7 @@ class Split:
         labels: Class ids `[n]`; 0/1 `[n, classes]` if an image can have several labels; or, with
             masks, class ids `[n, height, width]`, where the number of classes marks an ignored
             pixel. Of images that keep their own resolution, these and `images` are one crop each.
+            For regression, numbers `[n, targets]`.
         sources: Each example's file or, for arrays, its index in the split that it came from.
         origin: Where the split came from, in words.
     """
@@ -59,7 +60,10 @@ class Split:
         return f"Split({len(self):,} examples, {self.origin})"
 
     def images(self, indices: ArrayLike) -> np.ndarray:
-        """The images at some indices, as float32 `[n, height, width, channels]` from 0 to 1."""
+        """The examples at some indices, as float32 `[n, *grid, channels]`.
+
+        Pictures are from 0 to 1. Anything else has its own values, and NaN where it is padded.
+        """
         return self._read(np.asarray(indices))
 
 
@@ -171,27 +175,45 @@ class Dataset:
     def _shape(self) -> str:
         return "x".join(map(str, (*self.preprocessing.size, self.preprocessing.channels)))
 
+    def _examples(self) -> str:
+        stored = self.preprocessing
+        sides = ("length", "height, width", "depth, height, width")[len(stored.size) - 1]
+        noun = "Crops" if stored.tiles else "Examples" if stored.is_array else "Images"
+        text = f"{noun} are {self._shape} ({sides}, channels)"
+        if stored.sample_rate:
+            text += f" at {stored.sample_rate:,} Hz"
+        if stored.scale_each:
+            return f"{text}, each scaled by its own statistics"
+        if stored.pixel_range:
+            return f"{text}, pixel range {stored.pixel_range[0]:g} to {stored.pixel_range[1]:g}"
+        return text
+
     def describe(self, max_classes: int | None = None) -> str:
         """What was understood, as text: the classes and their counts, the splits and the notes."""
         splits, count = [getattr(self, name) for name in SPLITS], len(self.class_names)
-        kind = self._about.targets.summary()
-        counts = [self._about.targets.cells(tallies_of(x))[:max_classes] for x in splits]
-        rows = [("class", *SPLITS), *zip(map(printable, self.class_names), *counts, strict=False)]
+        targets = self._about.targets
+        counts = [targets.cells(tallies_of(x))[:max_classes] for x in splits]
+        rows = [
+            (targets.noun, *SPLITS),
+            *zip(map(printable, self.class_names), *counts, strict=False),
+        ]
         if len(rows) <= count:
             rows.append((f"and {count + 1 - len(rows):,} more", "", "", ""))
-        rows.append(("images", *(f"{len(x):,}" for x in splits)))
+        rows.append(
+            (
+                "examples" if self.preprocessing.is_array else "images",
+                *(f"{len(x):,}" for x in splits),
+            )
+        )
         width = max(cell_len(row[0]) for row in rows)
         room = max(12, *(len(cell) + 3 for row in rows for cell in row[1:]))
         table = (
             f"  {name}{' ' * (width - cell_len(name))}" + "".join(f"{x:>{room}}" for x in cells)
             for name, *cells in rows
         )
-        pixels = self.preprocessing.pixel_range
-        scale = f", pixel range {pixels[0]:g} to {pixels[1]:g}" if pixels else ""
         origins = (f"{name.title()}: {x.origin}." for name, x in zip(SPLITS, splits, strict=True))
-        head = (
-            f"{count:,} classes, {kind}. Images are {self._shape} (height, width, channels){scale}."
-        )
+        plural = {"class": "classes"}.get(targets.noun, f"{targets.noun}(s)")
+        head = f"{count:,} {plural}, {targets.summary()}. {self._examples()}."
         return "\n".join([head, *table, *map(printable, (*origins, *self.notes))])
 
 

@@ -55,6 +55,9 @@ class Options:
     background: int | str | None = None
     unmasked: str | None = None
     crop_size: int | None = None
+    axes: str | None = None
+    scale_each: bool | None = None
+    task: str | None = None
     pixel_range: tuple[float, ...] | None = None
     validation_share: float | None = None
     test_share: float | None = None
@@ -92,6 +95,7 @@ class Found:
     class_names: Sequence[str] | None = None
     preprocessing: Preprocessing | None = None
     notes: Sequence[str] = ()  # What was left out, or read in a way that could surprise.
+    axes: str | None = None  # Of the images, if the source says what they are.
 
     @property
     def has_masks(self) -> bool:

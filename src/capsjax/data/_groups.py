@@ -7,7 +7,8 @@ from typing import Any
 
 from capsjax._checks import InputError
 from capsjax.data._found import ColumnError, Found, Options
-from capsjax.data._images import ImageFiles
+from capsjax.data._images import ImageFiles, start_of
+from capsjax.data._scans import dicom_patient, is_dicom
 from capsjax.data._source import Source
 from capsjax.data._sources._paths import root_of
 
@@ -20,7 +21,7 @@ def check_pattern(pattern: Any) -> None:
         groups = re.compile(pattern).groups
     except (re.error, TypeError) as error:
         raise InputError(f"group_pattern is no regular expression: {error}.") from None
-    if not groups:
+    if not groups and pattern != "none":
         raise InputError(
             r"group_pattern needs brackets around what names the group, as in '(patient\d+)'."
         )
@@ -29,11 +30,13 @@ def check_pattern(pattern: Any) -> None:
 def with_groups(found: Found, source: Source, options: Options) -> Found:
     """Give each example the group that `group_pattern` finds in its path."""
     are_files = all(isinstance(x.images, ImageFiles) for x in found.splits.values())
-    if options.group_pattern is None:
+    if options.group_pattern is None and are_files and _are_dicom(found):
+        return _with_patients(found)
+    if options.group_pattern in (None, "none"):
         return _with_hint(found) if are_files and found.has_masks else found
     if not are_files:
         raise ColumnError("group_pattern reads the paths of files, and this data has none.")
-    pattern, root = re.compile(options.group_pattern), root_of(source.data)
+    pattern, root = re.compile(str(options.group_pattern)), root_of(source.data)
 
     def group(path: Path) -> str:
         inner = path.relative_to(root) if path.is_relative_to(root) else path
@@ -47,6 +50,26 @@ def with_groups(found: Found, source: Source, options: Options) -> Found:
         for name, x in found.splits.items()
     }
     return dataclasses.replace(found, splits=splits)
+
+
+def _are_dicom(found: Found) -> bool:
+    splits = found.splits.values()
+    return all(x.groups is None and is_dicom(start_of(x.images.paths[0])) for x in splits)
+
+
+def _with_patients(found: Found) -> Found:
+    patients = {name: [*map(dicom_patient, x.images.paths)] for name, x in found.splits.items()}
+    everybody = set().union(*patients.values())
+    if "" in everybody or len(everybody) < _LEAST_FOLDERS:
+        return found.noting(
+            "The files' patient ids tell too few patients apart. To keep each patient in one "
+            "split, give --group-pattern."
+        )
+    splits = {
+        name: dataclasses.replace(x, groups=patients[name]) for name, x in found.splits.items()
+    }
+    note = f"Each of {len(everybody):,} patients stays in one split (--group-pattern)."
+    return dataclasses.replace(found, splits=splits).noting(note)
 
 
 def _with_hint(found: Found) -> Found:

@@ -16,18 +16,23 @@ from PIL import ExifTags, Image
 from capsjax._checks import InputError
 from capsjax.data._preprocessing import over_white
 from capsjax.data._scale import kind_of
+from capsjax.data._scans import dicom_size, is_dicom, read_dicom
 from capsjax.data._tiff import Tiff, is_tiff, read_tiff
 
 MAX_PIXELS = 64_000_000
 
 # Pillow reads more, but some of its other readers start programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
-_ENDINGS = re.compile(r"\.(png|jpe?g|jpe|jfif|bmp|gif|tiff?|webp|avif|p[pgb]m)$", re.IGNORECASE)
+_ENDINGS = re.compile(
+    r"\.(png|jpe?g|jpe|jfif|bmp|gif|tiff?|webp|avif|p[pgb]m|dcm|dicom)$", re.IGNORECASE
+)
 # Listed as images so that they are named in an error, not silently left out.
-_UNREADABLE_ENDINGS = re.compile(r"\.(hei[cf]|dcm|svg|psd|jp2|jxl|cr2|nef|dng)$", re.IGNORECASE)
+_UNREADABLE_ENDINGS = re.compile(r"\.(hei[cf]|svg|psd|jp2|jxl|cr2|nef|dng)$", re.IGNORECASE)
 _SYSTEM_FILES = frozenset(
     ["__macosx", "@eadir", "$recycle.bin", "__pycache__", "thumbs.db", "desktop.ini"]
 )
+_OTHER_KINDS = {"volume": (".nii", ".nii.gz"), "sound": (".wav", ".flac")}
+_PNG_TAGS = re.compile(b"eXIf|Raw profile type exif|XML:com.adobe.xmp")
 _THUMBNAILS = ("thumbs", "thumbnails")
 
 
@@ -39,6 +44,29 @@ def normal_text(text: str) -> str:
 def is_image_name(name: str) -> bool:
     """Whether a file name ends like an image's."""
     return bool(_ENDINGS.search(name) or _UNREADABLE_ENDINGS.search(name))
+
+
+def kind_of_file(name: str) -> str:
+    """`"volume"`, `"sound"` or `"picture"`, by a file's name."""
+    kinds = (kind for kind, endings in _OTHER_KINDS.items() if name.lower().endswith(endings))
+    return next(kinds, "picture")
+
+
+def is_example_name(name: str) -> bool:
+    """Whether a file name ends like a picture's, a volume's or a recording's."""
+    return is_image_name(name) or kind_of_file(name) != "picture"
+
+
+def stem_of(path: Path) -> str:
+    """A file's name without its ending, which may be .nii.gz."""
+    return Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
+
+
+def start_of(path: Path) -> bytes:
+    """Enough of a file to tell its format; nothing if it cannot be read."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(132)
+    return b""
 
 
 def is_thumbnails(folder: Path) -> bool:
@@ -56,22 +84,31 @@ def visible_entries(folder: Path) -> list[Path]:
     return sorted(entries, key=lambda entry: normal_text(entry.name))
 
 
-def find_images(
-    folder: Path, others: list[Path] | None = None, ancestors: frozenset[Path] = frozenset()
-) -> Iterator[Path]:
-    """Every image at any depth, following links but not round in a circle.
+def find_images(folder: Path, others: list[Path] | None = None) -> list[Path]:
+    """The pictures at any depth, or the volumes or recordings if there are more of those.
 
     All else, and folders of thumbnails, are added to `others`.
     """
-    others, ancestors = [] if others is None else others, ancestors | {folder.resolve()}
+    entries, by_kind = list(_walk(folder, frozenset())), {"picture": list[Path]()}
+    for entry in entries:
+        if is_example_name(entry.name):
+            by_kind.setdefault(kind_of_file(entry.name), []).append(entry)
+    # Scanners name their slices with no ending.
+    found = max(by_kind.values(), key=len) or [x for x in entries if is_dicom(start_of(x))]
+    if others is not None:
+        taken = set(found)
+        others += [x for x in entries if x not in taken]
+    return found
+
+
+def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
+    """It follows links, but not round in a circle."""
+    ancestors |= {folder.resolve()}
     for entry in visible_entries(folder):
-        if entry.is_dir() and not is_thumbnails(entry):
-            if entry.resolve() not in ancestors:
-                yield from find_images(entry, others, ancestors)
-        elif is_image_name(entry.name):
+        if not entry.is_dir() or is_thumbnails(entry):
             yield entry
-        else:
-            others.append(entry)
+        elif entry.resolve() not in ancestors:
+            yield from _walk(entry, ancestors)
 
 
 def matching_images(spec: Path, others: list[Path] | None = None) -> list[Path]:
@@ -79,8 +116,8 @@ def matching_images(spec: Path, others: list[Path] | None = None) -> list[Path]:
     if spec.is_dir():
         return list(find_images(spec, others))
     matches = map(Path, glob.glob(str(spec), recursive=True))  # noqa: PTH207
-    paths = (x for match in matches for x in (find_images(match) if match.is_dir() else [match]))
-    return sorted(x for x in paths if is_image_name(x.name))
+    named = (x for x in matches if x.is_dir() or is_example_name(x.name))
+    return sorted(x for match in named for x in (find_images(match) if match.is_dir() else [match]))
 
 
 def read_bytes(path: Path) -> bytes:
@@ -122,8 +159,8 @@ def _readable_formats() -> list[str]:
 def _orientation(image: Image.Image) -> int:
     if image.format == "TIFF":
         return 1  # Pillow turns these itself.
-    # The base class's method, because a PNG's own would decode the whole image.
-    value = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+    # A PNG's tags may follow its pixels, and its own method decodes those to find them.
+    value = image.getexif().get(ExifTags.Base.Orientation, 1)
     return int(value) if value in range(1, 9) else 1
 
 
@@ -145,13 +182,15 @@ def upright(image: Image.Image, pixels: np.ndarray) -> np.ndarray:
 def upright_size(path: Path) -> tuple[int, ...] | None:
     """The height and width, from the header alone; None if the file cannot be read."""
     with contextlib.suppress(InputError, OSError):
-        with path.open("rb") as file:
-            start = file.read(4)
+        start = start_of(path)
+        if is_dicom(start):
+            return dicom_size(path)
         if is_tiff(start):
             tiff = read_tiff(path, path, MAX_PIXELS, header_only=True)
             return tiff.size[::-1] if tiff.orientation > 4 else tiff.size
         with opened(path, path) as image:
-            return image.size if _orientation(image) > 4 else image.size[::-1]
+            is_untagged = image.format == "PNG" and not _PNG_TAGS.search(path.read_bytes())
+            return image.size if not is_untagged and _orientation(image) > 4 else image.size[::-1]
     return None
 
 
@@ -162,6 +201,9 @@ def decode(
 
     A JPEG is decoded at a half, a quarter or an eighth of its size if that leaves `least_side`.
     """
+    if is_dicom(content):
+        pixels = read_dicom(content, path)
+        return pixels, "uint8" if pixels.dtype == np.uint8 else "integer"
     # Pillow converts a TIFF's palette, inks or luma to RGB.
     if (
         is_tiff(content)

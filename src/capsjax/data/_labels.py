@@ -15,6 +15,8 @@ from capsjax.data._preprocessing import Preprocessing
 from capsjax.data._targets import Encoded, Targets
 
 _NARROW = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # Full-width letters and digits.
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
+_MOST_GRADES = 12
 _INTEGER = re.compile(r"[+-]?[0-9]{1,100}")
 
 
@@ -25,7 +27,8 @@ def class_name(value: Any, where: str) -> str:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if not isinstance(value, str | int) or not (name := normal_text(str(value)).strip()):
-        raise InputError(f"{where}: a label must be a name or a whole number, not {value!r}.")
+        hint = " To predict numbers, give --task regression." if isinstance(value, float) else ""
+        raise InputError(f"{where}: a label must be a name or a whole number, not {value!r}.{hint}")
     return name
 
 
@@ -102,6 +105,10 @@ class Labels(Targets):
         cls, found: Found, preprocessing: Preprocessing, options: Options
     ) -> tuple[Self, Encoded]:
         used = {name for label in found.splits["train"].labels for name in label}
+        if options.task is None and not options.known_classes:
+            _refuse_measurements(
+                [name for x in found.splits.values() for y in x.labels for name in y]
+            )
         names = tuple(found.class_names or sort_names(used))
         named = {name for x in found.splits.values() for label in x.labels for name in label}
         if empty := sorted(named.union(names) - used):
@@ -148,6 +155,20 @@ class Labels(Targets):
 
     def summary(self) -> str:
         return "several labels per image" if self.multi_label else "one label per image"
+
+
+def _refuse_measurements(names: Sequence[str]) -> None:
+    """A few grades, such as 0.5 and 1.5, are classes."""
+    distinct = set(names)
+    are_fractions = all(map(_NUMBER.fullmatch, distinct)) and not all(
+        map(_INTEGER.fullmatch, distinct)
+    )
+    if are_fractions and len(distinct) > min(_MOST_GRADES, len(names) / 3):
+        raise InputError(
+            f"The labels are {len(distinct):,} different numbers, such as "
+            f"{max(sorted(distinct), key=len)}. "
+            "To predict them, give --task regression; if each is a class, --task classification."
+        )
 
 
 def _has_several(found: Found) -> bool:

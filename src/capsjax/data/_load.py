@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from capsjax._checks import InputError, check_count, per_axis
-from capsjax.data._assemble import assemble
+from capsjax.data._assemble import KINDS, assemble
+from capsjax.data._axes import checked_axes
 from capsjax.data._dataset import Dataset, about, with_about
 from capsjax.data._found import Found, Options
 from capsjax.data._groups import check_pattern, with_groups
 from capsjax.data._mask_values import as_mask_value
-from capsjax.data._preprocessing import MAX_SIDE, Preprocessing
+from capsjax.data._pages import are_stacks, with_pages
+from capsjax.data._preprocessing import MAX_LENGTH, Preprocessing
 from capsjax.data._source import NAMES, Source
 from capsjax.data._sources import _generated
 from capsjax.data._sources._arrays import read_objects
@@ -45,6 +47,9 @@ def load(
     background: int | str | None = None,
     unmasked: str | None = None,
     crop_size: int | None = None,
+    axes: str | None = None,
+    scale_each: bool | None = None,
+    task: str | None = None,
 ) -> Dataset:
     """Load labelled images, check every one, and hold out the splits that are missing.
 
@@ -74,7 +79,13 @@ def load(
         background: The value that the mean figures leave out, or `"none"`; by default the lowest.
         unmasked: For an image without a mask: `"skip"` it, or take it as all `"background"`.
         crop_size: Keep the images' own resolution, and train on crops of this side. By default
-            that is done, with 256, where shrinking the masks would lose detail.
+            that is done, with 256, where shrinking the masks would lose detail. Signals and
+            volumes without masks are cut to it.
+        axes: An array's axes, such as `"ncl"` or `"ndhw"`: n examples, c channels, l length, and
+            d, h, w. For TIFF stacks, `"ndhw"` reads volumes and `"nhw"` slices.
+        scale_each: Whether each example is scaled by its own statistics. By default it is for
+            signals to classify and for scans, except CT.
+        task: `"regression"` takes the labels as numbers.
 
     Raises:
         ValueError: The data cannot be used; the message names the file or example.
@@ -101,6 +112,9 @@ def load(
         background=background,
         unmasked=unmasked,
         crop_size=crop_size,
+        axes=axes,
+        scale_each=scale_each,
+        task=task,
     )
     return load_with(Source(data, data_dir, masks, class_names, seed), options)
 
@@ -135,7 +149,15 @@ def make_options(**given: Any) -> Options:
     if given.get("unmasked") not in (None, "skip", "background"):
         raise InputError(f"unmasked must be skip or background, but is {given['unmasked']!r}.")
     if "crop_size" in given:
-        check_count("crop_size", given["crop_size"], 16, MAX_SIDE)
+        check_count("crop_size", given["crop_size"], 16, MAX_LENGTH)
+    if "axes" in given:
+        given["axes"] = checked_axes(given["axes"])
+    if not isinstance(given.get("scale_each", False), bool):
+        raise InputError(f"scale_each must be true or false, but is {given['scale_each']!r}.")
+    if given.get("scale_each") and "pixel_range" in given:
+        raise InputError("Give scale_each or pixel_range, not both.")
+    if given.get("task") not in (None, *KINDS):
+        raise InputError(f"task must be one of {', '.join(KINDS)}, but is {given['task']!r}.")
     if "group_pattern" in given:
         check_pattern(given["group_pattern"])
     for pair in (("crop_size", "image_size"), ("group_pattern", "group_column")):
@@ -157,6 +179,8 @@ def load_with(source: Source, options: Options) -> Dataset:
         return as_loaded(assemble(find(source, options), options), source, options)
     if options.fold or source.masks is not None:
         raise InputError(f"{source.data} is generated, so it has no folds and takes no masks.")
+    if options.axes or options.scale_each or options.crop_size or options.task == "regression":
+        raise InputError(f"{source.data} is generated: it takes no axes, scaling, crops or task.")
     name, _, base = source.data.partition(":")
     plain = dataclasses.replace(options, image_size=None, like=None)
     digits = assemble(find(dataclasses.replace(source, data=base or "mnist"), plain), plain)
@@ -182,12 +206,14 @@ def as_loaded(dataset: Dataset, source: Source, options: Options) -> Dataset:
 def find(source: Source, options: Options) -> Found:
     """List the examples of anything but a generated set."""
     found = _read(source, options)
-    for name in ("ignore_label", "background", "crop_size"):
+    for name in ("ignore_label", "background"):
         if getattr(options, name) is not None and not found.has_masks:
             raise InputError(f"{name} is for data with masks. Leave it out, or add --masks.")
     if options.unmasked and options.like is None and not (source.is_path and found.has_masks):
         raise InputError("unmasked is for masks that are files. Leave it out.")
-    return with_groups(found, source, options)
+    found = with_groups(found, source, options)
+    is_paged = all(are_stacks(x.images, options.axes) for x in found.splits.values())
+    return with_pages(found) if is_paged else found
 
 
 def _read(source: Source, options: Options) -> Found:
@@ -206,7 +232,7 @@ def _read(source: Source, options: Options) -> Found:
     if not source.is_path or masks is not None:
         refuse_columns(data if isinstance(data, str | os.PathLike) else "The data", options)
     if not isinstance(data, str | os.PathLike):
-        return read_objects(data if masks is None else (data, masks), source.class_names)
+        return read_objects(data, source.class_names, options, masks)
     if source.class_names is not None:
         raise InputError("class_names is for arrays and sources; files carry their own names.")
     if masks is not None:

@@ -1,5 +1,6 @@
 """One mask's values: its grey levels, its palette's indices, or its colours as numbers."""
 
+import functools
 import re
 from collections.abc import Sequence
 from numbers import Integral
@@ -10,7 +11,16 @@ import numpy as np
 
 from capsjax._checks import InputError
 from capsjax.data._found import Examples
-from capsjax.data._images import MAX_PIXELS, MaskFiles, opened, read_bytes, turned, upright
+from capsjax.data._grids import Grids
+from capsjax.data._images import (
+    MAX_PIXELS,
+    MaskFiles,
+    opened,
+    read_bytes,
+    start_of,
+    turned,
+    upright,
+)
 from capsjax.data._pixels import as_image_stack, size_of
 from capsjax.data._preprocessing import is_grey
 from capsjax.data._tiff import is_tiff, read_tiff
@@ -68,9 +78,7 @@ def formats_of(files: Sequence[Path], by_pillow: bool) -> tuple[tuple[int, ...] 
     """The palette, if all the files share one; and whether any is a JPEG."""
     palettes, is_lossy = set[tuple[int, ...]](), False
     for path in files:
-        with path.open("rb") as file:
-            start = file.read(4)
-        if is_tiff(start) and not by_pillow:
+        if is_tiff(start_of(path)) and not by_pillow:
             palettes.add(tuple(read_tiff(path, path, MAX_PIXELS, header_only=True).palette or ()))
             continue
         with opened(path, path) as image:
@@ -86,18 +94,22 @@ def read_mask(examples: Examples, index: int, is_indexed: bool) -> Mask:
     size, masks = size_of(examples.images, index), examples.masks
     if isinstance(masks, MaskFiles):
         image_name = examples.images.paths[index]
-        named = {
-            str(path): _stored(path, is_indexed, masks.by_pillow) for path in masks.groups[index]
-        }
+        read: Any = functools.partial(_stored, is_indexed=is_indexed, by_pillow=masks.by_pillow)
+        read = examples.images.read if isinstance(examples.images, Grids) else read
+        named = {str(path): read(path) for path in masks.groups[index]}
     else:
         image_name, name = f"image {index}", f"mask {index}"
-        named = {name: as_image_stack(np.asarray(masks[index])[None], name)[0]}
+        stored = np.asarray(masks[index])
+        named = {
+            name: stored if isinstance(masks, Grids) else as_image_stack(stored[None], name)[0]
+        }
     if not named:
         return Mask("", np.zeros(0, int), np.array([np.prod(size)]), np.zeros(size, np.uint8))
     for name, pixels in named.items():
-        if pixels.shape[:2] != size:
+        if pixels.shape[:-1] != size:
             raise InputError(
-                f"The size of {name} is {pixels.shape[:2]}, but that of {image_name} is {size}."
+                f"The size of {name} is {pixels.shape[:-1]}, but that of {image_name} is {size}. "
+                "Mend it, or leave such pairs of files out with --unmasked skip."
             )
     first, *others = (_values(pixels, name) for name, pixels in named.items())
     for other in others:

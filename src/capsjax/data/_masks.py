@@ -26,7 +26,7 @@ from capsjax.data._mask_values import (
 from capsjax.data._pixels import in_threads
 from capsjax.data._preprocessing import Preprocessing
 from capsjax.data._targets import Encoded, Targets
-from capsjax.data._wholes import Crops, WholeImages, Wholes, corner_around, cut
+from capsjax.data._wholes import Crops, WholeImages, Wholes, corner_around, filled, part_of
 
 _MAX_CLASSES = 256
 _VOID = 255
@@ -104,7 +104,8 @@ class Masks(Targets):
         pixels = collections.Counter[int]()
         for mask in read.everything:
             pixels.update(dict(zip(mask.values.tolist(), mask.counts.tolist(), strict=False)))
-        threshold = None if read.palette else threshold_for(read.everything, read.is_lossy)
+        is_exact = read.palette or len(preprocessing.size) != 2
+        threshold = None if is_exact else threshold_for(read.everything, read.is_lossy)
         if threshold is not None:
             bright = sum(n for value, n in pixels.items() if colours(value).mean() > threshold)
             notes.append(
@@ -127,7 +128,7 @@ class Masks(Targets):
         doubt = _doubt(values, pixels) if options.background is None else None
         if doubt:
             notes.append(doubt)
-        if preprocessing.tiles:
+        if preprocessing.tiles and not preprocessing.is_array:
             notes.append(
                 "The images keep their own resolution: the network trains on crops and predicts in "
                 "tiles. --crop-size sets their side, and --image-size shrinks the images instead."
@@ -148,7 +149,12 @@ class Masks(Targets):
             raise InputError("This run segments images. Name the data's masks with --masks.")
         read = _read(found, preprocessing, options, may_index=self.palette is not None)
         targets = self
-        if self.values == (0, 255) and self.threshold is None and read.palette is None:
+        if (
+            self.values == (0, 255)
+            and self.threshold is None
+            and read.palette is None
+            and len(preprocessing.size) == 2
+        ):
             targets = dataclasses.replace(
                 self, threshold=threshold_for(read.everything, read.is_lossy)
             )
@@ -198,6 +204,11 @@ class Masks(Targets):
             "share of the pixels, and of the images that it is in"
         )
 
+    def array(self, ids: np.ndarray) -> np.ndarray:
+        """Class ids of any rank in the training masks' own values."""
+        values = np.array(self.values)
+        return values.astype(np.result_type(*map(np.min_scalar_type, self.values)))[ids]
+
     def picture(self, ids: np.ndarray) -> Image.Image:
         """Class ids `[height, width]` as a picture in the training masks' own values."""
         values = np.array(self.values)
@@ -214,19 +225,19 @@ def _read(
 ) -> _Read:
     sources = [x.masks for x in found.splits.values() if isinstance(x.masks, MaskFiles)]
     files = [path for source in sources for group in source.groups for path in group]
-    palette, is_lossy = formats_of(files, any(source.by_pillow for source in sources))
+    palette, is_lossy = formats_of(
+        [] if preprocessing.is_array else files, any(source.by_pillow for source in sources)
+    )
     palette, size = palette if may_index else None, preprocessing.size
 
-    def read(examples: Examples, index: int) -> tuple[Mask, np.ndarray]:
-        mask, corner = read_mask(examples, index, palette is not None), np.zeros(2, int)
+    def read(examples: Examples, index: int) -> tuple[Mask, list[int]]:
+        mask, corner = read_mask(examples, index, palette is not None), [0, 0]
         if not preprocessing.tiles:
             return mask._replace(indices=_nearest(mask.indices, size)), corner
         rarest = np.flatnonzero(mask.indices == mask.counts.argmin())
         middle = np.unravel_index(rarest[len(rarest) // 2], mask.indices.shape)
-        top, left = corner = corner_around(np.array(middle), mask.indices.shape, size)
-        return mask._replace(
-            indices=mask.indices[top : top + size[0], left : left + size[1]].copy()
-        ), corner
+        corner = corner_around(np.array(middle), mask.indices.shape, size)
+        return mask._replace(indices=part_of(mask.indices, corner, size).copy()), corner
 
     masks, corners = {}, {}
     for name, x in found.splits.items():
@@ -260,9 +271,7 @@ def _encoded(targets: Masks, found: Found, read: _Read, preprocessing: Preproces
             mask = masks.pop()
             table = targets.table_for(mask)
             ids = table[mask.indices]
-            labels[name][row] = (
-                cut(ids, (0, 0), preprocessing.size, classes) if preprocessing.tiles else ids
-            )
+            labels[name][row] = filled(ids, preprocessing.size, classes)
             np.add.at(counts[row], table, mask.counts)
         images = WholeImages(examples.images, preprocessing)
         crops = Crops(images, functools.partial(whole, examples), classes)

@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.progress import track
 
 from capsjax._checks import InputError
+from capsjax.data._grids import Grids
 from capsjax.data._images import MAX_PIXELS, ImageFiles, decode, read_bytes, upright_size
 from capsjax.data._preprocessing import Preprocessing, conform, is_grey, resize
 from capsjax.data._scale import Extent, kind_of, range_of
@@ -60,6 +61,7 @@ class _Block(NamedTuple):
     digests: list[bytes]
     identities: list[bytes]
     content: Any  # What the checksum covers. Not a file's pixels, which depend on the decoder.
+    size: tuple[int, ...]  # Before resizing.
 
 
 @dataclasses.dataclass
@@ -74,6 +76,7 @@ class Survey:
     digests: list[bytes] = dataclasses.field(default_factory=list)  # Equal for equal images.
     identities: list[bytes] = dataclasses.field(default_factory=list)  # Likewise, at any size.
     checksum: int = 0
+    gaps: int = 0  # The arrays with NaN values.
     resized: list[np.ndarray] = dataclasses.field(default_factory=list)  # The first files.
 
     def by_kind(self) -> dict[str, Extent]:
@@ -129,7 +132,7 @@ def survey(
         found.extents += block.extents
         found.digests += block.digests
         found.identities += block.identities
-        found.sizes[pixels.shape[1:3]] += len(pixels)
+        found.sizes[block.size] += len(pixels)
         if pixels.shape[-1] == 4 and (pixels[..., 3] == pixels.max()).all():
             pixels = pixels[..., :3]  # An opaque alpha channel.
         found.channels.add(1 if pixels.shape[-1] == 3 and is_grey(pixels) else pixels.shape[-1])
@@ -141,7 +144,8 @@ def survey(
     return found
 
 
-def _digest(image: np.ndarray) -> bytes:
+def digest_of(image: np.ndarray) -> bytes:
+    """What is equal for equal arrays."""
     return hashlib.blake2b(np.ascontiguousarray(image).data, digest_size=12).digest()
 
 
@@ -154,10 +158,11 @@ def _file(files: ImageFiles, index: int, size: Sequence[int], reduce: bool) -> _
     pixels = pixels[None, ..., :1] if is_grey(pixels) else pixels[None]
     extent = Extent(kind, float(pixels.min()), float(pixels.max()))
     # A lossy file's pixels depend on its decoder and on the size asked for.
-    digest, is_exact = _digest(pixels), content.startswith((b"\x89PNG", b"BM"))
-    identity = digest if is_exact else _digest(np.frombuffer(content, np.uint8))
-    pixels = pixels if pixels.shape[1:3] == tuple(size) else resize(pixels, size)
-    return _Block(np.ascontiguousarray(pixels), [extent], [digest], [identity], content)
+    digest, is_exact = digest_of(pixels), content.startswith((b"\x89PNG", b"BM"))
+    identity = digest if is_exact else digest_of(np.frombuffer(content, np.uint8))
+    own_size = pixels.shape[1:3]
+    pixels = pixels if own_size == tuple(size) else resize(pixels, size)
+    return _Block(np.ascontiguousarray(pixels), [extent], [digest], [identity], content, own_size)
 
 
 def _extents(pixels: np.ndarray) -> list[Extent]:
@@ -179,8 +184,8 @@ def _arrays(images: Any, name: str) -> Iterable[_Block]:
         for k, extent in enumerate(extents, start):
             if not math.isfinite(extent.high - extent.low):
                 raise InputError(f"{name}: image {k} has NaN or infinite pixels.")
-        digests = [*map(_digest, pixels)]
-        yield _Block(pixels, extents, digests, digests, pixels.data)
+        digests = [*map(digest_of, pixels)]
+        yield _Block(pixels, extents, digests, digests, pixels.data, pixels.shape[1:3])
 
 
 class Reader:
@@ -234,7 +239,9 @@ class Reader:
 
 
 def as_stored(images: Any, index: int) -> tuple[np.ndarray, Extent]:
-    """One image at its own size, `[height, width, channels]`."""
+    """One example at its own size, `[*grid, channels]`."""
+    if isinstance(images, Grids):
+        return images[index], Extent("float", 0, 1)
     if not isinstance(images, ImageFiles):
         pixels = _one(images, index, "images")
         return pixels[0], _extents(pixels)[0]
@@ -244,6 +251,6 @@ def as_stored(images: Any, index: int) -> tuple[np.ndarray, Extent]:
 
 
 def size_of(images: Any, index: int) -> tuple[int, ...]:
-    """One image's own height and width."""
+    """One example's own sides."""
     size = upright_size(images.paths[index]) if isinstance(images, ImageFiles) else None
-    return size or as_stored(images, index)[0].shape[:2]
+    return size or as_stored(images, index)[0].shape[:-1]

@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from capsjax._checks import InputError
 
-MAX_SIDE = 512
+MAX_SIDE, MAX_LENGTH = 512, 1 << 22
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
@@ -28,29 +29,71 @@ class Preprocessing:
             one), `"float"`, or `"binary"` for whole numbers that are all 0 or 1.
         tiles: Whether images keep their own resolution. `size` is then that of a crop in training,
             and of the overlapping tiles that cover an image otherwise.
+        scale_each: Whether each example is scaled by its own statistics: a picture from its lowest
+            value to its highest, and each channel of an array to mean 0 and variance 1.
+        is_array: Whether the examples are signals, volumes or bands and not pictures. They have 1
+            to 3 axes, keep their values, and are cut to `size` or padded to it with NaN.
+        axes: Those of the training arrays, if they were named.
+        sample_rate: For recordings, the samples per second that they are brought to.
     """
 
-    size: tuple[int, int]
+    size: tuple[int, ...]
     channels: int
     crop: int | None = None
     standardize: bool = False
     pixel_range: tuple[float, float] | None = dataclasses.field(default=None, compare=False)
     pixel_type: str | None = dataclasses.field(default=None, compare=False)
     tiles: bool = False
+    scale_each: bool = False
+    is_array: bool = False
+    axes: str | None = None
+    sample_rate: int | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "size", tuple(self.size))
         object.__setattr__(self, "pixel_range", self.pixel_range and tuple(self.pixel_range))
-        if len(self.size) != 2 or not all(1 <= side <= MAX_SIDE for side in self.size):
+        if self.is_array:
+            most = MAX_LENGTH if len(self.size) == 1 else MAX_SIDE
+            if max(self.size) > most:
+                raise InputError(
+                    f"The examples' sides, {self.size}, are over the limit of {most:,}. Give "
+                    "--crop-size."
+                )
+        elif len(self.size) != 2 or not all(1 <= side <= MAX_SIDE for side in self.size):
             raise InputError(
                 f"The image size must be a height and a width between 1 and {MAX_SIDE}, but is "
                 f"{self.size}. Change --image-size."
             )
 
     @property
-    def input_shape(self) -> tuple[int, int, int]:
+    def input_shape(self) -> tuple[int, ...]:
         """The shape of the network's input."""
         return (*((self.crop, self.crop) if self.crop else self.size), self.channels)
+
+
+def array_values(example: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
+    """An array as float32, within the pixel range if the run has one."""
+    if example.shape[-1] != preprocessing.channels:
+        raise InputError(
+            f"Expected {preprocessing.channels} channel(s), but an example has {example.shape[-1]}."
+        )
+    example = np.asarray(example, np.float32)
+    if preprocessing.pixel_range is None:
+        return example
+    black, white = preprocessing.pixel_range
+    return ((example - black) / (white - black)).clip(0, 1)
+
+
+def scaled_alone(examples: Any, preprocessing: Preprocessing) -> Any:
+    """Scale `[..., *grid, channels]` as `scale_each` says, in NumPy or JAX. NaN has no part."""
+    xp, grid = examples.__array_namespace__(), tuple(range(-1 - len(preprocessing.size), -1))
+    if preprocessing.is_array:
+        examples = examples - xp.nanmean(examples, grid, keepdims=True)
+        spread = xp.sqrt(xp.nanmean(examples**2, grid, keepdims=True))
+    else:
+        examples = examples - examples.min((*grid, -1), keepdims=True)
+        spread = examples.max((*grid, -1), keepdims=True)
+    return examples / xp.where(spread > 0, spread, 1)
 
 
 def conform(images: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:

@@ -10,6 +10,9 @@ from capsjax.data._preprocessing import Preprocessing
 
 _UNIT, _BYTE, _WORD = (0.0, 1.0), (0.0, 255.0), (0.0, 65535.0)
 _ROUNDING = 0.001
+AIR = (
+    -500
+)  # Values below this are taken for CT's Hounsfield units, which mean the same in every scan.
 # Values that peak above this are taken for a camera's counts, whose white is a power of 2 less 1.
 _LEAST_COUNT = 32
 
@@ -46,6 +49,8 @@ def choose_range(extents: Mapping[str, Extent], are_files: bool) -> tuple[str, t
 def range_of(extent: Extent, preprocessing: Preprocessing, is_file: bool) -> tuple[float, float]:
     """One image's black and white. It never depends on the other images."""
     (kind, low, high), stored = extent, preprocessing.pixel_range
+    if preprocessing.scale_each:
+        return low, high if high > low else low + 1
     is_usual = stored in (None, _UNIT, _BYTE)
     if stored is not None and kind == preprocessing.pixel_type:
         if not (is_usual and high > _LEAST_COUNT * stored[1]):

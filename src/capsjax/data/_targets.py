@@ -33,6 +33,7 @@ class Targets(abc.ABC):
     task: str
     names: tuple[str, ...]
 
+    noun: ClassVar[str] = "class"  # What each name stands for.
     # An image's longer side above the first number is scaled to the second.
     sides: ClassVar[tuple[int, int]] = (64, 48)
 

@@ -1,6 +1,7 @@
 """TIFF files, with the values that they store."""
 
 import io
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,7 +41,9 @@ def read_tiff(
             page = file.pages.first
             pages = max(sum(x.shape == page.shape for x in file.pages), page.imagedepth)
             if pages > 1:
-                raise ValueError(f"it has {pages} pages; save each as a file of its own")
+                raise ValueError(
+                    f"it has {pages} pages; give --axes ndhw for volumes, or nhw for slices"
+                )
             if page.imagelength * page.imagewidth > most_pixels:
                 raise ValueError(
                     f"it has more than {most_pixels // 10**6} million pixels; shrink it first"
@@ -61,3 +64,42 @@ def read_tiff(
             )
     except Exception as error:  # The decoders raise many kinds.
         raise InputError(f"Cannot read the image {path}: {error}.") from None
+
+
+def read_stack(path: Path) -> np.ndarray:
+    """A file's pages, `[pages, height, width, samples]`."""
+    import tifffile
+
+    try:
+        with tifffile.TiffFile(path) as file:
+            first, series = file.pages.first, file.series[0]
+            if len(file.series) > 1:  # The pages were written one by one.
+                stack = np.stack([x.asarray() for x in file.pages if x.shape == first.shape])
+                axes = f"Z{first.axes}"
+            else:
+                stack, axes = series.asarray(), series.axes
+    except Exception as error:
+        raise InputError(f"Cannot read the image {path}: {error}.") from None
+    channels = [k for k, letter in enumerate(axes) if letter in "CS"]
+    if (
+        len(channels) == len(axes) - 2 and axes[0] in "CS"
+    ):  # tifffile saves 3 or 4 pages as colours.
+        channels = channels[1:]
+    stack = np.moveaxis(stack, channels, range(-len(channels), 0))
+    return stack.reshape(
+        -1,
+        first.imagelength,
+        first.imagewidth,
+        math.prod(stack.shape[stack.ndim - len(channels) :]),
+    )
+
+
+def stack_bytes(stack: np.ndarray) -> bytes:
+    """A TIFF file of a predicted mask, with a mark of who wrote it."""
+    import tifffile
+
+    content = io.BytesIO()
+    tifffile.imwrite(
+        content, stack, photometric="minisblack", compression="zlib", software="capsjax predict"
+    )
+    return content.getvalue()

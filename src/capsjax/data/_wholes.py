@@ -5,6 +5,7 @@ import functools
 import os
 import tempfile
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self
 
@@ -12,49 +13,57 @@ import numpy as np
 
 from capsjax.data._images import ImageFiles
 from capsjax.data._pixels import as_stored, size_of
-from capsjax.data._preprocessing import Preprocessing, with_channels
+from capsjax.data._preprocessing import Preprocessing, array_values, scaled_alone, with_channels
 from capsjax.data._scale import Extent, range_of
 
 _POINTS = 64  # Kept of each class in each mask, to centre crops on.
 _FOREGROUND_SHARE = 0.5  # Of the crops, which are placed on a class and not anywhere.
 
 
-def cut(x: np.ndarray, corner: Sequence[int], size: Sequence[int], fill: int = 0) -> np.ndarray:
-    """A window of an array's first two axes, filled up where the array ends."""
-    (top, left), (height, width) = corner, size
-    x = x[top : top + height, left : left + width]
-    margins = [(0, height - x.shape[0]), (0, width - x.shape[1]), *[(0, 0)] * (x.ndim - 2)]
-    return np.pad(x, margins, constant_values=fill)
+def part_of(x: np.ndarray, corner: Sequence[int], size: Sequence[int]) -> np.ndarray:
+    """A window of an array's first axes, as far as the array goes."""
+    return x[*(slice(start, start + side) for start, side in zip(corner, size, strict=True))]
 
 
-def corner_around(point: Any, shape: Sequence[int], size: Sequence[int]) -> np.ndarray:
+def filled(x: np.ndarray, size: Sequence[int], value: int = 0) -> np.ndarray:
+    """An array whose first axes are filled up to a size."""
+    margins = [(0, side - own) for side, own in zip(size, x.shape, strict=False)]
+    return np.pad(x, margins + [(0, 0)] * (x.ndim - len(size)), constant_values=value)
+
+
+def corner_around(point: Any, shape: Sequence[int], size: Sequence[int]) -> list[int]:
     """The corner of the window whose middle is nearest to a point."""
-    return np.clip(point - np.array(size) // 2, 0, np.maximum(np.subtract(shape[:2], size), 0))
+    return np.clip(point - np.array(size) // 2, 0, np.maximum(np.subtract(shape, size), 0)).tolist()
 
 
 class WholeImages:
-    """Windows of some images, from 0 to 1. The last image that was read stays decoded."""
+    """Windows of some examples, as a network gets them. The last that was read stays decoded."""
 
     def __init__(self, source: Any, preprocessing: Preprocessing) -> None:
-        self.preprocessing, self._is_files = preprocessing, isinstance(source, ImageFiles)
-        self.stored = functools.lru_cache(1)(functools.partial(as_stored, source))
+        self.preprocessing, self._source = preprocessing, source
+        self.stored = functools.lru_cache(1)(self._stored)
         self.size = functools.partial(size_of, source)
 
-    def window(self, index: int, corner: Sequence[int], size: Sequence[int]) -> np.ndarray:
-        """A part of an image, which is black beyond its edge."""
-        return self.scaled(*self.stored(index), corner, size)
+    def _stored(self, index: int) -> tuple[np.ndarray, Extent]:
+        values, extent = as_stored(self._source, index)
+        if self.preprocessing.is_array:
+            values = array_values(values, self.preprocessing)
+            if self.preprocessing.scale_each:
+                values = scaled_alone(values, self.preprocessing)
+        return values, extent
 
-    def scaled(
-        self, pixels: np.ndarray, extent: Extent, corner: Sequence[int], size: Sequence[int]
-    ) -> np.ndarray:
-        """The same, of pixels as they are stored."""
-        (top, left), (height, width) = corner, size
-        black, white = np.float32(range_of(extent, self.preprocessing, self._is_files)).tolist()
-        part = np.asarray(pixels[top : top + height, left : left + width], np.float32)
-        part = with_channels(
-            ((part - black) / (white - black)).clip(0, 1), self.preprocessing.channels
-        )
-        return cut(part, (0, 0), size)
+    def window(self, index: int, corner: Sequence[int], size: Sequence[int]) -> np.ndarray:
+        """A part of an example, which is 0 beyond its edge."""
+        values, extent = self.stored(index)
+        return filled(self.scaled(part_of(values, corner, size), extent), size)
+
+    def scaled(self, part: np.ndarray, extent: Extent) -> np.ndarray:
+        """Bring a part of what `stored` gives to the network's range."""
+        if self.preprocessing.is_array:
+            return part
+        black, white = range_of(extent, self.preprocessing, isinstance(self._source, ImageFiles))
+        part = (np.asarray(part, np.float32) - np.float32(black)) / np.float32(white - black)
+        return with_channels(part.clip(0, 1), self.preprocessing.channels)
 
 
 class _Shelf:
@@ -65,7 +74,9 @@ class _Shelf:
 
     @functools.cached_property
     def _file(self) -> Any:
-        return tempfile.TemporaryFile()
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        return file
 
     def put(self, key: Hashable, x: np.ndarray) -> None:
         self._places[key] = (self._file.seek(0, os.SEEK_END), x.dtype, x.shape)
@@ -95,15 +106,13 @@ class Crops:
 
     def at(self, index: int, corner: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         """The image and the class ids of one crop."""
-        (top, left), size = corner, self.images.preprocessing.size
-        extent, _ = self._shelved(index)
+        size, (extent, _) = self.images.preprocessing.size, self._shelved(index)
         with self._lock:
-            pixels, ids = (
-                self._shelf.rows((kind, index), top, size[0]) for kind in ("image", "mask")
-            )
-        return self.images.scaled(pixels, extent, (0, left), size), cut(
-            ids, (0, left), size, self._classes
-        )
+            rows = [
+                self._shelf.rows((kind, index), corner[0], size[0]) for kind in ("image", "mask")
+            ]
+        values, ids = (part_of(x, (0, *corner[1:]), size) for x in rows)
+        return filled(self.images.scaled(values, extent), size), filled(ids, size, self._classes)
 
     def drawn(self, index: int, random: np.random.RandomState) -> tuple[np.ndarray, np.ndarray]:
         """A random crop. Half of them hold a pixel of one of the image's classes, however rare."""
@@ -113,9 +122,9 @@ class Crops:
         if points and random.random() < _FOREGROUND_SHARE:
             of_class = points[random.randint(len(points))]
             point = of_class[random.randint(len(of_class))] + random.randint(
-                1 - size // 2, size // 2
+                -(size // 3), size // 3 + 1
             )
-        return self.at(index, corner_around(point, shape, size.tolist()).tolist())
+        return self.at(index, corner_around(point, shape, size.tolist()))
 
     def _shelved(self, index: int) -> tuple[Extent, list[np.ndarray]]:
         with self._lock:

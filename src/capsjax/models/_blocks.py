@@ -11,11 +11,13 @@ from capsjax.nn._internal import make_conv
 _HE = nnx.initializers.he_normal()
 
 
-def convolution(inputs: int, outputs: int, side: int, stride: int = 1, **options: Any) -> nnx.Conv:
+def convolution(
+    inputs: int, outputs: int, side: int, stride: int = 1, rank: int = 2, **options: Any
+) -> nnx.Conv:
     """A convolution with no bias, padded alike on all sides as PyTorch's is."""
     padding = "SAME" if stride == 1 or side == 1 else side // 2
     return make_conv(
-        inputs, outputs, (side, side), stride,
+        inputs, outputs, (side,) * rank, stride,
         padding=padding, use_bias=False, kernel_init=_HE, **options,
     )  # fmt: skip
 
@@ -27,8 +29,10 @@ class Norm(nnx.BatchNorm):
         super().__init__(features, momentum=0.9, use_running_average=True, **options)
         self.fixed = fixed
 
-    def __call__(self, x: Array) -> Array:  # type: ignore[override]
-        return super().__call__(x, use_running_average=self.fixed or self.use_running_average)
+    def __call__(self, x: Array, mask: Array | None = None) -> Array:  # type: ignore[override]
+        return super().__call__(
+            x, use_running_average=self.fixed or self.use_running_average, mask=mask
+        )
 
 
 class Block(nnx.Module):

@@ -21,6 +21,7 @@ class Blueprint:
         least_side: Smaller images are enlarged for it.
         fixed: The arguments that no setting changes.
         scalars: The arguments that take the one number of a setting that is a tuple.
+        for_arrays: What takes its place on signals, volumes and bands.
     """
 
     network: Any
@@ -29,6 +30,7 @@ class Blueprint:
     least_side: int = 1
     fixed: tuple[str, ...] = ()
     scalars: tuple[str, ...] = ()
+    for_arrays: "Blueprint | None" = None
 
     @property
     def arguments(self) -> set[str]:

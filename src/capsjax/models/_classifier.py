@@ -33,13 +33,13 @@ class Network(nnx.Module):
     _takes_features = False  # While a run trains on a backbone's features, computed once.
     _poses_are_logits = False
 
-    def __call__(self, images: Array, *, return_couplings: bool = False) -> Any:
+    def __call__(self, images: Array, *, return_couplings: bool = False, **options: Any) -> Any:
         """Return the class `Capsules` of images `[..., height, width, channels]`.
 
         With `return_couplings`, return them and a dictionary of each routed layer's couplings.
         """
         if return_couplings:
-            output, calls = trace(self, images)
+            output, calls = trace(self, images, **options)
             found = {name: call.couplings for each in calls for name, call in each.items()}
             return output, {name: x for name, x in found.items() if x is not None}
         if not self._takes_features:
@@ -49,7 +49,7 @@ class Network(nnx.Module):
                 jnp.broadcast_to(jnp.array(x, jnp.float32), images.shape) for x in self._standardize
             )
             images = (images - mean) / deviation
-        return self._forward(images)
+        return self._forward(images, **options)
 
     def _check(self, images: Array) -> None:
         raise NotImplementedError

@@ -13,6 +13,7 @@ from capsjax import nn
 from capsjax._checks import at_least_float32, per_axis
 from capsjax.models._blueprint import Blueprint
 from capsjax.models._classifier import Classifier
+from capsjax.models._grid_nets import CNN_FOR_ARRAYS
 
 
 def _pool(x: Array) -> Array:
@@ -68,4 +69,4 @@ class CNN(Classifier):
         return nn.Capsules(logits[..., None, None], activations)
 
 
-BLUEPRINT = Blueprint(CNN, least_side=16, fixed=("channels",))
+BLUEPRINT = Blueprint(CNN, least_side=16, fixed=("channels",), for_arrays=CNN_FOR_ARRAYS)

@@ -24,4 +24,6 @@ from capsjax.models._classifier import (
 
 _FILES = (_backbone, _capsnet, _cnn, _efficient, _matrix, _residual, _segcaps, _segmenter, _unet)
 # By the names that run folders store.
-BLUEPRINTS: dict[str, Blueprint] = {x.BLUEPRINT.network.__name__: x.BLUEPRINT for x in _FILES}
+BLUEPRINTS: dict[str, Blueprint] = {
+    y.network.__name__: y for x in _FILES for y in (x.BLUEPRINT.for_arrays, x.BLUEPRINT) if y
+}

@@ -14,6 +14,7 @@ from capsjax import nn
 from capsjax._checks import InputError, per_axis
 from capsjax.models._blueprint import Blueprint
 from capsjax.models._classifier import Classifier, receptive_field
+from capsjax.models._grid_nets import MATRIX_FOR_ARRAYS
 from capsjax.nn._internal import make_conv
 
 _EM = nn.EMRouting()
@@ -88,5 +89,8 @@ class MatrixCapsNet(Classifier):
 
 
 BLUEPRINT = Blueprint(
-    MatrixCapsNet, heads={"shared": (), "max_pool": ("coordinate_addition",)}, least_side=17
+    MatrixCapsNet,
+    heads={"shared": (), "max_pool": ("coordinate_addition",)},
+    least_side=17,
+    for_arrays=MATRIX_FOR_ARRAYS,
 )

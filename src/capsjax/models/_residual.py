@@ -13,6 +13,7 @@ from capsjax._checks import at_least_float32
 from capsjax.models._blocks import Block, Norm
 from capsjax.models._blueprint import POOLING_HEADS, Blueprint
 from capsjax.models._classifier import Classifier
+from capsjax.models._grid_nets import RESIDUAL_FOR_ARRAYS
 from capsjax.nn._internal import make_conv
 
 _WIDENING = 3
@@ -82,4 +83,4 @@ class ResidualCapsNet(Classifier):
         return self.classes(capsules)
 
 
-BLUEPRINT = Blueprint(ResidualCapsNet, heads=POOLING_HEADS)
+BLUEPRINT = Blueprint(ResidualCapsNet, heads=POOLING_HEADS, for_arrays=RESIDUAL_FOR_ARRAYS)

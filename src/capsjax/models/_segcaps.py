@@ -1,8 +1,8 @@
 """SegCaps (LaLonde and Bagci 2018)."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +48,7 @@ class SegCaps(Network):
     rule's own, scaled down, and there is no reconstruction network.
 
     Args:
-        input_shape: `(height, width, channels)`, or `(depth, height, width, channels)` for volumes.
+        input_shape: `(height, width, channels)`, or the same with 1 or 3 axes.
         num_classes: The classes, with the background. With 1, only the foreground is returned.
         width: Scales every layer's types and pose length; 1 is the paper's.
         routing: The rule. The second layer, which has one child type, does not iterate.
@@ -64,6 +64,8 @@ class SegCaps(Network):
         LaLonde and Bagci 2018, Capsules for Object Segmentation.
     """
 
+    _WINDOWS: ClassVar[Mapping[int, int]] = {1: 9, 2: 5, 3: 5}  # For each rank.
+
     def __init__(
         self,
         input_shape: Sequence[int],
@@ -75,17 +77,20 @@ class SegCaps(Network):
         rngs: nnx.Rngs,
     ) -> None:
         check_count("num_classes", num_classes)
-        if (rank := len(input_shape) - 1) not in (2, 3) or not width > 0:
+        if (rank := len(input_shape) - 1) not in self._WINDOWS or not width > 0:
             raise InputError(
-                "SegCaps needs an input_shape of 2 or 3 axes and the channels, and a width above "
+                "SegCaps needs an input_shape of 1 to 3 axes and the channels, and a width above "
                 f"0, but has {tuple(input_shape)} and {width}."
             )
         self.input_shape, self.num_classes, self.decoder = tuple(input_shape), num_classes, None
         sizes = {1: (1, max(2, round(16 * width)))}  # Each layer's types and pose length.
-        self.conv = make_conv(input_shape[-1], sizes[1][1], (5,) * rank, dtype=dtype, rngs=rngs)
+        self.conv = make_conv(
+            input_shape[-1], sizes[1][1], (self._WINDOWS[rank],) * rank, dtype=dtype, rngs=rngs
+        )
 
         def layer(kind: Any, below: int, parents: tuple[int, int], side: int, stride: int) -> Any:
             rule: Any = routing
+            side = self._WINDOWS[rank] if side == 5 else side
             if below == 1 and hasattr(rule, "iterations"):
                 rule = dataclasses.replace(rule, iterations=1)
             made = kind(
@@ -132,4 +137,12 @@ class SegCaps(Network):
         )
 
 
-BLUEPRINT = Blueprint(SegCaps, task="segmentation")
+class GridSegCaps(SegCaps):
+    """On a volume, a window of 3 has as many cells as the paper's has on a picture."""
+
+    _WINDOWS: ClassVar[Mapping[int, int]] = {1: 9, 2: 5, 3: 3}
+
+
+BLUEPRINT = Blueprint(
+    SegCaps, task="segmentation", for_arrays=Blueprint(GridSegCaps, task="segmentation")
+)

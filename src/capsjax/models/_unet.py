@@ -1,5 +1,6 @@
 """A small U-Net (Ronneberger, Fischer and Brox 2015), the control for segmentation."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,25 +10,28 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from capsjax._checks import at_least_float32
+from capsjax._checks import at_least_float32, check_shape
 from capsjax.models._blocks import Norm, convolution
 from capsjax.models._blueprint import Blueprint
-from capsjax.models._classifier import Classifier
+from capsjax.models._classifier import Network
 
 
-def _level(inputs: int, outputs: int, stride: int, **options: Any) -> nnx.Sequential:
+def _level(
+    inputs: int, outputs: int, stride: int, /, *, rank: int, **options: Any
+) -> nnx.Sequential:
+    side = 9 if rank == 1 else 3
     return nnx.Sequential(
-        convolution(inputs, outputs, 3, stride, **options),
+        convolution(inputs, outputs, side, stride, rank, **options),
         Norm(outputs, fixed=False, **options),
         jax.nn.relu,
-        convolution(outputs, outputs, 3, **options),
+        convolution(outputs, outputs, side, 1, rank, **options),
         Norm(outputs, fixed=False, **options),
         jax.nn.relu,
     )
 
 
-class UNet(Classifier):
-    """Four levels of two convolutions. It returns logits `[..., height, width, classes]`."""
+class UNet(Network):
+    """Four levels of two convolutions. It returns logits `[..., *grid, classes]`."""
 
     def __init__(
         self,
@@ -38,13 +42,19 @@ class UNet(Classifier):
         dtype: DTypeLike | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        super().__init__(input_shape, num_classes)
+        self.input_shape, self.rank = tuple(input_shape), len(input_shape) - 1
         common: dict[str, Any] = {"dtype": dtype, "rngs": rngs}
-        self.down = nnx.List([_level(input_shape[2], channels, 1, **common)])
-        self.down.extend(_level(channels << k, 2 * channels << k, 2, **common) for k in range(3))
-        self.up = nnx.List(_level(3 * channels << k, channels << k, 1, **common) for k in (2, 1, 0))
-        self.classes = nnx.Conv(channels, num_classes, (1, 1), **common)
+        level: Any = functools.partial(_level, rank=self.rank, **common)
+        self.down = nnx.List([level(input_shape[-1], channels, 1)])
+        self.down.extend(level(channels << k, 2 * channels << k, 2) for k in range(3))
+        self.up = nnx.List(level(3 * channels << k, channels << k, 1) for k in (2, 1, 0))
+        self.classes = nnx.Conv(channels, num_classes, (1,) * self.rank, **common)
         self.decoder = None
+
+    def _check(self, images: Array) -> None:
+        check_shape(
+            "images", images, (*images.shape[:-1], self.input_shape[-1]), "..., *grid, channels"
+        )
 
     def _forward(self, images: Array) -> Array:
         skips = [images]
@@ -52,10 +62,11 @@ class UNet(Classifier):
             skips.append(level(skips[-1]))
         x = skips.pop()
         for level in self.up:
-            height, width = (skip := skips.pop()).shape[-3:-1]
-            x = x.repeat(2, -3).repeat(2, -2)[..., :height, :width, :]
+            skip = skips.pop()
+            for axis in range(-1 - self.rank, -1):
+                x = jax.lax.slice_in_dim(x.repeat(2, axis), 0, skip.shape[axis], axis=axis)
             x = level(jnp.concatenate([x, skip], -1))
         return at_least_float32(self.classes(x))
 
 
-BLUEPRINT = Blueprint(UNet, task="segmentation")
+BLUEPRINT = Blueprint(UNet, task="segmentation", for_arrays=Blueprint(UNet, task="segmentation"))

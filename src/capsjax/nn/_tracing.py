@@ -36,7 +36,7 @@ def layers_of(model: nnx.Module, prefix: str = "") -> Iterator[tuple[str, nnx.Mo
             yield f"{prefix}{key}", child
 
 
-def trace(model: nnx.Module, inputs: Any) -> tuple[Any, list[dict[str, Call]]]:
+def trace(model: nnx.Module, inputs: Any, **options: Any) -> tuple[Any, list[dict[str, Call]]]:
     """Call a model, and return its output and each `{name: call}` of its layers, in order."""
     twin: Any = nnx.clone(model, variables=False)
     names = {id(layer): name for name, layer in layers_of(twin)}
@@ -45,7 +45,7 @@ def trace(model: nnx.Module, inputs: Any) -> tuple[Any, list[dict[str, Call]]]:
         object.__setattr__(layer, "__class__", _recording(type(layer)))
     token = _recorded.set((names, calls))
     try:
-        return twin(inputs), calls
+        return twin(inputs, **options), calls
     finally:
         _recorded.reset(token)
 

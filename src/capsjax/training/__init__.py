@@ -12,7 +12,14 @@ from capsjax._analysis import (
 )
 from capsjax._runs import Run, load_run
 from capsjax._spec import Settings
-from capsjax._tasks import Evaluation, MaskEvaluation, MaskPrediction, Prediction
+from capsjax._tasks import (
+    Evaluation,
+    MaskEvaluation,
+    MaskPrediction,
+    Prediction,
+    RegressionEvaluation,
+    RegressionPrediction,
+)
 from capsjax.training._folds import CrossValidation
 from capsjax.training._train import train
 
@@ -24,6 +31,8 @@ __all__ = [
     "MaskEvaluation",
     "MaskPrediction",
     "Prediction",
+    "RegressionEvaluation",
+    "RegressionPrediction",
     "Run",
     "Settings",
     "compare",

@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 from capsjax import _kernels as kernels
 from capsjax._runs import Network
+from capsjax.data._internal import apply_model
 from capsjax.nn._internal import RoutedLayer
 
 _NVIDIA_CARDS = Path("/proc/driver/nvidia/gpus")
@@ -41,7 +42,11 @@ def _implementation(network: Network, platform: str) -> str:
     try:
         with kernels.implementation("native"):
             jax.eval_shape(
-                lambda x: network.skeleton.fill(x)(jnp.zeros((1, *network.input_shape))),
+                lambda x: apply_model(
+                    network.skeleton.fill(x),
+                    jnp.zeros((1, *network.input_shape)),
+                    network.preprocessing,
+                ),
                 network.shapes,
             )
     except kernels.NoKernelError as error:

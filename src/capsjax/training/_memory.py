@@ -33,13 +33,14 @@ def available_bytes() -> int:
 
 def check_fits(network: Network, examples: int, limit: float | None) -> None:
     """Refuse to train a network that would need more than `limit` GB, or than there is."""
-    layers = sizes_of(network.template, network.input_shape)
+    layers = sizes_of(network.template, network.preprocessing)
     available = available_bytes() if limit is None else limit * 1e9
     if (needed := training_bytes(layers, examples)) > available:
-        height, width, _ = network.input_shape
+        size = "x".join(map(str, network.input_shape[:-1]))
         raise MemoryError(
             f"This network has {sum(layer.parameters for layer in layers):,} parameters on "
-            f"{height}x{width} images and needs about {needed / 1e9:.1f} GB to train, but "
-            f"{available / 1e9:.1f} GB are free. Use a smaller --image-size or preset, or a "
+            f"{size} examples and needs about {needed / 1e9:.1f} GB to train, but "
+            f"{available / 1e9:.1f} GB are free. Use a smaller --image-size, --crop-size or "
+            "preset, or a "
             "smaller --batch-size or larger --accumulate. --memory-limit GB overrides this check."
         )

@@ -74,7 +74,7 @@ class Monitor:
         if step > self._first[0]:
             rate = (step - self._first[0]) / (now - self._first[1])
             left = datetime.timedelta(seconds=round((self._steps - step) / rate))
-            self._pace = f"{rate * self._batch_size:,.0f} images/s  {left} left"
+            self._pace = f"{rate * self._batch_size:,.0f} examples/s  {left} left"
 
     def report(self, row: Mapping[str, Any]) -> None:
         """Show a row of metrics."""

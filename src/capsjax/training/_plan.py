@@ -66,7 +66,11 @@ def early_settings(
     """The settings as far as they are known before the data is."""
     inherited = inherited_from(spec_of(parent), request.given, request.code) if parent else {}
     loaded = dataset or request.source.data
-    task = about(loaded).targets.task if isinstance(loaded, Dataset) else request.source.task
+    task = (
+        about(loaded).targets.task
+        if isinstance(loaded, Dataset)
+        else request.given.get("task", request.source.task)
+    )
     return fill(request.given, inherited, request.code, task)
 
 
@@ -76,6 +80,10 @@ def load_data(
     """The data set, and the identities of the examples that the first weights have learnt from."""
     settings, source = early_settings(request, parent), request.source
     options = dataclasses.replace(options_of(settings), progress=progress)
+    if request.code.model and options.scale_each is None:
+        options = dataclasses.replace(options, scale_each=False)
+    if parent and options.task is None and source.masks is None:
+        options = dataclasses.replace(options, task=spec_of(parent).data.options.task)
     source = dataclasses.replace(source, seed=settings.seed)
     learnt: Collection[str] = ()
     if isinstance(source.data, Dataset):
@@ -98,6 +106,11 @@ def _as_given(request: Request, dataset: Dataset) -> Dataset:
     names += [x for x in ("data_dir", "masks") if getattr(request.source, x) is not None]
     if names:
         raise InputError(f"For a loaded data set, give {' and '.join(names)} to capsjax.data.load.")
+    stored = dataset.preprocessing
+    if request.code.model and own.scale_each is None and stored.is_array and not stored.tiles:
+        return dataclasses.replace(
+            dataset, preprocessing=dataclasses.replace(stored, scale_each=False)
+        )
     return dataset
 
 
@@ -119,6 +132,7 @@ def _after_parent(
         and is_same_network
         and not request.code.model
         and not parent.preprocessing.crop
+        and not parent.preprocessing.is_array
     ):
         size = parent.preprocessing.size
         kept: Any = {"crop_size": size[0]} if parent.preprocessing.tiles else {"image_size": size}
@@ -159,6 +173,8 @@ def _large_enough(request: Request, settings: Resolved, dataset: Dataset) -> Dat
     if (
         request.code.model
         or read.options.image_size
+        or dataset.preprocessing.is_array
+        or dataset.preprocessing.tiles
         or min(size) >= BLUEPRINTS[str(PRESETS[str(settings.preset)].network)].least_side
     ):
         return dataset

@@ -13,7 +13,7 @@ from capsjax._checks import InputError
 from capsjax._runs import Network, arrays_of
 from capsjax._spec import Code, Request, RunSpec
 from capsjax.data import Dataset
-from capsjax.data._internal import Batch
+from capsjax.data._internal import Batch, apply_model
 from capsjax.nn._internal import RoutedLayer
 from capsjax.training._start import trained_names
 from capsjax.training._step import nested
@@ -21,7 +21,11 @@ from capsjax.training._step import nested
 
 def _output_shapes(network: Network) -> Any:
     images = jax.ShapeDtypeStruct((2, *network.input_shape), jnp.float32)
-    return jax.eval_shape(lambda x, y: network.skeleton.fill(x)(y), network.shapes, images)
+    return jax.eval_shape(
+        lambda x, y: apply_model(network.skeleton.fill(x), y, network.preprocessing),
+        network.shapes,
+        images,
+    )
 
 
 def check_parts(spec: RunSpec, network: Network, request: Request) -> None:

@@ -101,7 +101,8 @@ def _changed_settings(spec: RunSpec, request: Request) -> list[str]:
     stored = vars(spec.settings) | {
         name: getattr(spec.data.options, name) for name in DATA_SETTINGS
     }
-    stored |= {"image_size": spec.preprocessing.size, **spec.requested}
+    stored |= {"image_size": spec.preprocessing.size, "scale_each": spec.preprocessing.scale_each}
+    stored |= {"task": spec.targets.task, **spec.requested}
     given = dict(request.given)
     missing = set(spec.required).difference(given)
     if given.keys() & {"steps", "epochs"}:  # One may stand for the other.

@@ -67,7 +67,7 @@ def _kept(parent: Run, network: Network, spec: RunSpec) -> Arrays:
     if parent.class_names != spec.targets.names:
         layers = [
             x.name
-            for x in sizes_of(network.template, network.input_shape)
+            for x in sizes_of(network.template, network.preprocessing)
             if x.parameters and x.shape and x.name != "decoder"
         ]
         new = tuple(f"{name}/" for name in (*layers[-1:], "decoder"))

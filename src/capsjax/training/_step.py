@@ -17,7 +17,7 @@ from capsjax._devices import BATCH
 from capsjax._runs import Arrays, Skeleton, State, arrays_of
 from capsjax._spec import Resolved
 from capsjax._tasks import Task
-from capsjax.data._internal import Augmentation, Batch, augment, network_input
+from capsjax.data._internal import Augmentation, Batch, apply_model, augment
 from capsjax.nn._internal import suit_to_loop
 
 
@@ -129,7 +129,7 @@ class Learner:
                     lambda x: own(x.ravel(), lax.axis_index(BATCH)).reshape(x.shape), keys
                 ),
             )
-        output = model(network_input(batch.images, self.preprocessing))
+        output = apply_model(model, batch.images, self.preprocessing)
         loss = self.task.loss(model, output, batch, state.step / self.settings.steps)
         score = self.task.score(self.task.activations(output), batch.labels)
 

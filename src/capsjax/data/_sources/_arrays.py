@@ -12,12 +12,13 @@ import numpy as np
 
 from capsjax._checks import InputError
 from capsjax._text import listed
-from capsjax.data._found import Examples, Found, split_name, words_of
+from capsjax.data._axes import require_pictures
+from capsjax.data._found import Examples, Found, Options, split_name, words_of
 from capsjax.data._labels import class_name, labels_from_array, rename
 from capsjax.data._pixels import as_image_stack
 
 _ROLES = {
-    **dict.fromkeys(("images", "image", "imgs", "x", "data"), "images"),
+    **dict.fromkeys(("images", "image", "imgs", "x", "data", "signals", "volumes"), "images"),
     **dict.fromkeys(("labels", "label", "y", "targets", "target", "masks"), "labels"),
 }
 
@@ -43,18 +44,28 @@ class _Field:
         )
 
 
-def read_objects(data: Any, class_names: Sequence[str] | None = None) -> Found:
+def read_objects(
+    data: Any,
+    class_names: Sequence[str] | None = None,
+    options: Options | None = None,
+    masks: Any = None,
+) -> Found:
     """Read `(images, labels)`, a source of examples, or a dictionary of either by split."""
-    splits, widths = {}, set()
+    splits, widths, notes, options = {}, set(), list[str](), options or Options()
+    data = data if masks is None else (data, masks)
     for word, part in (data if isinstance(data, Mapping) else {"train": data}).items():
         if (name := split_name(str(word))) is None or name in splits:
             raise InputError(f"The splits must be train, val and test, but one is {word!r}.")
-        splits[name], width = _read_examples(part, name)
+        splits[name], width = _read_examples(part, name, options, masks is not None)
+        splits[name] = _as_pictures(splits[name], name, options, notes)
         widths.add(width)
+    notes = list(dict.fromkeys(notes))
+    if options.task == "regression":
+        return Found(splits, class_names and [*map(str, class_names)], notes=notes)
     if class_names is None:
         columns = widths.pop() if len(widths) == 1 else None
         numbers = [str(k) for k in range(columns)] if columns else None
-        return Found(splits, numbers).without_unused_classes()
+        return Found(splits, numbers, notes=notes).without_unused_classes()
     if any(x.masks is not None for x in splits.values()):
         raise InputError("class_names is for labels. The classes of masks are their values.")
 
@@ -66,21 +77,32 @@ def read_objects(data: Any, class_names: Sequence[str] | None = None) -> Found:
         rename([label for x in splits.values() for label in x.labels], names, "The data")
     )
     return Found(
-        {k: Examples(x.images, [next(renamed) for _ in x.labels]) for k, x in splits.items()}, names
+        {k: Examples(x.images, [next(renamed) for _ in x.labels]) for k, x in splits.items()},
+        names,
+        notes=notes,
     )
 
 
-def as_images(images: Any, name: str) -> Any:
-    """An array as an image stack; a list or another source as it is."""
-    return as_image_stack(images, name) if hasattr(images, "__array__") else images
+def _as_pictures(x: Examples, split: str, options: Options, notes: list[str]) -> Examples:
+    """Unless their axes are named, arrays must plainly be pictures."""
+    name, is_array = f"The {split} images", hasattr(x.images, "__array__")
+    images = np.asanyarray(x.images) if is_array else x.images
+    if options.axes or (options.like and options.like.is_array):
+        return dataclasses.replace(x, images=images)
+    if options.like is None and len(images):  # A stored run keeps its own reading.
+        notes += require_pictures(images if is_array else np.asarray(images[0])[None], name)
+    return dataclasses.replace(x, images=as_image_stack(images, name) if is_array else images)
 
 
-def _read_examples(data: Any, split: str) -> tuple[Examples, int | None]:
+def _read_examples(
+    data: Any, split: str, options: Options, has_masks: bool
+) -> tuple[Examples, int | None]:
     if isinstance(data, tuple) and len(data) == 2 and hasattr(data[1], "__len__"):
-        images, labels = as_images(data[0], f"The {split} images"), data[1]
+        images, labels = data
         if hasattr(labels, "__array__"):
             labels = np.atleast_1d(np.asarray(labels))
-        if len(labels) and np.ndim(labels[0]) >= 2 and min(np.shape(labels[0])[:2]) > 1:
+        are_grids = len(labels) and np.ndim(labels[0]) >= 2 and min(np.shape(labels[0])[:2]) > 1
+        if are_grids or options.task == "segmentation" or (has_masks and options.axes):
             return Examples(images, (), masks=labels), None
     elif isinstance(data, np.ndarray) and data.dtype.kind in "buif":
         raise InputError(
@@ -94,11 +116,13 @@ def _read_examples(data: Any, split: str) -> tuple[Examples, int | None]:
             "Data must be a name, a path, (images, labels), a source with __len__ and "
             f"__getitem__, or a dictionary of splits; it is a {type(data).__name__}."
         )
+    if options.task == "regression":
+        return Examples(images, [tuple(map(str, np.ravel(x).tolist())) for x in labels]), None
     names, width = labels_from_array(labels, f"The {split} labels")
     return Examples(images, names), width
 
 
-def read_npz(path: Path) -> Found:
+def read_npz(path: Path, options: Options | None = None) -> Found:
     """Read arrays named like `images` and `labels`, `x_train` or `test_labels`."""
     if not zipfile.is_zipfile(path):
         raise InputError(f"{path} is corrupt, or is not an .npz file.")
@@ -148,6 +172,6 @@ def read_npz(path: Path) -> Found:
             f"{path} holds {keys}, but needs 'images' and 'labels', or such pairs as "
             "'train_images' and 'train_labels' or 'x_test' and 'y_test'."
         )
-    return read_objects({k: (x["images"], x["labels"]) for k, x in parts.items()}, names).noting(
-        *notes
-    )
+    return read_objects(
+        {k: (x["images"], x["labels"]) for k, x in parts.items()}, names, options
+    ).noting(*notes)

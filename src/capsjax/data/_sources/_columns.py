@@ -6,11 +6,12 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Literal
 
 from capsjax._checks import InputError
 from capsjax._text import listed
 from capsjax.data._found import ColumnError, Options, split_name, split_within, words_of
-from capsjax.data._images import is_image_name
+from capsjax.data._images import is_example_name, is_image_name
 from capsjax.data._sources._rows import SAMPLE, Locator, NoLabelsError, Row
 
 _LABEL_HEADING = re.compile(r"(label|class|categor|target|tag)(s|es|y|ies)?[ _-]?(name|id|\d+)?")
@@ -39,7 +40,7 @@ class Columns:
     headings: list[str]
     body: list[Row]
     images: list[int]  # One of paths or of pixels, or one for each pixel.
-    holds_pixels: bool = False
+    holds: Literal["paths", "pixels", "signals"] = "paths"
     labels: list[int] = dataclasses.field(default_factory=list)
     are_flags: bool = False  # Whether each label column is a class, with 0 or 1 in its cells.
     split: int | None = None
@@ -79,16 +80,18 @@ class Columns:
         return notes
 
 
-def read_columns(table: Path, rows: list[Row], locator: Locator, options: Options) -> Columns:
-    """Find each role's column, or say which option settles it."""
-    found = _pixel_columns(table, rows) if options.path_column is None else None
+def read_columns(
+    table: Path, rows: list[Row], locator: Locator, options: Options, found: Columns | None
+) -> Columns:
+    """Find each role's column, or say which option settles it. `found` has any that hold values."""
     found = found or _path_column(table, rows, locator, options)
     if options.group_column is not None:
-        found.group = _named(found.table, found.headings, options.group_column)
-    found.labels = [_named(table, found.headings, name) for name in _label_names(found, options)]
+        found.group = named_column(found.table, found.headings, options.group_column)
+    named = [named_column(table, found.headings, name) for name in _label_names(found, options)]
+    found.labels = named or found.labels
     found.split = _split_column(found, options)
     found.labels = found.labels or _label_columns(found)
-    found.are_flags = _are_classes(found)
+    found.are_flags = options.task != "regression" and _are_classes(found)
     if any(found.headings):
         last = max(k for k, heading in enumerate(found.headings) if heading)
         for line, cells in found.body:
@@ -115,7 +118,8 @@ def _label_names(found: Columns, options: Options) -> Sequence[str]:
     return names[0].split(",") if len(names) == 1 and names[0] not in found.headings else names
 
 
-def _named(table: Path, headings: Sequence[str], name: str) -> int:
+def named_column(table: Path, headings: Sequence[str], name: str) -> int:
+    """The column that an option names."""
     for matches in (name.__eq__, lambda x: x.casefold() == name.strip().casefold()):
         if found := [k for k, heading in enumerate(headings) if matches(heading)]:
             return found[0]
@@ -132,7 +136,7 @@ def _from_row(table: Path, rows: list[Row], first: int, images: list[int]) -> Co
     header = headers[-1] if headers else [""] * len(rows[0][1])
 
     def is_comment(cells: list[str]) -> bool:
-        is_full = is_image_name(cells[images[0]]) or (cells[0][1:2].isalnum() and all(cells))
+        is_full = is_example_name(cells[images[0]]) or (cells[0][1:2].isalnum() and all(cells))
         return cells[0].startswith("#") and not is_full
 
     body = [
@@ -145,8 +149,9 @@ def _is_number(cell: str) -> bool:
     return bool(re.fullmatch(r"-?\d+(\.\d*)?(e[-+]?\d+)?", cell))
 
 
-def _pixel_columns(table: Path, rows: list[Row]) -> Columns | None:
-    if any(map(is_image_name, last := rows[-1][1])) and len(last) > _LEAST_PIXELS:
+def pixel_columns(table: Path, rows: list[Row]) -> Columns | None:
+    """The columns of pixels, if the rows could be square pictures."""
+    if any(map(is_example_name, last := rows[-1][1])) and len(last) > _LEAST_PIXELS:
         return None
     found, width = None, len(last)
     is_square = width > _LEAST_PIXELS and math.isqrt(width - 1) ** 2 == width - 1
@@ -161,7 +166,7 @@ def _pixel_columns(table: Path, rows: list[Row]) -> Columns | None:
             is_header = counts_up and not _is_number(cells[0])
             found = _from_row(table, rows, first + is_header, list(range(1, width)))
         if found:
-            return dataclasses.replace(found, holds_pixels=True)
+            return dataclasses.replace(found, holds="pixels")
     return None
 
 
@@ -169,10 +174,10 @@ def _path_column(table: Path, rows: list[Row], locator: Locator, options: Option
     sample, columns = [cells for _, cells in rows[:SAMPLE]], range(len(rows[0][1]))
     if (name := options.path_column) is not None:
         header = next((x for x in sample if name.casefold() in map(str.casefold, x)), sample[0])
-        column = _named(table, [""] * len(header) if name.isdecimal() else header, name)
+        column = named_column(table, [""] * len(header) if name.isdecimal() else header, name)
         columns = range(column, column + 1)
     is_image: Callable[[str], object]
-    for is_image in (is_image_name, locator.exact_candidates, locator.candidates):
+    for is_image in (is_image_name, is_example_name, locator.exact_candidates, locator.candidates):
         counts = {k: len({x[k] for x in sample if x[k] and is_image(x[k])}) for k in columns}
         if most := max(counts.values()):
             break
@@ -182,11 +187,13 @@ def _path_column(table: Path, rows: list[Row], locator: Locator, options: Option
             "images in or below its folder."
         )
     best = [k for k, count in counts.items() if count == most]
-    is_image = is_image_name if is_image is is_image_name else locator.candidates
+    is_image = (
+        is_example_name if is_image in (is_image_name, is_example_name) else locator.candidates
+    )
     first = next(
         n for n, (_, cells) in enumerate(rows) if cells[best[0]] and is_image(cells[best[0]])
     )
-    if first > 1 and is_image is not is_image_name:  # The first rows' files may be missing.
+    if first > 1 and is_image is not is_example_name:  # The first rows' files may be missing.
         least = max(2, sum(map(bool, sample[first])) - 1)
         full = (n for n, x in enumerate(sample) if x[best[0]] and sum(map(bool, x)) >= least)
         first = min(first, next(full, first) + 1)
@@ -214,7 +221,7 @@ def split_of(found: Columns, cell: str) -> str | None:
 def _split_column(found: Columns, options: Options) -> int | None:
     if (name := options.split_column) is not None:
         is_none = name.lower() in ("", "none") and (not name or name not in found.headings)
-        return None if is_none else _named(found.table, found.headings, name)
+        return None if is_none else named_column(found.table, found.headings, name)
     others = found.others()
     if headed := [k for k in others if found.headings[k].lower() in _SPLIT_HEADINGS]:
         return headed[0]

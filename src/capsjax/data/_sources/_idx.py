@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from capsjax._checks import InputError
-from capsjax.data._found import Found, split_name
+from capsjax.data._found import Found, Options, split_name
 from capsjax.data._images import visible_entries
 from capsjax.data._sources._arrays import read_objects
 
@@ -57,7 +57,7 @@ def parse_idx(raw: bytes, path: Path) -> np.ndarray:
     return np.frombuffer(raw, dtype, offset=start).reshape(shape)
 
 
-def read_idx(files: IdxFiles) -> Found:
+def read_idx(files: IdxFiles, options: Options) -> Found:
     """Read each split's images and labels."""
     splits, notes = {}, []
     for (split, _), path in files.items():
@@ -70,4 +70,4 @@ def read_idx(files: IdxFiles) -> Found:
                 notes.append(f"Left out all but the first column of {pair[1]}.")
                 labels = labels[:, 0]
             splits[split] = (images, labels)
-    return read_objects(splits).noting(*notes)
+    return read_objects(splits, None, options).noting(*notes)

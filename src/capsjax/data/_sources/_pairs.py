@@ -3,22 +3,27 @@
 import collections
 import re
 import shlex
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from capsjax._checks import InputError
 from capsjax._text import listed
 from capsjax.data._found import Examples, Found, split_within
-from capsjax.data._images import ImageFiles, MaskFiles, matching_images, normal_text
+from capsjax.data._images import (
+    ImageFiles,
+    MaskFiles,
+    kind_of_file,
+    matching_images,
+    stem_of,
+    upright_size,
+)
+from capsjax.data._scans import nifti_sides
+from capsjax.data._sources._names import MARK, candidates
 from capsjax.data._sources._outlines import MASK_FOLDER, refuse_outlines
 from capsjax.data._sources._paths import root_of
 
-_MASK_WORD = "(masks?|gt|seg|segmentation|label|anno|annotation)"
-_MARK = re.compile(rf"[_ .-]{_MASK_WORD}([_ -]?\d{{1,2}})?$|^{_MASK_WORD}[_ -]", re.IGNORECASE)
-
 Files = dict[Path, str]  # Each with the split that its folders name.
-Candidates = dict[Path, list[Path]]  # The masks that each image's name suggests.
 
 
 def read_pairs(images: Any, masks: Any, unmasked: str | None = None) -> Found:
@@ -27,24 +32,27 @@ def read_pairs(images: Any, masks: Any, unmasked: str | None = None) -> Found:
     pairs: dict[str, dict[Path, tuple[Path, ...]]] = collections.defaultdict(dict)
     owners: dict[Path, Path] = {}
     has_splits = len(set(mask_files.values())) > 1
-    for image, named in _candidates(image_files, mask_files).items():
+    for image, named in candidates(image_files, mask_files).items():
         split = image_files[image]
         named = [x for x in named if mask_files[x] == split] or ([] if has_splits else named)
         found = _nearest(image, named)
-        if len({re.sub(r"[\d_ .-]", "", x.stem) for x in found}) > 1:
+        if len({re.sub(r"[\d_ .-]", "", stem_of(x)) for x in found}) > 1:
             raise InputError(
                 f"{image} has masks of several kinds: {listed(found)}. Choose one, as in: "
                 f"{_command(images, _pattern(masks, _last_word(found[-1])))}"
             )
+        are_namesakes = len({*map(stem_of, found)}) < len(found)
         for mask in found:
-            if owners.setdefault(mask, image) != image or len({x.stem for x in found}) < len(found):
+            if owners.setdefault(mask, image) != image or are_namesakes:
                 files = list(dict.fromkeys([owners[mask], image, *found]))
                 patterns = _pattern(images, owners[mask].suffix), _pattern(masks, mask.suffix)
                 raise InputError(
                     f"Cannot tell which of {listed(files)} belong together. Give each pair a name "
                     f"of its own, or choose by patterns, as in: {_command(*patterns)}"
                 )
-        pairs[split][image] = tuple(sorted(found, key=lambda x: (len(x.stem), x)))
+        if unmasked == "skip" and any(_sides(x) != _sides(image) for x in found):
+            found = []
+        pairs[split][image] = tuple(sorted(found, key=lambda x: (len(stem_of(x)), x)))
 
     notes = []
     if any(pairs.get("train", {}).values()):
@@ -56,7 +64,10 @@ def read_pairs(images: Any, masks: Any, unmasked: str | None = None) -> Found:
         raise InputError(_way_forward(images, masks, missing, list(owners.values())))
     if missing:
         action = "left out" if unmasked == "skip" else "all background"
-        notes.append(f"{len(missing):,} images have no mask, and are {action}: {listed(missing)}.")
+        notes.append(
+            f"{len(missing):,} images have no mask of their size, and are {action}: "
+            f"{listed(missing)}."
+        )
     if spare := [x for x in mask_files if x not in owners]:
         notes.append(f"Left out {len(spare):,} masks that have no image: {listed(spare)}.")
     if united := [image for x in pairs.values() for image, found in x.items() if len(found) > 1]:
@@ -70,6 +81,10 @@ def read_pairs(images: Any, masks: Any, unmasked: str | None = None) -> Found:
             ImageFiles(list(kept)), (), f"the images {images}", masks=MaskFiles(list(kept.values()))
         )
     return Found(splits, notes=notes)
+
+
+def _sides(path: Path) -> tuple[int, ...] | None:
+    return nifti_sides(path) if kind_of_file(path.name) == "volume" else upright_size(path)
 
 
 def _files(spec: Any) -> Files:
@@ -94,7 +109,7 @@ def _told_apart(
 ) -> tuple[Files, Files]:
     """One folder may hold both. Its masks then have a mark, or lie in folders named like masks."""
     shared, root = image_files.keys() & mask_files.keys(), root_of(masks)
-    marked = {x for x in shared if _MARK.search(x.stem)}
+    marked = {x for x in shared if MARK.search(stem_of(x))}
     marked = marked or {
         x for x in shared if any(map(MASK_FOLDER.search, x.relative_to(root).parts[:-1]))
     }
@@ -108,44 +123,6 @@ def _told_apart(
     if len(shared) == len(image_files):
         mask_files = {x: split for x, split in mask_files.items() if x not in shared or x in marked}
     return {x: split for x, split in image_files.items() if x not in mask_files}, mask_files
-
-
-def _candidates(images: Collection[Path], masks: Collection[Path]) -> Candidates:
-    """By whole names if that pairs as many as anything; else by the words or numbers they share."""
-
-    def by(
-        image_key: Callable[[str], Hashable], mask_keys: Callable[[str], Iterable[Hashable]]
-    ) -> Candidates:
-        index = collections.defaultdict(list)
-        for mask in masks:
-            for key in mask_keys(normal_text(mask.stem)):
-                index[key].append(mask)
-        return {x: index.get(image_key(normal_text(x.stem)) or None, []) for x in images}
-
-    def by_shared(parts: Callable[[str], list[str]]) -> Candidates:
-        def plain(stem: str) -> list[str]:
-            return [x.lstrip("0").casefold() for x in parts(_MARK.sub("", stem))]
-
-        ours, theirs = (
-            {x for file in files for x in plain(normal_text(file.stem))}
-            for files in (images, masks)
-        )
-        shared = ours & theirs
-
-        def key(stem: str) -> Hashable:
-            return tuple(x for x in plain(stem) if x in shared)
-
-        return by(key, lambda stem: [key(stem)])
-
-    exact = by(str, lambda stem: {stem, _MARK.sub("", stem)})
-    if all(exact.values()):
-        return exact
-    tries = [
-        exact,
-        by_shared(re.compile(r"[^_ .-]+").findall),
-        by_shared(re.compile(r"\d+|[^\W\d_]+").findall),
-    ]
-    return max(tries, key=lambda found: len({x[0] for x in found.values() if x}))
 
 
 def _nearest(image: Path, masks: Sequence[Path]) -> list[Path]:
@@ -170,7 +147,7 @@ def _way_forward(images: Any, masks: Any, missing: Sequence[Path], paired: Seque
 
 
 def _last_word(path: Path) -> str:
-    return re.findall(r"[_ .-]?[^_ .-]*$", path.stem)[0] + path.suffix
+    return re.findall(r"[_ .-]?[^_ .-]*$", stem_of(path))[0] + path.name.removeprefix(stem_of(path))
 
 
 def _pattern(spec: Any, ending: str) -> str:

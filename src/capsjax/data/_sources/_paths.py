@@ -49,7 +49,7 @@ def read_path(path: Path, options: Options) -> Found:
             f"{path} is not a folder, or a .csv, .tsv, .npz or .zip file. Unpack or convert it."
         )
     refuse_columns(path, options)
-    return read_npz(path)
+    return read_npz(path, options)
 
 
 def root_of(spec: str | os.PathLike[str]) -> Path:
@@ -96,7 +96,7 @@ def _tables(folder: Path) -> list[Path]:
 def _read_directory(root: Path, options: Options) -> Found:
     if files := find_idx_files(root):
         refuse_columns(root, options)
-        return read_idx(files)
+        return read_idx(files, options)
     tables, folders = _tables(root), subfolders(root)
     if tables and not _are_classes(folders, options):
         return _read_tables(root, tables, options)
@@ -149,7 +149,7 @@ def _read_tables(root: Path, tables: list[Path], options: Options) -> Found:
             raise InputError(f"{root} has two {twice.pop()} splits. Give one table as the data.")
         splits |= own
         notes += found.notes
-    return Found(splits, notes=list(dict.fromkeys(notes)))
+    return dataclasses.replace(found, splits=splits, notes=list(dict.fromkeys(notes)))
 
 
 def _unpacked(archive: Path) -> Path:

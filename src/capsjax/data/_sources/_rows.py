@@ -6,6 +6,7 @@ import filecmp
 import functools
 import io
 import itertools
+import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -14,12 +15,13 @@ from typing import Literal
 from capsjax._checks import InputError
 from capsjax._text import listed, read_text
 from capsjax.data._found import split_within
-from capsjax.data._images import find_images, is_image_name, normal_text
+from capsjax.data._images import find_images, is_example_name, normal_text, stem_of
 
 Row = tuple[int, list[str]]  # The line number and the cells.
 
 _FORMS: tuple[Literal["NFC", "NFD"], ...] = ("NFC", "NFD")
 SAMPLE = 200
+_NUMBER = re.compile(r"-?\d+([.,]\d+)?")
 # While the delimiter is being found, a whole row of pixels can be one field.
 _LONGEST_FIELD = 2**31 - 1
 
@@ -45,11 +47,13 @@ def read_rows(table: Path) -> tuple[list[Row], str]:
         except csv.Error as error:
             raise InputError(f"{table}, line {reader.line_num}: {error}.") from None
 
-    def score(delimiter: str) -> tuple[int, int]:
-        """The rows in which it sets a path apart, and those that it cuts alike."""
+    def score(delimiter: str) -> tuple[int, int, int]:
+        """The rows in which it sets a path apart, those that it cuts alike, and its numbers."""
         rows = [cells for _, cells in itertools.islice(parse(delimiter), SAMPLE) if len(cells) > 1]
         widths = collections.Counter(map(len, rows)).values()
-        return sum(any(map(is_image_name, cells)) for cells in rows), max(widths, default=0)
+        paths = sum(any(map(is_example_name, cells)) for cells in rows)
+        numbers = sum(bool(_NUMBER.fullmatch(cell)) for cells in rows[-1:] for cell in cells)
+        return paths, max(widths, default=0), numbers
 
     # Spaces part the cells only if nothing else does.
     delimiter = max("\t,;|", key=score)
@@ -58,7 +62,7 @@ def read_rows(table: Path) -> tuple[list[Row], str]:
     rows = list(parse(delimiter))
     if delimiter == " ":  # A path may hold spaces itself.
         for _, cells in rows:
-            end = next((k + 1 for k, cell in enumerate(cells) if is_image_name(cell)), 1)
+            end = next((k + 1 for k, cell in enumerate(cells) if is_example_name(cell)), 1)
             cells[:end] = [" ".join(cells[:end])] if end < len(cells) else cells[:end]
     if (width := max((len(cells) for _, cells in rows), default=0)) < 2:
         raise NoLabelsError(
@@ -78,7 +82,7 @@ class Locator:
     @functools.cached_property
     def images(self) -> list[Path]:
         """Every image beside and below the table."""
-        return list(find_images(self._folder))
+        return find_images(self._folder)
 
     @functools.cached_property
     def _by_name(self) -> dict[tuple[str, ...], list[Path]]:
@@ -87,7 +91,7 @@ class Locator:
         for path in self.images:
             *folders, name = map(normal_text, path.relative_to(self._folder).parts)
             for start, last in itertools.product(
-                range(len(folders) + 1), (name, name.rpartition(".")[0])
+                range(len(folders) + 1), (name, normal_text(stem_of(path)))
             ):
                 index[*folders[start:], last].append(path)
         return index
@@ -107,7 +111,7 @@ class Locator:
 
     def exact_candidates(self, cell: str) -> list[Path]:
         """The files whose paths end as a cell is spelt."""
-        if is_image_name(cell):
+        if is_example_name(cell):
             for spelling in (cell, cell.replace("\\", "/")):
                 for text in (spelling, *(unicodedata.normalize(form, spelling) for form in _FORMS)):
                     if (path := self._folder / text).is_file():

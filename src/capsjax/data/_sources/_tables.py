@@ -1,6 +1,7 @@
 """A CSV or TSV file of labels, with the images' paths or their pixels."""
 
 import collections
+import dataclasses
 import math
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -11,13 +12,16 @@ import numpy as np
 
 from capsjax._checks import InputError
 from capsjax._text import listed
+from capsjax.data._axes import are_flat_pictures
 from capsjax.data._found import Examples, Found, Label, Options
-from capsjax.data._images import ImageFiles, is_image_name, normal_text
-from capsjax.data._sources._columns import Columns, flag, read_columns, split_of
+from capsjax.data._images import ImageFiles, is_example_name, normal_text
+from capsjax.data._sources._columns import Columns, flag, pixel_columns, read_columns, split_of
 from capsjax.data._sources._outlines import refuse_run_lengths
-from capsjax.data._sources._rows import SAMPLE, Locator, read_rows
+from capsjax.data._sources._rows import SAMPLE, Locator, Row, read_rows
+from capsjax.data._sources._signals import signal_columns, signals_of
 
 _WHOLE = re.compile(r"([+-]?\d+)\.0+")
+_EXPONENT = re.compile(r"-?\d\.\d{6,}e\+0\d")  # As NumPy saves a whole number.
 _WHOLE_WITH_COMMA = re.compile(r"([+-]?\d+),0+")
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])|NaN|nan|N/A|n/a|NULL")
 _MISSING = ("NA", "<NA>", "null", "\\N")
@@ -42,21 +46,21 @@ def read_table(table: Path, options: Options) -> Found:
     if not options.known_classes and options.label_column is None:
         refuse_run_lengths(table, [cells for _, cells in rows[:SAMPLE]])
     locator = Locator(table)
-    columns = read_columns(table, rows, locator, options)
+    columns = read_columns(table, rows, locator, options, _value_columns(table, rows, options))
     if not columns.body:
         raise InputError(f"{table} has a header but no rows.")
     notes, images = columns.notes(), list[Path | int]()
-    is_by_name = any(is_image_name(cell) for cell in columns.values(columns.images[0]))
+    is_by_name = any(is_example_name(cell) for cell in columns.values(columns.images[0]))
     for k, (line, cells) in enumerate(columns.body):
         cell, where = cells[columns.images[0]], f"{table}, line {line}"
-        if is_by_name and not is_image_name(cell) and not locator.candidates(cell):
+        if is_by_name and not is_example_name(cell) and not locator.candidates(cell):
             raise InputError(f"{where}: {cell!r} is not the path of an image.")
         images.append(
             k
-            if columns.holds_pixels
+            if columns.holds != "paths"
             else locator.locate(cell, _split(columns, cells, where), where)
         )
-    entries = _merged(table, images, _entries(columns, "1252" in encoding), notes)
+    entries = _merged(table, images, _entries(columns, "1252" in encoding, options), notes)
     _refuse_missing(table, entries.values(), options.known_classes)
 
     by_split = collections.defaultdict(list)
@@ -64,7 +68,14 @@ def read_table(table: Path, options: Options) -> Found:
         entries, key=lambda x: x if isinstance(x, int) else [*map(normal_text, x.parts)]
     ):
         by_split[entries[key].split or "train"].append(key)
-    pixels = _pixels(columns) if columns.holds_pixels else None
+    are_signals = columns.holds == "signals"
+    pixels = (
+        signals_of(columns)
+        if are_signals
+        else _pixels(columns)
+        if columns.holds == "pixels"
+        else None
+    )
     origin = f"the table {table}" + (
         "" if columns.split is None else f", by its column {columns.name(columns.split)}"
     )
@@ -82,7 +93,26 @@ def read_table(table: Path, options: Options) -> Found:
         empty := [x for x in map(columns.name, columns.labels) if _tidy(x) not in used]
     ):
         notes.append(f"Left out the classes that no example has: {listed(empty)}.")
-    return Found(splits, notes=notes)
+    names = [*map(columns.name, columns.labels)] if options.task == "regression" else None
+    return Found(splits, names, notes=notes, axes="nl" if are_signals else None)
+
+
+def _value_columns(table: Path, rows: list[Row], options: Options) -> Columns | None:
+    """The columns that hold the examples themselves, if there are any."""
+    if options.path_column is not None:
+        return None
+    are_signals = options.axes == "nl" or (options.like is not None and options.like.is_array)
+    pixels = None if are_signals else pixel_columns(table, rows)
+    if pixels is None:
+        return signal_columns(table, rows, options)
+    if options.like or len(pixels.images) == 1 or any(pixels.headings):
+        return pixels
+    sample = _pixels(dataclasses.replace(pixels, body=pixels.body[:SAMPLE]))
+    return (
+        pixels
+        if are_flat_pictures(sample.reshape(len(sample), -1))
+        else signal_columns(table, rows, options)
+    )
 
 
 def _refuse_missing(table: Path, entries: Collection[_Entry], known: Sequence[str]) -> None:
@@ -131,12 +161,17 @@ def _split(columns: Columns, cells: list[str], where: str) -> str | None:
     return split
 
 
-def _entries(columns: Columns, is_western: bool) -> Iterator[_Entry]:
-    has_decimal_commas = not columns.are_flags and _has_decimal_commas(columns)
+def _entries(columns: Columns, is_western: bool, options: Options) -> Iterator[_Entry]:
+    are_numbers = options.task == "regression"
+    if options.task is None and options.like is None:
+        _refuse_fractions(columns)
+    has_decimal_commas = not (columns.are_flags or are_numbers) and _has_decimal_commas(columns)
     for line, cells in columns.body:
         where, own = f"{columns.table}, line {line}", [cells[k] for k in columns.labels]
         if columns.are_flags:
             names = [_tidy(columns.name(k)) for k in columns.labels if flag(cells[k])]
+        elif are_numbers:
+            names = [_number(cell, where) for cell in own]
         elif not any(own):
             raise InputError(f"{where} has no label.")
         else:
@@ -149,7 +184,27 @@ def _entries(columns: Columns, is_western: bool) -> Iterator[_Entry]:
         group = None if columns.group is None else _tidy(cells[columns.group])
         if group == "":
             raise InputError(f"{where} has no group. Give it one of its own if it is unknown.")
-        yield _Entry(line, _split(columns, cells, where), tuple(dict.fromkeys(names)), group)
+        label = tuple(names if are_numbers else dict.fromkeys(names))
+        yield _Entry(line, _split(columns, cells, where), label, group)
+
+
+def _number(cell: str, where: str) -> str:
+    text = cell.replace(",", ".").replace("\u2212", "-")
+    if not re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", text):
+        raise InputError(f"{where}: {cell!r} is not a number.")
+    return repr(float(text))
+
+
+def _refuse_fractions(columns: Columns) -> None:
+    """With a decimal comma, 0,41 would be the labels 0 and 41."""
+    cells = columns.values(columns.labels[0])
+    pairs = [cell.split(",") for cell in cells if re.fullmatch(r"-?\d+,\d+", cell)]
+    wholes, fractions = ({pair[k] for pair in pairs} for k in (0, 1))
+    if len(pairs) > 0.8 * len(cells) and len(fractions) > 3 * len(wholes):
+        raise InputError(
+            f"{columns.table}: labels such as {','.join(pairs[0])} seem to be numbers. To predict "
+            "them, give --task regression; if each is two classes, --task classification."
+        )
 
 
 def _has_decimal_commas(columns: Columns) -> bool:
@@ -168,6 +223,8 @@ def _has_decimal_commas(columns: Columns) -> bool:
 
 
 def _tidy(name: str) -> str:
+    if _EXPONENT.fullmatch(name) and float(name).is_integer():
+        return str(int(float(name)))
     whole = _WHOLE.fullmatch(name := normal_text(" ".join(name.split())))
     return whole[1] if whole else name
 

@@ -1,0 +1,210 @@
+"""One number, or several, for each example."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array
+from PIL import Image
+
+from capsjax import _pictures as pictures
+from capsjax._checks import at_least_float32
+from capsjax._tasks._task import ByClass, Change, Destination, Scorer, Task, by_class
+from capsjax._text import Report, Table
+from capsjax.data import Split
+from capsjax.data._internal import Batch, Inputs
+from capsjax.nn import Capsules
+
+_FIGURES = ("mae", "rmse", "r2", "baseline_mae", "baseline_rmse")
+_SHOWN = 8
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class RegressionEvaluation:
+    """The errors on a split, in the targets' own units. With several, these are their means.
+
+    Attributes:
+        mae: The mean absolute error.
+        rmse: The root of the mean squared error.
+        r2: The share of the split's variance that is explained; None if it has none.
+        baseline_mae: That of always answering the training split's mean.
+        baseline_rmse: Likewise.
+        examples: How many there are.
+        per_target: Those five figures for each target.
+        files: What was written to `out`.
+        notes: Why the figures may flatter the network, such as examples that it was trained on.
+    """
+
+    mae: float
+    rmse: float
+    r2: float | None
+    baseline_mae: float
+    baseline_rmse: float
+    examples: int
+    per_target: dict[str, ByClass]
+    files: Sequence[Path] = ()
+    notes: Sequence[str] = ()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RegressionPrediction:
+    """What a network makes of one example.
+
+    Attributes:
+        path: The file; None for an array.
+        values: Each target's, in its own units.
+    """
+
+    path: Path | None
+    values: dict[str, float]
+
+
+def _shown(value: float | None) -> str:
+    return "undefined" if value is None else f"{value:.4g}"
+
+
+class Regression(Task):
+    """Labels are numbers `[n, targets]`. The network answers in deviations from their means."""
+
+    preset, backbone_preset = "matrix-small", "backbone"
+    networks = "classification"
+    advice = "predicts numbers."
+    metric = weighted_metric = "r2"
+    evaluation_files = ("examples.csv", "predictions.png")
+    selectable = ("r2", "loss")
+    losses = ("squared-error", "absolute-error")
+    unusable = ("class_weights", "reconstruction_weight")
+
+    def activations(self, output: Any) -> Array:
+        """Each capsule's first pose entry, stretched since a rule may keep it below 1."""
+        if isinstance(output, Capsules):
+            output = self.targets.reach * output.poses[..., 0, 0]
+        deviations, means = (jnp.float32(x)[None] for x in self._scale)
+        return at_least_float32(output) * deviations + means
+
+    @property
+    def _scale(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.array(self.targets.deviations), np.array(self.targets.means)
+
+    def _errors(self, answers: Array, labels: Array) -> Array:
+        return (answers - labels.astype(answers.dtype)) / jnp.float32(self._scale[0])[None]
+
+    def augmented(self, batch: Batch, change: Change) -> Batch:
+        return Batch(change(batch.images), batch.labels)
+
+    def _named_loss(self, model: Any, output: Any, labels: Array, progress: Array) -> Array:
+        errors = self._errors(self.activations(output), labels)
+        is_squared = self.objective.loss == "squared-error"
+        return (optax.squared_error(errors) if is_squared else jnp.abs(errors)).mean(-1)
+
+    def _weights(self, labels: Array) -> Array:
+        return jnp.ones(())
+
+    def score(self, activations: Array, labels: Array) -> Array:
+        """R², against the variance of the whole training split."""
+        return 1 - jnp.square(self._errors(activations, labels)).mean(dtype=jnp.float32)
+
+    def _figures(self, answers: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """Each of `_FIGURES` for each target."""
+        errors, constant = answers - labels, self._scale[1] - labels
+        squared, variance = np.square(errors).mean(0), labels.var(0)
+        explained = 1 - squared / np.where(np.ptp(labels, axis=0) > 0, variance, np.nan)
+        baselines = np.abs(constant).mean(0), np.sqrt(np.square(constant).mean(0))
+        return np.stack([np.abs(errors).mean(0), np.sqrt(squared), explained, *baselines])
+
+    def metrics(self, summaries: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
+        return by_class(_FIGURES, self._figures(summaries, labels).mean(1))
+
+    def verdict(self, summaries: np.ndarray, labels: np.ndarray) -> list[str]:
+        errors, _, _, constant, _ = self._figures(summaries, labels)
+        return [
+            f"For {name}, a mean error of {error:.4g} is no better than always answering the mean, "
+            f"which gets {baseline:.4g}."
+            for name, error, baseline in zip(self.targets.names, errors, constant, strict=True)
+            if error >= baseline
+        ]
+
+    def headline(self, figures: Mapping[str, Any], examples: str) -> str:
+        mae, rmse, r2, baseline = (_shown(figures[name]) for name in _FIGURES[:4])
+        return (
+            f"MAE {mae}{examples} (RMSE {rmse}, R² {r2}; always answering the mean: MAE {baseline})"
+        )
+
+    def evaluation(
+        self,
+        summaries: np.ndarray,
+        labels: np.ndarray,
+        sources: Sequence[Any],
+        out: Destination | None,
+    ) -> RegressionEvaluation:
+        names, files = self.targets.names, []
+        if out is not None:
+            table, plot = (out.folder / name for name in self.evaluation_files)
+            header = [
+                "file",
+                *(f"{kind} {name}" for kind in ("true", "predicted") for name in names),
+            ]
+            files.append(
+                out.outputs.table(
+                    table, [header, *zip(sources, *labels.T, *summaries.T, strict=True)]
+                )
+            )
+            files.append(
+                out.outputs.picture(plot, pictures.plot_against_truth(labels, summaries, names))
+            )
+        each = zip(names, self._figures(summaries, labels).T, strict=True)
+        return RegressionEvaluation(
+            examples=len(labels),
+            per_target={name: by_class(_FIGURES, figures) for name, figures in each},
+            files=files,
+            **self.metrics(summaries, labels),
+        )
+
+    def report(self, evaluation: RegressionEvaluation) -> Report:
+        rows = ([name, *map(_shown, x.values())] for name, x in evaluation.per_target.items())
+        header = ["target", "MAE", "RMSE", "R²", "the mean's MAE", "the mean's RMSE"]
+        return [
+            f"{self.headline(vars(evaluation), f' on {evaluation.examples:,} examples')}.",
+            Table(header, rows),
+        ]
+
+    def predictions(
+        self, score: Scorer, inputs: Inputs, out: Destination | None
+    ) -> Iterator[RegressionPrediction]:
+        for path, row in zip(inputs.paths, score(inputs.reader(), len(inputs.paths)), strict=True):
+            values = dict(zip(self.targets.names, row.tolist(), strict=True))
+            yield RegressionPrediction(path=path, values=values)
+
+    def tabulate(self, predictions: Iterable[RegressionPrediction], scores: bool) -> Table:
+        self._refuse_scores(scores)
+        rows = ([x.path, *(f"{value:.7g}" for value in x.values.values())] for x in predictions)
+        return Table(["path", *self.targets.names], rows)
+
+    def examples(self, split: Split) -> Image.Image:
+        rows = self.telling_rows(split.labels)
+        return pictures.plot_captioned(
+            split.images(rows), _captions(split.labels[rows]), "Training examples"
+        )
+
+    def telling_rows(self, labels: np.ndarray) -> np.ndarray:
+        return labels[:, 0].argsort()[np.unique(np.linspace(0, len(labels) - 1, _SHOWN, dtype=int))]
+
+    def exported(self, output: Any) -> dict[str, Array]:
+        poses = {"poses": output.poses} if isinstance(output, Capsules) else {}
+        return {"values": self.activations(output), **poses}
+
+    def answers(self, images: Any, labels: Any, activations: np.ndarray) -> dict[str, Image.Image]:
+        captions = _captions(activations)
+        if labels is not None:
+            captions = [f"{x}\ntrue: {y}" for x, y in zip(captions, _captions(labels), strict=True)]
+        return {
+            "answers.png": pictures.plot_captioned(images, captions, "Examples and their answers")
+        }
+
+
+def _captions(values: np.ndarray) -> list[str]:
+    return [", ".join(map(_shown, row[:3])) for row in values]
