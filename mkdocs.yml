@@ -11,7 +11,7 @@ nav:
       - Data: data.md
       - Training: training.md
       - Segmentation: segmentation.md
-      - signals.md
+      - Signals, volumes and numbers: signals.md
       - Scaling: scaling.md
       - Using a model: using.md
       - In your own model: own-models.md

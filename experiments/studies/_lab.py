@@ -77,13 +77,16 @@ class Lab:
         return data.load((digits.images(range(100)), digits.labels[:100]), **options)
 
     def train(
-        self, name: str, dataset: data.Dataset | None = None, **settings: Any
+        self,
+        name: str,
+        dataset: data.Dataset | None = None,
+        callbacks: Iterable[Any] = (),
+        **settings: Any,
     ) -> tuple[training.Run, Result]:
         """Train on a named set, or on `dataset`; return the run and what every result says."""
         name, data_dir = self._source(name) if dataset is None else (name, None)
         settings = {"seed": 0} | settings
-        key = hashlib.sha256(json.dumps([name, settings], sort_keys=True).encode()).hexdigest()
-        folder = self.runs / f"{settings['preset']}-{key[:10]}"
+        folder = self.run_folder(name, settings)
         record = folder.with_suffix(".json")
         known = json.loads(record.read_text()) if record.exists() else {}
         if (folder / "result.json").exists() and known:
@@ -100,7 +103,11 @@ class Lab:
 
             # At every row of metrics, so that a killed run's time counts when it is resumed.
             run = training.train(
-                dataset or name, folder, data_dir=data_dir, callbacks=[keep_time], **settings
+                dataset or name,
+                folder,
+                data_dir=data_dir,
+                callbacks=[keep_time, *callbacks],
+                **settings,
             )
             keep_time()
         about = {
@@ -109,6 +116,11 @@ class Lab:
             "seed": run.settings.seed,
         }
         return run, dict(run.result or {}) | about | known
+
+    def run_folder(self, name: str, settings: dict[str, Any]) -> Path:
+        """Where the run of some settings on a set is kept."""
+        key = hashlib.sha256(json.dumps([name, settings], sort_keys=True).encode()).hexdigest()
+        return self.runs / f"{settings['preset']}-{key[:10]}"
 
     def folder(self, study: str) -> Path:
         """Where a study's results go."""

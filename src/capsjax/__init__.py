@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from capsjax._kernels import chunking, implementation
+from capsjax._turning import angle_between
 from capsjax.losses import margin_loss, reconstruction_loss, spread_loss, spread_margin
 from capsjax.routing import FUNCTIONS as _FUNCTIONS
 from capsjax.routing import EMResult, RoutingResult, Votes, capsule_length, route, squash
@@ -24,6 +25,7 @@ __all__ = [
     "EMResult",
     "RoutingResult",
     "Votes",
+    "angle_between",
     "capsule_length",
     "chunking",
     "implementation",

@@ -19,14 +19,16 @@ from capsjax._analysis._splits import examples_for
 from capsjax._checks import InputError
 from capsjax._files import local_path
 from capsjax._runs import Run, RunLike, as_run, home_of, outputs_of, spec_of
+from capsjax._turning import angle_between
 from capsjax.data import Preprocessing
 from capsjax.data._internal import Source, crops, read_inputs
 from capsjax.models._internal import primary_extent
-from capsjax.nn._internal import geometry_of, layers_of
+from capsjax.nn._internal import MirroredCapsules, OrientedCapsules, geometry_of, layers_of
 
 Pictures = dict[str, Image.Image]  # By their files' names.
 
 _EXAMPLES = 10
+_ANGLES = (0, 30, 75, 110, 160, 205, 250, 320)
 _NUDGES = np.linspace(-0.25, 0.25, 11)
 
 
@@ -59,7 +61,9 @@ def inspect(
     """Size up a network's layers, and draw what it does with up to ten images.
 
     `reconstructions.png` and `pose_sweeps.png` need a decoder. `routing.png` shows which regions
-    route to which class, and `masks.png` what a segmentation network finds. The layers of a model
+    route to which class, and `masks.png` what a segmentation network finds. `turns.png`
+    shows the first image at several angles, if the capsules turn with it.
+    The layers of a model
     of your own are found by calling it.
 
     Args:
@@ -83,6 +87,8 @@ def inspect(
         ranked = np.argsort(-activations, -1)
         pictures = _decodings(run, pixels, output, ranked, notes)
         pictures |= _routing(run, pixels, calls, ranked, labels, notes)
+    if isinstance(output, OrientedCapsules) and output.activations.ndim == 2:
+        pictures["turns.png"] = _turns(run, np.asarray(pixels[0]))
     if not pictures and run.preprocessing.is_array:
         captions = [f"predicted: {run.class_names[k]}" for k in activations.argmax(-1)]
         pictures["answers.png"] = plots.plot_captioned(
@@ -113,6 +119,20 @@ def _choose(run: Run, images: Any, data_dir: Any) -> tuple[np.ndarray, np.ndarra
     ).split
     rows = spec.task().telling_rows(split.labels)
     return split.images(rows), split.labels[rows]
+
+
+def _turns(run: Run, image: np.ndarray) -> Image.Image:
+    """One image at several angles, with what the capsule of its class makes of each."""
+    from scipy.ndimage import rotate
+
+    images = np.stack([rotate(image, x, reshape=False, order=1, mode="nearest") for x in _ANGLES])
+    output = _traced(run.model, images, run.preprocessing)[0]
+    best = int(output.activations[0].argmax())
+    poses, has_mirrors = output.poses[:, best], isinstance(output, MirroredCapsules)
+    angles = np.asarray(angle_between(poses[0], poses, mirrors=has_mirrors))
+    return plots.plot_turns(
+        images, _ANGLES, angles, output.activations[:, best], run.class_names[best]
+    )
 
 
 def _decodings(

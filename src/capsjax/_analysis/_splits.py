@@ -116,7 +116,7 @@ def _in_terms_of(stored: StoredData, dataset: Dataset) -> Dataset:
     if (
         ours.is_array
         or (theirs.pixel_range != ours.pixel_range and is_alike)
-        or theirs.scale_each != ours.scale_each
+        or (theirs.scale_each, theirs.pads) != (ours.scale_each, ours.pads)
     ):
         links_copies = stored.spec.data.options.links_copies
         dataset = load_with(

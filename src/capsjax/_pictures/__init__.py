@@ -13,4 +13,5 @@ from capsjax._pictures._plots import (
     plot_roc,
     plot_routing,
     plot_sweeps,
+    plot_turns,
 )

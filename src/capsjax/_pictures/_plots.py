@@ -172,6 +172,28 @@ def plot_captioned(examples: Any, captions: Sequence[str], title: str) -> Image.
     return _drawn(figure)
 
 
+def plot_turns(
+    images: np.ndarray, true: Sequence[float], found: np.ndarray, activations: np.ndarray, name: str
+) -> Image.Image:
+    """Turned images, each with an arrow for the angle that a pose gives."""
+    figure, panels = _panels(1, len(images), "", 1.25)
+    figure.suptitle(
+        f"The capsule of the class {shortened([name], 40)[0]} as the image turns",
+        fontsize=10,
+        **text_style([name]),
+    )
+    for axes, image, turn, angle, activation in zip(
+        panels[0], images, true, found, activations, strict=True
+    ):
+        _show(axes, image)
+        tip = 0.5 - 0.47 * np.sin(np.radians(angle)), 0.5 + 0.47 * np.cos(np.radians(angle))
+        arrow = {"arrowstyle": "-|>", "color": "tab:orange", "lw": 2, "shrinkA": 0, "shrinkB": 0}
+        axes.annotate("", tip, (0.5, 0.5), "axes fraction", arrowprops=arrow)
+        axes.set_title(f"turned {turn}°", fontsize=9)
+        axes.set_xlabel(f"pose {angle:.0f}°\nactivation {activation:.2f}", fontsize=9)
+    return _drawn(figure)
+
+
 def plot_against_truth(truth: np.ndarray, answers: np.ndarray, names: Sequence[str]) -> Image.Image:
     """Each target's predicted values against its true ones."""
     names = shortened(names[:_MAX_CLASSES_SHOWN], 40)

@@ -107,6 +107,25 @@ PRESETS = {
         off_digits={},
         tuned={"fashion_mnist": {"epochs": 17, "learning_rate": 5e-3, "shift": 1}},
     ),
+    "oriented": Preset(
+        "OrientedCapsNet",
+        {
+            "routing": "em",
+            "head": "shared",
+            "capsule_rate_factor": 1.0,
+            "channels": 8,
+            "types": (8,),
+        }
+        | {
+            "loss": "cross-entropy",
+            "batch_size": 32,
+            "learning_rate": 1e-2,
+            "epochs": 5,
+            "muon": True,
+        }
+        | {"weight_decay": 0.02, "rotate": 22.5, "zoom": 0.1, "shift": 1},
+        off_digits={},
+    ),
     "backbone": Preset(
         "BackboneCapsNet",
         _ROUTED

@@ -64,6 +64,7 @@ class Options:
     fold: tuple[int, ...] | None = None  # Its number from 0, and how many there are.
     links_copies: bool = True  # Whether identical images stay in one split.
     stratifies_masks: bool = True  # Whether held-out splits get their share of each class.
+    pads: bool = False  # Whether images are padded to squares.
     known_classes: tuple[str, ...] = ()  # A stored run's, which are classes whatever they spell.
     like: Preprocessing | None = None  # A stored run's, in place of choosing.
     progress: bool = True

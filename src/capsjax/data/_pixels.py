@@ -110,7 +110,13 @@ def in_threads(function: Callable[[int], Any], count: int, shown_as: str | None)
 
 
 def survey(
-    images: Any, name: str, size: Sequence[int] = (), *, reduce: bool = True, progress: bool = False
+    images: Any,
+    name: str,
+    size: Sequence[int] = (),
+    *,
+    reduce: bool = True,
+    pads: bool = False,
+    progress: bool = False,
 ) -> Survey:
     """Read every image, and raise one error that names those that cannot be used.
 
@@ -120,7 +126,7 @@ def survey(
     is_files = isinstance(images, ImageFiles)
     if is_files:
         shown_as = f"Reading {name.lower()}" if progress else None
-        blocks = in_threads(lambda k: _file(images, k, size, reduce), len(images), shown_as)
+        blocks = in_threads(lambda k: _file(images, k, size, reduce, pads), len(images), shown_as)
     for block in blocks or _arrays(images, name):
         if isinstance(block, InputError):
             problems.append(str(block))
@@ -149,7 +155,7 @@ def digest_of(image: np.ndarray) -> bytes:
     return hashlib.blake2b(np.ascontiguousarray(image).data, digest_size=12).digest()
 
 
-def _file(files: ImageFiles, index: int, size: Sequence[int], reduce: bool) -> _Block:
+def _file(files: ImageFiles, index: int, size: Sequence[int], reduce: bool, pads: bool) -> _Block:
     path = files.paths[index]
     content = read_bytes(path)
     pixels, kind = decode(
@@ -161,7 +167,7 @@ def _file(files: ImageFiles, index: int, size: Sequence[int], reduce: bool) -> _
     digest, is_exact = digest_of(pixels), content.startswith((b"\x89PNG", b"BM"))
     identity = digest if is_exact else digest_of(np.frombuffer(content, np.uint8))
     own_size = pixels.shape[1:3]
-    pixels = pixels if own_size == tuple(size) else resize(pixels, size)
+    pixels = pixels if own_size == tuple(size) else resize(pixels, size, pads)
     return _Block(np.ascontiguousarray(pixels), [extent], [digest], [identity], content, own_size)
 
 
@@ -228,7 +234,9 @@ class Reader:
             return self._conform(*self._cache[index])[0]
         if self._is_files:
             size, reduce = self._preprocessing.size, self._preprocessing.pixel_range is not None
-            return self._conform(*_file(self._images, index, size, reduce)[:2])[0]
+            return self._conform(
+                *_file(self._images, index, size, reduce, self._preprocessing.pads)[:2]
+            )[0]
         image = self._resized.get(index)
         if image is None:
             pixels = _one(self._images, index, "images")

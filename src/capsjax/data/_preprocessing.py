@@ -29,6 +29,7 @@ class Preprocessing:
             one), `"float"`, or `"binary"` for whole numbers that are all 0 or 1.
         tiles: Whether images keep their own resolution. `size` is then that of a crop in training,
             and of the overlapping tiles that cover an image otherwise.
+        pads: Whether an image is padded to a square with its edge's pixels before it is resized.
         scale_each: Whether each example is scaled by its own statistics: a picture from its lowest
             value to its highest, and each channel of an array to mean 0 and variance 1.
         is_array: Whether the examples are signals, volumes or bands and not pictures. They have 1
@@ -44,6 +45,7 @@ class Preprocessing:
     pixel_range: tuple[float, float] | None = dataclasses.field(default=None, compare=False)
     pixel_type: str | None = dataclasses.field(default=None, compare=False)
     tiles: bool = False
+    pads: bool = False
     scale_each: bool = False
     is_array: bool = False
     axes: str | None = None
@@ -98,18 +100,25 @@ def scaled_alone(examples: Any, preprocessing: Preprocessing) -> Any:
 
 def conform(images: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
     """Bring float32 `[n, height, width, channels]` to the stated channels and size."""
-    return resize(with_channels(images, preprocessing.channels), preprocessing.size)
+    return resize(
+        with_channels(images, preprocessing.channels), preprocessing.size, preprocessing.pads
+    )
 
 
-def resize(images: np.ndarray, size: Sequence[int]) -> np.ndarray:
-    """Stretch `[n, height, width, channels]` to a height and width, as float32."""
+def resize(images: np.ndarray, size: Sequence[int], pads: bool = False) -> np.ndarray:
+    """Stretch `[n, height, width, channels]` to a size, as float32; with `pads`, as squares."""
     if images.shape[1:3] == tuple(size):
         return np.asarray(images, np.float32)
-    height, width = size
+    (height, width), box = size, None
+    if pads:  # Equally on both sides. Of an odd difference, half a pixel is then cut from each.
+        side, lacks = max(images.shape[1:3]), max(images.shape[1:3]) - np.array(images.shape[1:3])
+        images = np.pad(images, [(0, 0), *([(x + 1) // 2] * 2 for x in lacks), (0, 0)], "edge")
+        top, left = (lacks % 2 / 2).tolist()
+        box = (left, top, left + side, top + side)
     resized = np.empty((len(images), height, width, images.shape[-1]), np.float32)
     for n, channel in np.ndindex(len(images), images.shape[-1]):
         plane = Image.fromarray(np.ascontiguousarray(images[n, ..., channel], np.float32))
-        plane = plane.resize((width, height), Image.Resampling.BILINEAR)
+        plane = plane.resize((width, height), Image.Resampling.BILINEAR, box)
         resized[n, ..., channel] = np.asarray(plane)
     return resized
 

@@ -54,7 +54,8 @@ def _resized(surveys: Mapping[str, Survey], stored: Preprocessing, options: Opti
     count, (height, width) = sizes.total() - sizes[stored.size], stored.size
     if not count or stored.tiles or options.like or options.image_size:
         return []
-    return [f"{count:,} images are stretched to {height}x{width}. --image-size sets that."]
+    how = "padded to squares and resized" if stored.pads else "stretched"
+    return [f"{count:,} images are {how} to {height}x{width}. --image-size sets that."]
 
 
 def _survey_pictures(
@@ -72,8 +73,12 @@ def _survey_pictures(
     if is_free and files:
         sizes = (upright_size(path) for each in files for path in each.paths)
         size = _usual_size(collections.Counter(filter(None, sizes)), kind.sides)
+    pads = options.like.pads if options.like else options.pads
+    if pads and options.image_size and len(set(options.image_size)) > 1:
+        raise InputError("This network takes squares, so give --image-size one number.")
+    size = (max(size),) * 2 if pads and size else size
     is_scaled = options.like is None or options.like.pixel_range is not None
-    how = {"reduce": is_scaled, "progress": options.progress}
+    how = {"reduce": is_scaled, "pads": pads, "progress": options.progress}
     surveys = {
         name: survey(x.images, f"The {name} images", size or (crop or 1,) * 2, **how)
         for name, x in found.splits.items()
@@ -87,6 +92,7 @@ def _survey_pictures(
         sum((x.sizes for x in surveys.values()), collections.Counter()), kind.sides
     )
     crop = kind.crop_size(found, size) if is_free else crop
+    size = (max(size),) * 2 if pads else size
     height, width = (crop, crop) if crop else size
     chosen = given or Preprocessing(
         size=(height, width), channels=3 if len(channels) > 1 else max(channels), tiles=bool(crop)
@@ -106,7 +112,12 @@ def _survey_pictures(
     )
     scale_each = is_mri if options.scale_each is None else options.scale_each
     chosen = dataclasses.replace(
-        chosen, pixel_range=pixels, pixel_type=pixel_type, scale_each=scale_each, axes=found.axes
+        chosen,
+        pixel_range=pixels,
+        pixel_type=pixel_type,
+        scale_each=scale_each,
+        pads=pads,
+        axes=found.axes,
     )
     return chosen, surveys
 

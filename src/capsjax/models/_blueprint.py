@@ -19,6 +19,7 @@ class Blueprint:
         task: What it is for.
         heads: Its choices of `head`, each with the settings that are then of no use.
         least_side: Smaller images are enlarged for it.
+        takes_squares: Whether images are padded to squares for it, and never stretched.
         fixed: The arguments that no setting changes.
         scalars: The arguments that take the one number of a setting that is a tuple.
         for_arrays: What takes its place on signals, volumes and bands.
@@ -28,6 +29,7 @@ class Blueprint:
     task: str = "classification"
     heads: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     least_side: int = 1
+    takes_squares: bool = False
     fixed: tuple[str, ...] = ()
     scalars: tuple[str, ...] = ()
     for_arrays: "Blueprint | None" = None

@@ -7,6 +7,7 @@ from capsjax.models import (
     _cnn,
     _efficient,
     _matrix,
+    _oriented,
     _residual,
     _segcaps,
     _segmenter,
@@ -22,7 +23,18 @@ from capsjax.models._classifier import (
     take_features,
 )
 
-_FILES = (_backbone, _capsnet, _cnn, _efficient, _matrix, _residual, _segcaps, _segmenter, _unet)
+_FILES = (
+    _backbone,
+    _capsnet,
+    _cnn,
+    _efficient,
+    _matrix,
+    _oriented,
+    _residual,
+    _segcaps,
+    _segmenter,
+    _unet,
+)
 # By the names that run folders store.
 BLUEPRINTS: dict[str, Blueprint] = {
     y.network.__name__: y for x in _FILES for y in (x.BLUEPRINT.for_arrays, x.BLUEPRINT) if y

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from capsjax.nn._capsules import Capsules, add_skip, concatenate, max_pool
 from capsjax.nn._decoder import Decoder
+from capsjax.nn._oriented import OrientedConv, OrientedPrimaryCapsules
 from capsjax.nn._primary import PrimaryCapsules
 from capsjax.nn._routed import ClassCapsules, DenseCapsules
 from capsjax.nn._sequence import SequenceCapsules
@@ -23,6 +24,8 @@ __all__ = [
     "Decoder",
     "DenseCapsules",
     "LayerShape",
+    "OrientedConv",
+    "OrientedPrimaryCapsules",
     "PrimaryCapsules",
     "Routing",
     "SequenceCapsules",

@@ -1,6 +1,7 @@
 """What one layer passes to the next, and the operations on it that have no weights."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -38,7 +39,30 @@ class Capsules(NamedTuple):
         return Capsules(poses, self.activations.reshape(shape))
 
 
-jax.export.register_namedtuple_serialization(Capsules, serialized_name="capsjax.Capsules")
+class OrientedCapsules(Capsules):
+    """Capsules whose poses have a row for each orientation. The layers above keep them so."""
+
+    def flatten(self, grid_rank: int = 2) -> Capsules:
+        if grid_rank:
+            warnings.warn(
+                "Flattened capsules no longer turn with the image, since each cell then gets "
+                "weights of its own. Route the grid with ClassCapsules first.",
+                stacklevel=2,
+            )
+        return super().flatten(grid_rank) if grid_rank else self
+
+
+class MirroredCapsules(OrientedCapsules):
+    """The same, with as many rows again for the mirror images."""
+
+
+def kind_of(capsules: Any) -> type[Capsules]:
+    """The class that a layer's output keeps."""
+    return type(capsules) if isinstance(capsules, OrientedCapsules) else Capsules
+
+
+for _kind in (Capsules, OrientedCapsules, MirroredCapsules):
+    jax.export.register_namedtuple_serialization(_kind, serialized_name=f"capsjax.{_kind.__name__}")
 
 
 def gathered(capsules: Any, activations: Any) -> Capsules:
@@ -64,7 +88,7 @@ def concatenate(capsules: Sequence[Capsules]) -> Capsules:
         check_children(poses, activations, 0)
         expected = (*first[:-3], poses.shape[-3], *first[-2:])
         check_shape("poses", poses, expected, "..., *grid, types, rows, columns")
-    return Capsules(
+    return kind_of(capsules[0])(
         jnp.concatenate([x.poses for x in capsules], -3),
         jnp.concatenate([x.activations for x in capsules], -1),
     )
@@ -82,7 +106,9 @@ def add_skip(capsules: Capsules, skip: Capsules) -> Capsules:
         [[2.0, 2.0], [0.25, 0.5]]
     """
     check_shape("the skip's poses", skip.poses, capsules.poses.shape, "..., types, rows, columns")
-    return Capsules(capsules.poses + skip.poses, (capsules.activations + skip.activations) / 2)
+    return kind_of(capsules)(
+        capsules.poses + skip.poses, (capsules.activations + skip.activations) / 2
+    )
 
 
 def max_pool(
@@ -121,4 +147,4 @@ def max_pool(
     best = scores.reshape(cells).argmax(-2, keepdims=True)
     poses = jnp.take_along_axis(poses.reshape(*cells, *poses.shape[-2:]), best[..., None, None], -4)
     activations = jnp.take_along_axis(activations.reshape(cells), best, -2)
-    return Capsules(poses.squeeze(-4), activations.squeeze(-2))
+    return kind_of(capsules)(poses.squeeze(-4), activations.squeeze(-2))

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from capsjax._checks import InputError, broadcast, check_count, check_rank, per_axis
-from capsjax.nn._capsules import Capsules, gathered
+from capsjax.nn._capsules import Capsules, OrientedCapsules, gathered, kind_of
 from capsjax.routing import (
     RULES,
     Children,
@@ -22,6 +22,7 @@ from capsjax.routing import (
     Request,
     Routing,
     Weights,
+    alike_in_all_rows,
     apply_rule,
     check_children,
     check_rule,
@@ -101,6 +102,7 @@ class RoutedLayer(nnx.Module):
 
     def _route(
         self,
+        kind: type[Capsules],
         children: Children,
         couplings: bool,
         parent_mask: Array | None,
@@ -109,12 +111,19 @@ class RoutedLayer(nnx.Module):
     ) -> Output:
         tree, names = self._param_layout
         params = jax.tree.unflatten(tree, [self.routing_params[name][...] for name in names])
+        if kind is not Capsules:
+            if math.prod(self._geometry.window) > 1 or any(x > 1 for x in self._geometry.strides):
+                raise InputError(
+                    "A window of capsules does not turn with the image. Route oriented capsules "
+                    "with ClassCapsules or DenseCapsules, or with a window of one cell."
+                )
+            params = alike_in_all_rows(self.routing, params, self.pose_shape[0])
         weights = Weights(self.kernel[...], params, coordinates)
         request = Request(self.dtype, couplings=couplings)
         found = apply_rule(
             self.routing, self._geometry, request, weights, children, parent_mask, start
         )
-        parents = Capsules(found.poses, found.activations)
+        parents = kind(found.poses, found.activations)
         return (parents, found.couplings) if couplings else parents
 
 
@@ -177,7 +186,7 @@ class DenseCapsules(RoutedLayer):
             return_couplings: Also return the couplings, `[..., I, J]`.
         """
         children = self._children(capsules, activations, mask)
-        return self._route(children, return_couplings, parent_mask, start)
+        return self._route(kind_of(capsules), children, return_couplings, parent_mask, start)
 
 
 class ClassCapsules(RoutedLayer):
@@ -249,18 +258,24 @@ class ClassCapsules(RoutedLayer):
             return_couplings: Also return the couplings, `[..., *grid, B, J]`.
         """
         children = self._children(capsules, activations, mask)
+        if isinstance(capsules, OrientedCapsules):  # Their poses hold their positions.
+            if coordinates is not None:
+                raise InputError("Oriented capsules take no coordinates, which would not turn.")
+            return self._route(kind_of(capsules), children, return_couplings, parent_mask, start)
         if not self.coordinate_addition:
             if coordinates is not None:
                 warnings.warn(
                     "With coordinate_addition=False, coordinates are unused.", stacklevel=2
                 )
-            return self._route(children, return_couplings, parent_mask, start)
+            return self._route(kind_of(capsules), children, return_couplings, parent_mask, start)
         column = self._column_of(coordinates, children.activations.shape[:-1])
         if column.ndim == self.grid_rank + 1:
-            return self._route(children, return_couplings, parent_mask, start, column)
+            return self._route(
+                kind_of(capsules), children, return_couplings, parent_mask, start, column
+            )
         per_child = jnp.broadcast_to(column[..., None, :], children.poses.shape[:-1])
         children = children._replace(coordinates=per_child)
-        return self._route(children, return_couplings, parent_mask, start)
+        return self._route(kind_of(capsules), children, return_couplings, parent_mask, start)
 
     def _column_of(self, coordinates: Any, cells: tuple[int, ...]) -> Array:
         """Check the coordinates, and give them an entry for each row of a pose."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from flax import nnx
 
 from capsjax.nn._capsules import gathered
+from capsjax.nn._oriented import OrientedPrimaryCapsules
 from capsjax.nn._primary import PrimaryCapsules
 from capsjax.nn._routed import RoutedLayer
 
@@ -30,7 +31,9 @@ def layers_of(model: nnx.Module, prefix: str = "") -> Iterator[tuple[str, nnx.Mo
         if not isinstance(child, nnx.Module):
             continue
         inner = (module for path, module in nnx.iter_modules(child) if path)
-        if not callable(child) or any(isinstance(x, RoutedLayer | PrimaryCapsules) for x in inner):
+        if not callable(child) or any(
+            isinstance(x, RoutedLayer | PrimaryCapsules | OrientedPrimaryCapsules) for x in inner
+        ):
             yield from layers_of(child, f"{prefix}{key}/")
         else:
             yield f"{prefix}{key}", child

@@ -8,7 +8,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from capsjax.nn._capsules import Capsules
+from capsjax.nn._capsules import Capsules, kind_of
 from capsjax.nn._routed import EM, Initializer, Output, RoutedLayer
 from capsjax.routing import Geometry, Padding, Routing, output_mask
 
@@ -100,7 +100,7 @@ class ConvCapsules(RoutedLayer):
                 `sum_window`, `[..., *out, B, C]`.
         """
         children = self._children(capsules, activations, mask)
-        return self._route(children, return_couplings, None, start)
+        return self._route(kind_of(capsules), children, return_couplings, None, start)
 
     def output_mask(self, mask: Array) -> Array:
         """Turn a mask `[..., *grid]` into the next layer's: the windows with a real child."""

@@ -6,7 +6,7 @@ from capsjax.routing._dynamic import RoutingResult
 from capsjax.routing._em import EMResult
 from capsjax.routing._layer import check_children, expand_mask, output_mask
 from capsjax.routing._problem import Children, Request, Weights
-from capsjax.routing._rule import LayerShape, Routing
+from capsjax.routing._rule import LayerShape, Routing, alike_in_all_rows
 from capsjax.routing._sequence import init_sequence, route_sequence
 from capsjax.routing._table import FUNCTIONS, RULES
 from capsjax.routing._vectors import capsule_length, exponential_squash, squash
@@ -25,6 +25,7 @@ __all__ = [
     "RoutingResult",
     "Votes",
     "Weights",
+    "alike_in_all_rows",
     "apply_rule",
     "capsule_length",
     "check_children",

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -211,6 +212,8 @@ class DynamicRouting(Iterative, Fused, Summing):
 
     use_bias: bool = True
     leaky: bool = False
+
+    _entry_axes: ClassVar[Mapping[str, int]] = {"bias": 1}
 
     def init(self, key: Array, shape: LayerShape) -> dict[str, Array]:
         # Squash is flat at zero. A bias of length 0.5 starts every parent where it has a slope.

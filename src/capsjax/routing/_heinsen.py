@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -141,6 +142,8 @@ class HeinsenRouting(Iterative, Averaging):
         super().__post_init__()
         if not self.variance_floor > 0:
             raise InputError(f"variance_floor must be above 0, but is {self.variance_floor}.")
+
+    _entry_axes: ClassVar[Mapping[str, int]] = {"bias": 1}
 
     def init(self, key: Array, shape: LayerShape) -> dict[str, Array]:
         pairs = (shape.parents, shape.own_weights)

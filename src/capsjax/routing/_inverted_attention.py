@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -116,6 +117,8 @@ class InvertedAttentionRouting(Iterative, Routing):
     """
 
     iterations: int = 2
+
+    _entry_axes: ClassVar[Mapping[str, int]] = {"scale": 0, "offset": 0, "readout": 0}
 
     def init(self, key: Array, shape: LayerShape) -> dict[str, Array]:
         readout = jax.random.normal(key, (shape.dim,)) / math.sqrt(shape.dim)

@@ -59,6 +59,9 @@ class Routing(abc.ABC):
     `capsjax.testing.check_routing` checks it.
     """
 
+    # The parameters that have a value for each entry of a pose, and the axis of those entries.
+    _entry_axes: ClassVar[Mapping[str, int]] = {}
+
     @abc.abstractmethod
     def route(self, votes: Votes, params: Any) -> tuple[Array, Array, Array]:
         """Map one example's votes to poses `[..., J, D]`, activations `[..., J]` and couplings.
@@ -82,6 +85,17 @@ class Routing(abc.ABC):
     def prepare(self, poses: Array, activations: Array) -> Array:
         """The poses that the children vote with, `[..., rows, columns]`; by default their own."""
         return poses
+
+
+def alike_in_all_rows(rule: Routing, params: Any, rows: int) -> Any:
+    """A built-in rule's parameters, with those for single entries averaged over a pose's rows."""
+    for name, axis in rule._entry_axes.items():
+        if name in params:
+            shape = params[name].shape
+            split = params[name].reshape(*shape[:axis], rows, -1)
+            mean = jnp.broadcast_to(split.mean(axis, keepdims=True), split.shape)
+            params = {**params, name: mean.reshape(shape)}
+    return params
 
 
 class Fused(Routing):

@@ -1,6 +1,8 @@
 """Self-routing (Hahn, Pyeon and Kim 2019)."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -81,6 +83,8 @@ class SelfRouting(Averaging):
 
     Departure: children's poses are scaled to a root mean square of 1 before they vote.
     """
+
+    _entry_axes: ClassVar[Mapping[str, int]] = {"kernel": 1}
 
     def init(self, key: Array, shape: LayerShape) -> dict[str, Array]:
         entries = shape.rows * shape.in_columns

@@ -6,6 +6,7 @@ from typing import Any
 import optax
 from flax import nnx, traverse_util
 
+from capsjax import nn
 from capsjax._spec import Resolved
 from capsjax.nn._internal import RoutedLayer
 
@@ -13,6 +14,7 @@ _MAX_GRADIENT_NORM = 1.0
 _BACKBONE_RATE_FACTOR = 0.1
 # The usual size of Adam's step, over its rate. With convolutions, Muon's is scaled to match.
 _ADAMS_STEP = 0.2
+CONVOLUTIONS = (nnx.Conv, nn.OrientedConv)
 
 
 def learning_rate(settings: Resolved) -> optax.Schedule:
@@ -43,7 +45,7 @@ def make_optimizer(
 
     makes_votes = functools.partial(is_kernel_of, RoutedLayer)
     rate, decay = learning_rate(settings), settings.weight_decay or 0.0
-    muon = (RoutedLayer, nnx.Conv) if muon_moves_convolutions else (RoutedLayer,)
+    muon = (RoutedLayer, *CONVOLUTIONS) if muon_moves_convolutions else (RoutedLayer,)
     if settings.muon and any(isinstance(layer, muon) for layer in layers.values()):
 
         def matrix(path: tuple[Any, ...], x: Any) -> Any:

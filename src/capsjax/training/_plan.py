@@ -84,10 +84,16 @@ def load_data(
         options = dataclasses.replace(options, scale_each=False)
     if parent and options.task is None and source.masks is None:
         options = dataclasses.replace(options, task=spec_of(parent).data.options.task)
+    if not request.code.model:
+        takes_squares = BLUEPRINTS[str(PRESETS[str(settings.preset)].network)].takes_squares
+        options = dataclasses.replace(options, pads=takes_squares)
     source = dataclasses.replace(source, seed=settings.seed)
     learnt: Collection[str] = ()
     if isinstance(source.data, Dataset):
         dataset = _as_given(request, source.data)
+        read = about(dataset)
+        if options.pads and not read.options.pads:
+            dataset = load_with(read.source, dataclasses.replace(read.options, pads=True))
         manifest = parent and data_of(parent).listed(about(dataset).source)
         learnt = manifest.trained_on if manifest else ()
     elif parent is None:

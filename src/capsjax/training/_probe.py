@@ -15,6 +15,7 @@ from capsjax._spec import Code, Request, RunSpec
 from capsjax.data import Dataset
 from capsjax.data._internal import Batch, apply_model
 from capsjax.nn._internal import RoutedLayer
+from capsjax.training._optimizer import CONVOLUTIONS
 from capsjax.training._start import trained_names
 from capsjax.training._step import nested
 
@@ -37,7 +38,7 @@ def check_parts(spec: RunSpec, network: Network, request: Request) -> None:
     layers = [
         x for path, x in nnx.iter_modules(model) if "/".join(map(str, (*path, "kernel"))) in trained
     ]
-    by_muon = (RoutedLayer, nnx.Conv) if spec.muon_moves_convolutions else RoutedLayer
+    by_muon = (RoutedLayer, *CONVOLUTIONS) if spec.muon_moves_convolutions else RoutedLayer
     needs = {
         "reconstruction_weight": (
             "attribute decoder that is an nn.Decoder",

@@ -88,7 +88,7 @@ def trained_names(model: nnx.Module, freeze: bool | None) -> frozenset[str]:
     if freeze and has_backbone(model):
         names = {name for name in names if not name.startswith("backbone/")}
     elif freeze:
-        kinds = (nn.PrimaryCapsules, RoutedLayer, nn.Decoder)
+        kinds = (nn.PrimaryCapsules, nn.OrientedPrimaryCapsules, RoutedLayer, nn.Decoder)
         paths = [path for path, layer in nnx.iter_modules(model) if isinstance(layer, kinds)]
         starts = ("primary/", "classes/", *("/".join(map(str, path)) + "/" for path in paths))
         names = {name for name in names if name.startswith(starts)}

@@ -26,8 +26,6 @@ from capsjax.routing import (
     init_layer,
 )
 
-__all__ = ["check_routing"]
-
 _BATCH, _CELLS, _TYPES, _PARENTS, _POSE = 5, 4, 2, 3, (2, 2)
 _WINDOW = Geometry.sliding(3, 1, "SAME")
 _SMALL_BUDGET = 2 * 8 * 2 * _TYPES * 2 * math.prod(_POSE)  # A few examples' votes.

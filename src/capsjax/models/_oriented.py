@@ -1,0 +1,100 @@
+"""A network whose class capsules turn with the image."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from capsjax import nn
+from capsjax._checks import at_least_float32
+from capsjax._turning import places
+from capsjax.models._blocks import Norm
+from capsjax.models._blueprint import POOLING_HEADS, Blueprint
+from capsjax.models._classifier import Classifier
+
+_FIRST_WINDOW, _WINDOW, _LARGEST_GRID = 7, 5, 8
+
+
+def _halved(x: Array) -> Array:
+    """Blur and shrink `[..., height, width, rows, channels]` evenly about its middle."""
+    for axis in (-4, -3):
+        side = x.shape[axis]
+        half = (side + 1) // 2
+        centres = 2 * (np.arange(half) - (half - 1) / 2) + (side - 1) / 2
+        weights = (2 - np.abs(np.arange(side)[:, None] - centres)).clip(min=0) / 4
+        shrunk = jnp.tensordot(x, weights.astype(x.dtype), (axis, 0), precision="highest")
+        x = jnp.moveaxis(shrunk, -1, axis)
+    return x
+
+
+class OrientedCapsNet(Classifier):
+    """Oriented convolutions, which halve the grid until it is small, and capsules above them.
+
+    With `head="average_pool"`, the control, a mean and a linear layer take the capsules' place.
+    """
+
+    def __init__(
+        self,
+        input_shape: Sequence[int],
+        num_classes: int,
+        *,
+        channels: int,
+        types: Sequence[int],
+        routing: nn.Routing,
+        head: Literal["shared", "average_pool"] = "shared",
+        dtype: DTypeLike | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        super().__init__(input_shape, num_classes, [(_FIRST_WINDOW, 1)])
+        common: dict[str, Any] = {"dtype": dtype, "rngs": rngs}
+        halvings = max(2, int(np.ceil(np.log2(max(self._grid) / _LARGEST_GRID))))
+        widths = [channels * (2 + k) // 2 for k in range(halvings + 1)]
+        first = nn.OrientedConv(
+            input_shape[2],
+            channels,
+            _FIRST_WINDOW,
+            from_image=True,
+            padding="VALID",
+            use_bias=False,
+            **common,
+        )
+        others = (
+            nn.OrientedConv(a, b, _WINDOW, use_bias=False, **common)
+            for a, b in itertools.pairwise(widths)
+        )
+        self.convs = nnx.List([first, *others])
+        self.norms = nnx.List(Norm(width, fixed=False, **common) for width in widths)
+        self.head, self.decoder, self._stack = head, None, ()
+        self.classes: Any
+        if head == "average_pool":
+            self.classes = nnx.Linear(widths[-1], num_classes, **common)
+            return
+        self.primary = nn.OrientedPrimaryCapsules(widths[-1], types[0], **common)
+        self.classes = nn.ClassCapsules(
+            types[0],
+            num_classes,
+            pose_shape=self.primary.pose_shape,
+            out_columns=4,
+            routing=routing,
+            **common,
+        )
+
+    def _forward(self, images: Array) -> Any:
+        x = images
+        for k, (conv, norm) in enumerate(zip(self.convs, self.norms, strict=True)):
+            x = jax.nn.relu(norm(conv(_halved(x) if k else x)))
+        grid = x.shape[-4:-2]
+        # The corners would leave the image at other angles than quarter turns.
+        is_within = np.linalg.norm(places(*grid), axis=-1) <= max(grid) / 2
+        if self.head == "average_pool":
+            return at_least_float32(self.classes(x[..., is_within, :, :].mean((-3, -2))))
+        return self.classes(self.primary(x), mask=jnp.broadcast_to(is_within, x.shape[:-2]))
+
+
+BLUEPRINT = Blueprint(OrientedCapsNet, heads=POOLING_HEADS, least_side=16, takes_squares=True)

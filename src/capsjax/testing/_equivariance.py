@@ -1,0 +1,98 @@
+"""Checks that a layer's or a network's outputs turn with its input."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import chex
+import jax
+import numpy as np
+
+from capsjax._checks import InputError
+from capsjax._turning import moves, rows_after
+
+# Each move's matrix, and what it does to a batch of grids.
+_TURNS = {
+    f"a turn of {90 * k} degrees": (
+        moves(4, False)[k],
+        functools.partial(np.rot90, k=k, axes=(1, 2)),
+    )
+    for k in (1, 2, 3)
+}
+_MIRROR = {"a mirror image": (np.diag([-1, 1]), functools.partial(np.flip, axis=2))}
+
+
+def check_equivariance(
+    function: Callable[[Any], Any], inputs: Any, *, mirrors: bool = False, tolerance: float = 1e-3
+) -> None:
+    """Check that quarter turns of the input turn every output as they should.
+
+    The input and the outputs are recognised by their ranks, with one batch axis:
+
+    | Value | A turn |
+    |---|---|
+    | Logits `[n, classes]` | Changes nothing |
+    | Oriented features `[n, rows, channels]` | Rolls the rows |
+    | Images or masks `[n, height, width, channels]` | Turns the grid |
+    | Oriented features `[n, height, width, rows, channels]` | Does both |
+    | `Capsules`, with or without a grid | Rolls the poses' rows, and turns any grid |
+
+    Check after training too: weights that start alike in all rows can hide a fault. Other angles
+    cannot be exact on a grid of pixels, so they are not tried.
+
+    Args:
+        function: A layer, a network in evaluation mode, or any function of one argument.
+        inputs: A batch for it, which should not itself be symmetric.
+        mirrors: Whether the layers have `mirrors=True`. A mirror image is then tried too.
+        tolerance: The largest error, as a share of an output's largest value.
+
+    Raises:
+        AssertionError: An output does not follow. The message names the turn.
+
+    Examples:
+        >>> from flax import nnx
+        >>> from capsjax import nn
+        >>> layer = nn.OrientedConv(1, 2, 3, from_image=True, rngs=nnx.Rngs(0))
+        >>> check_equivariance(layer, np.arange(20.0).reshape(1, 4, 5, 1))
+    """
+    with jax.default_matmul_precision("highest"):
+        outputs = jax.device_get(function(inputs))
+        chex.assert_tree_all_finite(outputs)
+        for name, (move, on_grid) in (_TURNS | _MIRROR if mirrors else _TURNS).items():
+            moved = functools.partial(_moved, move=move, on_grid=on_grid, mirrors=mirrors)
+            found = jax.tree.leaves(function(moved(inputs)))
+            for x, expected in zip(found, jax.tree.leaves(moved(outputs)), strict=True):
+                try:
+                    chex.assert_trees_all_close(
+                        x, expected, rtol=0, atol=tolerance * np.abs(expected).max()
+                    )
+                except AssertionError as error:
+                    raise AssertionError(
+                        f"An output of shape {x.shape} does not follow {name}. Likely causes: an "
+                        "ordinary convolution, a stride or a pooling that is not even about the "
+                        f"middle, or weights for single rows or cells.\n{error}"
+                    ) from None
+
+
+def _moved(value: Any, move: np.ndarray, on_grid: Callable[[Any], Any], mirrors: bool) -> Any:
+    def array(x: Any, has_grid: bool, has_rows: bool) -> np.ndarray:
+        x = on_grid(x) if has_grid else np.asarray(x)
+        if not has_rows or x.shape[-2] == 1:
+            return x
+        orientations = x.shape[-2] // (1 + mirrors)
+        if orientations % 4:
+            raise InputError(
+                f"A quarter turn needs a multiple of 4 orientations, not {orientations}."
+            )
+        return x[..., rows_after(move, moves(orientations, mirrors)), :]
+
+    def is_capsules(x: Any) -> bool:
+        return hasattr(x, "poses") and hasattr(x, "activations")
+
+    def each(x: Any) -> Any:
+        if is_capsules(x):
+            has_grid = x.activations.ndim == 4
+            return type(x)(array(x.poses, has_grid, True), array(x.activations, has_grid, False))
+        return array(x, x.ndim >= 4, x.ndim in (3, 5))
+
+    return jax.tree.map(each, value, is_leaf=is_capsules)
