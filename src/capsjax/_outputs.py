@@ -26,7 +26,7 @@ _NIFTI_HEADER = 352  # Bytes.
 _SIGNS = {
     "evaluate": (b"file,label,predicted,score ", b"file,dice ", b"file,true "),
     "predict": (b"capsjax predict", b"step,predicted class\n"),
-    "export": (b'"format": "capsjax_export"', b"ML\xefR"),
+    "export": (b'"format": "capsjax_export"', b"ML\xefR", b"\x08\x08\x12\x07capsjax"),
 }
 
 

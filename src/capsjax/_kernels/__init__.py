@@ -27,7 +27,7 @@ from capsjax._kernels._libraries import WIDTHS, load_library
 from capsjax._kernels._patches import across_windows, patches, window_sums
 from capsjax._kernels._primitive import Library, NoKernelError
 from capsjax._kernels._routing import Operands, Options, Parents, Route, Source, obstacle
-from capsjax._kernels._standard import is_standard, standard_operations
+from capsjax._kernels._standard import is_standard
 from capsjax._kernels._sweep import Swept
 
 __all__ = [
@@ -71,7 +71,6 @@ __all__ = [
     "memory_budget",
     "obstacle",
     "patches",
-    "standard_operations",
     "summed",
     "total",
     "unsharded",

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import typing
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
@@ -14,13 +15,12 @@ from capsjax._checks import InputError
 from capsjax._kernels._chunks import Chunking
 from capsjax._kernels._libraries import load_library
 from capsjax._kernels._primitive import Library
-from capsjax._kernels._standard import is_standard
+from capsjax._kernels._standard import chosen, is_standard
 
-Implementation = Literal["auto", "native", "jax"]
+Implementation = Literal["auto", "native", "jax", "standard"]
 
 EXPORTING = "the sizes are symbolic, as in an export"
 
-_choice = jax.make_user_context("auto")
 _REMEDIES = {
     "cpu": "install a C++17 compiler and then capsjax again",
     "gpu": "install capsjax again with nvcc on the path and CAPSJAX_CUDA_ARCH=native",
@@ -38,26 +38,30 @@ def implementation(name: Implementation) -> Iterator[None]:
     Args:
         name: `"auto"`, the default, takes whatever is cheapest for the sizes. `"native"` has the
             native kernel run the whole rule, and raises a `ValueError` that says why where it
-            cannot. `"jax"` uses no native code.
+            cannot. `"jax"` uses no native code. `"standard"` also uses none of capsjax's own JAX
+            primitives, and no chunks unless `chunking` sets a budget. It is slower, and is for
+            converters such as jax2onnx.
 
     Examples:
         >>> with implementation("jax"):
         ...     pass  # call or train a model here
     """
-    if name not in ("auto", "native", "jax"):
-        raise InputError(f'implementation must be "auto", "native" or "jax", but is {name!r}.')
-    with _choice(name):
+    if name not in typing.get_args(Implementation):
+        raise InputError(
+            f'implementation must be "auto", "native", "jax" or "standard", but is {name!r}.'
+        )
+    with chosen(name):
         yield
 
 
 def is_demanded() -> bool:
     """Whether falling back to the JAX equations is an error."""
-    return _choice.value == "native" and not is_standard()
+    return chosen.value == "native"
 
 
 def is_declined() -> bool:
     """Whether the JAX equations were asked for."""
-    return _choice.value == "jax" or is_standard()
+    return chosen.value == "jax" or is_standard()
 
 
 def find_library(dtype: DTypeLike, sizes: Sequence[Any]) -> Library | str:

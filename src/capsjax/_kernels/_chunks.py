@@ -13,6 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array
 
 from capsjax._checks import InputError, check_count
+from capsjax._kernels._standard import is_standard
 
 # Bytes of votes held at once. A CPU is fastest when they stay in its cache; an accelerator
 # needs large chunks to keep busy.
@@ -81,7 +82,7 @@ def memory_budget() -> int:
 
 def keep(x: Array) -> Array:
     """Have the backward pass keep a small value that takes a pass over the votes to recompute."""
-    return checkpoint_name(x, _STATISTIC)
+    return x if is_standard() else checkpoint_name(x, _STATISTIC)
 
 
 def map_in_chunks(
@@ -95,6 +96,8 @@ def map_in_chunks(
 
     The backward pass recomputes a chunk's votes, so no more than one chunk's ever exist.
     """
+    if is_standard() and settings.budget is None:
+        return jax.vmap(function, in_axes=(None, 0))(shared, examples)
     chunk = jax.checkpoint(
         jax.vmap(function, in_axes=(None, 0)),
         policy=jax.checkpoint_policies.save_only_these_names(_STATISTIC),

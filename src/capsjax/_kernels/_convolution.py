@@ -15,6 +15,7 @@ from capsjax._kernels import _fourier
 from capsjax._kernels._chunks import Chunking
 from capsjax._kernels._direct import convolve_planes, library_for
 from capsjax._kernels._geometry import Geometry
+from capsjax._kernels._standard import is_standard
 
 
 def _geometry_of(
@@ -60,7 +61,7 @@ def convolve_large(
 
     geometry = _geometry_of(x, kernel, strides, padding, options)
     platform = Chunking.current().platform
-    if geometry is None or platform not in (None, "cpu"):
+    if geometry is None or platform not in (None, "cpu") or is_standard():
         return directly(x, kernel)
     has_kernel = library_for(x[..., None, :], kernel, geometry) is not None
     if not _fourier.pays(x, kernel, geometry, has_kernel=has_kernel):

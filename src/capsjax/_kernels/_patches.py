@@ -19,6 +19,7 @@ from jaxtyping import Array
 
 from capsjax._kernels._contract import fence
 from capsjax._kernels._geometry import Geometry
+from capsjax._kernels._standard import is_standard
 
 
 def patches(x: Array, geometry: Geometry) -> Array:
@@ -26,7 +27,7 @@ def patches(x: Array, geometry: Geometry) -> Array:
     if not geometry.window:
         return x
     if jnp.issubdtype(x.dtype, jnp.inexact):
-        x = _primitive.bind(x, geometry=geometry, sums=False)
+        x = _moved(x, geometry, sums=False)
     else:
         x = _take_rows(x, geometry.cells(), 0)
     return x.reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1])
@@ -41,7 +42,7 @@ def across_windows(x: Array, geometry: Geometry, *, largest: bool) -> Array:
     if largest:
         per_cell = _by_cell(x, geometry, -jnp.inf).max(-2)
     else:
-        per_cell = _primitive.bind(x, geometry=geometry, sums=True)
+        per_cell = _moved(x, geometry, sums=True)
     return fence(patches(fence(per_cell), geometry))
 
 
@@ -58,6 +59,11 @@ def window_sums(x: Array, geometry: Geometry) -> Array:
         slices = (lax.slice_in_dim(x, n, n + length, stride, axis + 1) for n in starts)
         x = functools.reduce(jnp.add, slices)
     return x.reshape(x.shape[0] * math.prod(geometry.out), *x.shape[geometry.rank + 1 :])
+
+
+def _moved(x: Array, geometry: Geometry, *, sums: bool) -> Array:
+    function = _gathered if is_standard() else _primitive.bind
+    return function(x, geometry=geometry, sums=sums)
 
 
 def _take_rows(x: Array, rows: np.ndarray, fill: float) -> Array:

@@ -1,20 +1,10 @@
-"""A switch that turns off every primitive of capsjax's own."""
-
-import contextlib
-from collections.abc import Iterator
+"""The implementation that has been chosen for the function being traced."""
 
 import jax
 
-_is_standard = jax.make_user_context(False)
-
-
-@contextlib.contextmanager
-def standard_operations() -> Iterator[None]:
-    """Trace the equations as they are written. They compile sooner, and run slower."""
-    with _is_standard(True):
-        yield
+chosen = jax.make_user_context("auto")
 
 
 def is_standard() -> bool:
-    """Whether the function being traced must hold standard operations only."""
-    return _is_standard.value
+    """Whether it must hold none of capsjax's own primitives."""
+    return chosen.value == "standard"

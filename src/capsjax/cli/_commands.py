@@ -262,11 +262,11 @@ def inspect(
 
 
 def export(run: RunFolder, out: Path | None = None, checkpoint: Checkpoint = "best") -> None:
-    """Write a network as StableHLO for CPU, CUDA and TPU, to run without capsjax.
+    """Write a network as ONNX or StableHLO, to run without capsjax.
 
     Args:
         run: The run folder, or pretrained:matrix-small or pretrained:efficient.
-        out: The file; by default RUN/model.stablehlo.
+        out: The file, NAME.onnx or NAME.stablehlo; by default RUN/model.stablehlo.
         checkpoint: The best by validation, or the latest.
     """
     report.show(f"Wrote {training.export(training.load_run(run, checkpoint=checkpoint), out)}")

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array
 
 from capsjax._checks import check_count
-from capsjax._kernels import vary_alike
+from capsjax._kernels import is_standard, vary_alike
 from capsjax.routing._votes import Votes
 
 Parents = TypeVar("Parents")
@@ -51,7 +51,7 @@ def iterate(
     """
     check_iterations(iterations)
 
-    def step(index: Array, state: tuple[Parents, Array]) -> tuple[Parents, Array]:
+    def step(index: Any, state: tuple[Parents, Array]) -> tuple[Parents, Array]:
         parents, pairs = state
         pairs = to_pairs(pairs, parents)
         pairs = lax.stop_gradient(pairs) if stop_gradient else pairs
@@ -63,6 +63,8 @@ def iterate(
     parents = to_parents(0, first)
     dtype = jnp.result_type(*jax.tree.leaves(parents))
     state = vary_alike((parents, votes._per_pair(first).astype(dtype)))
-    if iterations == 1:
+    if iterations == 1 or is_standard():
+        for index in range(1, iterations):
+            state = step(index, state)
         return state
     return lax.fori_loop(1, iterations, step, state, unroll=iterations <= _MAX_UNROLLED)

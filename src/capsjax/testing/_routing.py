@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from capsjax._checks import InputError
-from capsjax._kernels import chunking, standard_operations
+from capsjax._kernels import chunking, implementation
 from capsjax.routing import (
     Children,
     Geometry,
@@ -65,7 +65,11 @@ def check_routing(rule: Routing) -> None:
     check_rule(rule)
     with _holds(rule, "no retracing", "a rule must be a frozen dataclass of hashable fields"):
         _require(hash(rule) == hash(copy.deepcopy(rule)), "a copy of the rule has another hash")
-    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]), standard_operations():
+    with (
+        jax.enable_x64(True),
+        jax.default_device(jax.devices("cpu")[0]),
+        implementation("standard"),
+    ):
         whole, windows = _Layer(rule, Geometry(1)), _Layer(rule, _WINDOW)
         for name, cause, check in _PROPERTIES:
             with _holds(rule, name, cause):
