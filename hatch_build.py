@@ -1,5 +1,6 @@
 """Puts the native kernel in the wheel. If it cannot be compiled, the wheel goes without."""
 
+import re
 import runpy
 import sysconfig
 import tempfile
@@ -7,6 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+
+def platform_tag(platform: str) -> str:
+    """From macOS 11 on, installers take only tags whose minor version is 0."""
+    platform = re.sub(r"^macosx-(1[1-9]|[2-9]\d)(\.\d+)*-", r"macosx-\1.0-", platform)
+    return re.sub("[-.]", "_", platform)
 
 
 class KernelHook(BuildHookInterface):
@@ -21,8 +28,9 @@ class KernelHook(BuildHookInterface):
         for library in Path(self._scratch.name).glob("*.so"):
             build_data["force_include"][str(library)] = f"capsjax/_kernels/native/{library.name}"
             # The libraries are loaded through ctypes, so they serve any version of Python.
-            system = sysconfig.get_platform().replace("-", "_").replace(".", "_")
-            build_data.update(tag=f"py3-none-{system}", pure_python=False)
+            build_data.update(
+                tag=f"py3-none-{platform_tag(sysconfig.get_platform())}", pure_python=False
+            )
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self._scratch.cleanup()

@@ -100,7 +100,8 @@ def test_the_page_runs(page, files, tmp_path, monkeypatch):
             exec(text, names)
         else:
             for line in text.replace("\\\n", "").splitlines():
-                if line.startswith("capsjax "):
+                # test_device_check.py runs the check.
+                if line.startswith("capsjax ") and "check-device" not in line:
                     assert main(shlex.split(line, comments=True)[1:]) == 0, line
 
 
@@ -114,6 +115,7 @@ def test_every_flag_that_the_manual_names_exists(capsys):
         "inspect",
         "compare",
         "export",
+        "check-device",
     ):
         with pytest.raises(SystemExit):
             main([command, "--help"])

@@ -1,45 +1,32 @@
 """Capsule networks for JAX.
 
-This module holds the pure functions, and imports little more than JAX. Layers are in
-`capsjax.nn`, networks in `capsjax.models`, data in `capsjax.data` and the training loop in
-`capsjax.training`; each loads on first use.
+This module holds the pure functions, which need little more than JAX. Layers are in `capsjax.nn`,
+networks in `capsjax.models`, data in `capsjax.data` and the training loop in `capsjax.training`.
+Everything loads on first use, so that the command line can answer at once.
 """
 
+import functools
 import importlib
-from types import ModuleType
-from typing import TYPE_CHECKING
-
-from capsjax._kernels import chunking, implementation
-from capsjax._turning import angle_between
-from capsjax.losses import margin_loss, reconstruction_loss, spread_loss, spread_margin
-from capsjax.routing import FUNCTIONS as _FUNCTIONS
-from capsjax.routing import EMResult, RoutingResult, Votes, capsule_length, route, squash
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from capsjax.routing._table import *  # noqa: F403
-globals().update(_FUNCTIONS)
+    from capsjax._functions import *  # noqa: F403
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "EMResult",
-    "RoutingResult",
-    "Votes",
-    "angle_between",
-    "capsule_length",
-    "chunking",
-    "implementation",
-    "margin_loss",
-    "reconstruction_loss",
-    "route",
-    "spread_loss",
-    "spread_margin",
-    "squash",
-]
-__all__ += _FUNCTIONS
+_MODULES = ("data", "losses", "models", "nn", "routing", "testing", "training")
 
 
-def __getattr__(name: str) -> ModuleType:
-    if name in ("data", "models", "nn", "testing", "training"):
+@functools.cache
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
         return importlib.import_module(f"capsjax.{name}")
+    if name == "__all__" or not name.startswith("_"):
+        functions = importlib.import_module("capsjax._functions")
+        if name in ("__all__", *functions.__all__):
+            return getattr(functions, name)
     raise AttributeError(f"module 'capsjax' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_MODULES, *__getattr__("__all__")]

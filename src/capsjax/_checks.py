@@ -1,22 +1,11 @@
-"""Argument checks that run at trace time and say what to change."""
+"""Checks of arrays that run at trace time and say what to change."""
 
 from collections.abc import Sequence
-from numbers import Integral
 
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-
-class InputError(ValueError):
-    """A user's mistake. The command line prints it as a message, and any other error as a bug."""
-
-
-def check_count(name: str, value: object, minimum: int = 1, maximum: int | None = None) -> None:
-    """Require an integer from `minimum` to `maximum`."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
-        raise InputError(f"{name} must be an integer of at least {minimum}, but is {value!r}.")
-    if maximum is not None and int(value) > maximum:
-        raise InputError(f"{name} can be at most {maximum:,}, but is {value!r}.")
+from capsjax._errors import InputError
 
 
 def check_rank(name: str, x: Array, axes: Sequence[str]) -> None:
@@ -54,16 +43,6 @@ def broadcast(
     if not fits or x.shape[-len(last) :] != tuple(last):
         check_shape(name, x, shape, f"..., {axes}")
     return jnp.broadcast_to(x, shape)
-
-
-def per_axis(name: str, value: int | Sequence[int], rank: int) -> tuple[int, ...]:
-    """Expand one positive integer, or one per grid axis, to a tuple."""
-    values = tuple(value) if isinstance(value, Sequence) else (value,) * rank
-    if len(values) != rank:
-        raise InputError(f"{name} must be one integer or {rank} of them, but is {value!r}.")
-    for item in values:
-        check_count(name, item)
-    return values
 
 
 def at_least_float32(x: ArrayLike) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 
 T = TypeVar("T")
 
@@ -60,6 +60,8 @@ def same_programs_on_all_hosts() -> Iterator[None]:
 
 def is_first_host() -> bool:
     """Whether this process is the one that reads and writes the run folder."""
+    if jax.process_count() == 1:
+        return True
     # The process that was started as number 0. On a TPU pod `jax.process_index` follows the
     # chips' places instead, and JAX has no public name for this.
     from jax._src.distributed import global_state

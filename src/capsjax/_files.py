@@ -4,11 +4,12 @@ import contextlib
 import json
 import os
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
@@ -19,6 +20,13 @@ def local_path(path: str | os.PathLike[str]) -> Path:
             "local or mounted one for --out, and copy it afterwards."
         )
     return Path(text).expanduser()
+
+
+def cache_folder() -> Path:
+    """Where downloads, compiled programs and a card's kernel are kept."""
+    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    root = Path(os.environ.get("XDG_CACHE_HOME") or usual).expanduser()
+    return Path(os.environ.get("CAPSJAX_CACHE") or root / "capsjax")
 
 
 @contextlib.contextmanager

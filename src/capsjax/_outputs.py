@@ -17,7 +17,7 @@ from typing import Any
 
 from PIL import Image, PngImagePlugin
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax._files import write_atomically
 from capsjax._text import csv_cell
 

@@ -1,6 +1,7 @@
 """Keeps users' text, such as class names and paths, from being read as anything else."""
 
 import logging
+import math
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -11,7 +12,7 @@ _NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?(e[+-]?[0-9]+)?")
 _DIRECTION_CONTROLS = "\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069"
 _SHOWN = 5
 # Offered more, the detector takes short Western tables for other scripts.
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 
 
 class Table(NamedTuple):
@@ -28,14 +29,11 @@ Report = list[str | Table]
 
 def read_text(path: Path) -> tuple[str, str]:
     """A text file's content, and the name of its encoding."""
-    import chardet
+    from charset_normalizer import from_bytes
 
     raw = path.read_bytes()
-    encoding = (
-        chardet.detect(raw, include_encodings=_ENCODINGS, max_bytes=len(raw) + 1)["encoding"]
-        or "utf-8"
-    )
-    return raw.decode(encoding, "replace"), encoding
+    best = from_bytes(raw, cp_isolation=_ENCODINGS, threshold=math.inf).best()
+    return (raw.decode(errors="replace"), "utf_8") if best is None else (str(best), best.encoding)
 
 
 def listed(items: Sequence[object]) -> str:

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from capsjax._checks import InputError, at_least_float32, check_rank
+from capsjax._checks import at_least_float32, check_rank
+from capsjax._errors import InputError
 
 _COARSE_ANGLES, _NEWTON_STEPS = 360, 3
 

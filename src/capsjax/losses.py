@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from capsjax._checks import InputError, at_least_float32, check_count, check_rank, check_shape
+from capsjax._checks import at_least_float32, check_rank, check_shape
+from capsjax._errors import InputError, check_count
 
 __all__ = ["margin_loss", "reconstruction_loss", "spread_loss", "spread_margin"]
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from capsjax import training
+from capsjax._files import cache_folder
 from capsjax.cli import main
 from capsjax.cli._flags import read_config_file
-from capsjax.data._sources._builtin import cache_folder
 from tests.helpers import TINY
 
 

@@ -1,7 +1,7 @@
 """ONNX Runtime gives what JAX gives, for every preset, rule and task."""
 
-import importlib.util
 import json
+import os
 
 import jax
 import numpy as np
@@ -141,6 +141,6 @@ np.testing.assert_allclose(found, expected, atol=1e-4)
 
 @pytest.mark.whole
 def test_jax2onnx_converts_the_standard_form():
-    if importlib.util.find_spec("jax2onnx") is None:
+    if "JAX2ONNX" not in os.environ:
         pytest.skip("make test-whole installs jax2onnx")
-    run_python("-c", THROUGH_JAX2ONNX)
+    run_python("-c", THROUGH_JAX2ONNX, PYTHONPATH=os.environ["JAX2ONNX"])

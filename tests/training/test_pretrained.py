@@ -23,14 +23,15 @@ def test_it_reads_the_bundled_digits(run):
     assert found.accuracy > 0.985
 
 
-def test_it_is_the_network_of_the_accuracy_study(run):
-    result = json.loads((RESULTS / f"cpu/accuracy/{run.settings.preset}-mnist.json").read_text())
+def test_it_is_the_network_of_its_study(run):
+    result = json.loads((RESULTS / f"cpu/{ship.PRESETS[run.settings.preset]}.json").read_text())
     assert run.result.items() <= result.items()
     assert run._spec.data.place.data_dir is None
 
 
-def test_the_networks_fit_in_two_megabytes(run):
-    assert sum(x.stat().st_size for x in run.path.parent.glob("*/*")) <= 2_000_000
+def test_the_networks_fit_in_their_space(run):
+    sizes = {x.name: sum(y.stat().st_size for y in x.iterdir()) for x in run.path.parent.iterdir()}
+    assert sizes.pop("oriented") < 500_000 and sum(sizes.values()) <= 2_000_000
 
 
 def test_the_commands_need_no_data_and_leave_the_package_alone(tmp_path, monkeypatch, capsys):

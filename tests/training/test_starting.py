@@ -4,6 +4,7 @@ import functools
 
 import jax
 import numpy as np
+import pydicom
 import pytest
 from flax import nnx
 from safetensors.numpy import save_file
@@ -13,7 +14,7 @@ from capsjax._runs import RunFolder, arrays_of
 from capsjax.models import _resnet
 from capsjax.models._internal import BACKBONES
 from capsjax.training import _job
-from tests.helpers import TINY, assert_close, stripes
+from tests.helpers import TINY, assert_close, discs, stripes
 from tests.training.steps import configure
 
 QUICK = TINY | {"reconstruction_weight": 0, "progress": False}
@@ -48,6 +49,19 @@ def test_other_classes_get_a_new_class_layer_and_freezing_spares_the_rest(parent
     said = capsys.readouterr().err
     assert f"Kept from {parent.path}: conv, primary (" in said and "Started anew: classes (" in said
     assert moved(run, parent) == {"primary", "classes"}
+
+
+def test_slices_that_were_scaled_alone_still_are_after_init_from(tmp_path):
+    for k, (image, label) in enumerate(zip(*stripes(30), strict=True)):
+        header = pydicom.Dataset()
+        header.set_pixel_data(np.uint16(image) * (1 + k), "MONOCHROME2", 16)
+        header.SOPClassUID = pydicom.uid.MRImageStorage
+        (folder := tmp_path / "scans" / str(label)).mkdir(parents=True, exist_ok=True)
+        header.save_as(folder / f"{k}.dcm", enforce_file_format=True)
+    before = training.train(tmp_path / "scans", tmp_path / "before", **QUICK)
+    after = training.train(out=tmp_path / "after", init_from=before, steps=1, progress=False)
+    assert before.preprocessing.scale_each
+    assert after.preprocessing.scale_each
 
 
 @pytest.fixture(scope="module")
@@ -93,6 +107,21 @@ def test_a_frozen_backbone_runs_once_and_stays_in_the_run(weights, tmp_path, cap
     assert training.evaluate(run, stripes()).accuracy == once.result["test_accuracy"]
 
 
+@pytest.mark.parametrize(
+    ("options", "learns"),
+    [({"freeze": True}, False), ({"head": "plain"}, True)],
+    ids=["frozen-capsules", "unfrozen-plain"],
+)
+def test_a_backbone_segments(weights, tmp_path, options, learns):
+    images, masks = discs(12)
+    settings = {"image_size": 32, "steps": 2, "batch_size": 2, "progress": False} | options
+    run = training.train(images, tmp_path, masks=masks, backbone=weights[0], **settings)
+    assert run.settings.preset == "backbone-masks"
+    first = weights[1]["conv1.weight"].transpose(2, 3, 1, 0)
+    assert (run.model.backbone.conv1.kernel[...] != first).any() == learns
+    assert training.predict(run, images[:1])[0].mask.shape == masks[0].shape
+
+
 def test_the_backbones_pooling_is_flaxs():
     x = np.random.default_rng(0).random((2, 7, 6, 3))
     assert_close(_resnet._max_pool(x), nnx.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1))))
@@ -109,13 +138,16 @@ def test_an_unfrozen_backbone_learns_at_a_tenth_of_the_rate(weights):
 
 
 def test_unusable_weights_are_named_and_leave_no_folder(weights, tmp_path, monkeypatch):
-    def offline(*_):
+    def offline(*_, **__):
         raise ConnectionError
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
     save_file({"other": np.ones(1)}, tmp_path / "other.safetensors")
     for name, message in (
-        ("resnet18", r"huggingface\.co/timm/resnet18\.a1_in1k/resolve/main/model\.safetensors"),
+        (
+            "resnet18",
+            r"huggingface\.co/timm/resnet18\.a1_in1k/resolve/[0-9a-f]{40}/model\.safetensors",
+        ),
         ("resnet19", "backbone must be resnet18, resnet50 or a"),
         (__file__, "is no safetensors file"),
         (tmp_path / "other.safetensors", "weights of none of resnet18, resnet50"),

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from capsjax._checks import InputError
+from capsjax import _pictures as pictures
+from capsjax._errors import InputError
 from capsjax._files import local_path
 from capsjax._outputs import Outputs
-from capsjax._pictures import plot_curves
 from capsjax._runs import Run, RunFolder, RunLike, open_folder
 from capsjax._spec import RunSpec, flattened
 
@@ -65,7 +65,7 @@ def compare(runs: Sequence[RunLike], *, out: str | os.PathLike[str] | None = Non
         )
     picture = None
     if out is not None:
-        curves = plot_curves(
+        curves = pictures.plot_curves(
             {str(x.path): x.read_metrics() for x in folders}, specs[0].task().metric
         )
         picture = Outputs("compare").picture(local_path(out), curves)

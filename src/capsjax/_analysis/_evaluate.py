@@ -9,7 +9,7 @@ import numpy as np
 
 from capsjax._analysis._forward import scorer
 from capsjax._analysis._splits import SplitName, examples_for
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax._files import local_path
 from capsjax._runs import RunLike, as_runs, leak_notes, outputs_of, spec_of
 from capsjax._tasks import Destination

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax._files import json_bytes, local_path
 from capsjax._runs import RunLike, Skeleton, arrays_of, as_run, home_of, outputs_of, spec_of
 from capsjax.data._internal import apply_model, crops

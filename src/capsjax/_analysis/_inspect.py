@@ -16,7 +16,7 @@ from capsjax import _pictures as plots
 from capsjax import nn
 from capsjax._analysis._sizes import Layer, calls_of, sizes_of, training_bytes
 from capsjax._analysis._splits import examples_for
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax._files import local_path
 from capsjax._runs import Run, RunLike, as_run, home_of, outputs_of, spec_of
 from capsjax._turning import angle_between

@@ -10,7 +10,7 @@ import numpy as np
 
 from capsjax import nn
 from capsjax._analysis._forward import scorer
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax._files import local_path
 from capsjax._runs import Run, RunLike, as_run, as_runs, outputs_of, spec_of
 from capsjax._tasks import Destination

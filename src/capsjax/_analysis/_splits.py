@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any, Literal, NamedTuple
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax._runs import Run, StoredData, data_of, spec_of
 from capsjax._text import warn
 from capsjax.data import Dataset, Split, load

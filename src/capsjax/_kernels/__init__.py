@@ -1,5 +1,7 @@
 """All that exists only for speed. The equations that it must match are in `routing`."""
 
+# ruff: noqa: F401
+from capsjax._kernels._build import SOURCES, cuda_command
 from capsjax._kernels._casting import MOST_SMALL_COLUMNS, cast, cast_children_last, window_poses
 from capsjax._kernels._choice import (
     EXPORTING,
@@ -23,58 +25,10 @@ from capsjax._kernels._direct import convolve_planes
 from capsjax._kernels._factored import Factored, Shared
 from capsjax._kernels._geometry import Geometry, Padding
 from capsjax._kernels._held import Held
-from capsjax._kernels._libraries import WIDTHS, load_library
+from capsjax._kernels._libraries import UNCHECKED, WIDTHS, load_library
+from capsjax._kernels._operation import Library, NoKernelError
 from capsjax._kernels._patches import across_windows, patches, window_sums
-from capsjax._kernels._primitive import Library, NoKernelError
 from capsjax._kernels._routing import Operands, Options, Parents, Route, Source, obstacle
 from capsjax._kernels._standard import is_standard
 from capsjax._kernels._sweep import Swept
-
-__all__ = [
-    "EXPORTING",
-    "MOST_SMALL_COLUMNS",
-    "WIDTHS",
-    "Chunking",
-    "Factored",
-    "Geometry",
-    "Held",
-    "Implementation",
-    "Library",
-    "NoKernelError",
-    "Operands",
-    "Options",
-    "Padding",
-    "Parents",
-    "Route",
-    "Shared",
-    "Source",
-    "Swept",
-    "across_windows",
-    "cast",
-    "cast_children_last",
-    "chunking",
-    "contract",
-    "convolve",
-    "convolve_large",
-    "convolve_planes",
-    "expand",
-    "fence",
-    "find_library",
-    "implementation",
-    "is_declined",
-    "is_demanded",
-    "is_standard",
-    "keep",
-    "largest",
-    "load_library",
-    "map_in_chunks",
-    "memory_budget",
-    "obstacle",
-    "patches",
-    "summed",
-    "total",
-    "unsharded",
-    "vary_alike",
-    "window_poses",
-    "window_sums",
-]
+from capsjax._kernels._verdict import Verdict, identity, verdict_folder, write_verdict

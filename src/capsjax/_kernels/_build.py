@@ -27,11 +27,32 @@ def headers() -> Path:
     return Path(jaxlib.origin).parent / "include"
 
 
+def _own_runtime(compiler: list[str]) -> list[str]:
+    """Link the C++ library in, since the process may have an older one, as conda's often is."""
+    try:
+        found = subprocess.check_output([*compiler, "-print-file-name=libstdc++.a"], text=True)
+    except (OSError, subprocess.CalledProcessError):
+        return []
+    is_there = sys.platform == "linux" and Path(found.strip()).is_absolute()
+    return ["-static-libstdc++", "-Wl,--exclude-libs,ALL"] if is_there else []
+
+
+def cuda_command(nvcc: str, architecture: str) -> list[str]:
+    """How to compile the CUDA library, but for where it goes."""
+    return [
+        *(nvcc, "-std=c++17", "-shared", "-isystem", str(headers())),
+        *("-O3", "-fmad=false", "-ftz=true", f"-arch={architecture}"),
+        *("-Xcompiler=-fPIC,-fvisibility=hidden", str(SOURCES / "cuda.cu")),
+    ]
+
+
 def _commands() -> dict[str, list[str]]:
     """How to compile each library that this machine can have."""
     common = ["-std=c++17", "-shared", "-isystem", str(headers())]
+    compiler = shlex.split(os.environ.get("CXX", "c++"))
     cpu = [
-        *shlex.split(os.environ.get("CXX", "c++")),
+        *compiler,
+        *_own_runtime(compiler),
         *common,
         *("-O2", "-fPIC", "-fvisibility=hidden", "-pthread", "-ffp-contract=off"),
         *("-fno-math-errno", *shlex.split(os.environ.get("CXXFLAGS", ""))),
@@ -41,11 +62,7 @@ def _commands() -> dict[str, list[str]]:
     if platform.machine().lower() in ("x86_64", "amd64"):
         commands |= {name: cpu + flags for name, flags in _X86_FLAGS.items()}
     if architecture := os.environ.get("CAPSJAX_CUDA_ARCH"):
-        commands["cuda"] = [
-            *("nvcc", *common, "-O3", "-fmad=false", "-ftz=true"),
-            *(f"-arch={architecture}", "-Xcompiler=-fPIC,-fvisibility=hidden"),
-            str(SOURCES / "cuda.cu"),
-        ]
+        commands["cuda"] = cuda_command("nvcc", architecture)
     return commands
 
 

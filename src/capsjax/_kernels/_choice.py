@@ -11,20 +11,16 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax._kernels._chunks import Chunking
 from capsjax._kernels._libraries import load_library
-from capsjax._kernels._primitive import Library
-from capsjax._kernels._standard import chosen, is_standard
+from capsjax._kernels._operation import Library
+from capsjax._kernels._primitives import has_primitives
+from capsjax._kernels._standard import chosen
 
 Implementation = Literal["auto", "native", "jax", "standard"]
 
 EXPORTING = "the sizes are symbolic, as in an export"
-
-_REMEDIES = {
-    "cpu": "install a C++17 compiler and then capsjax again",
-    "gpu": "install capsjax again with nvcc on the path and CAPSJAX_CUDA_ARCH=native",
-}
 
 
 @contextlib.contextmanager
@@ -61,7 +57,7 @@ def is_demanded() -> bool:
 
 def is_declined() -> bool:
     """Whether the JAX equations were asked for."""
-    return chosen.value == "jax" or is_standard()
+    return chosen.value == "jax" or not has_primitives()
 
 
 def find_library(dtype: DTypeLike, sizes: Sequence[Any]) -> Library | str:
@@ -74,9 +70,9 @@ def find_library(dtype: DTypeLike, sizes: Sequence[Any]) -> Library | str:
     if dtype not in (jnp.float32, jnp.bfloat16):
         return f"it does not compute in {jnp.dtype(dtype).name}"
     found = load_library(platform)
-    if isinstance(found, Library) or platform not in _REMEDIES:
+    if isinstance(found, Library) or platform != "cpu":
         return found
-    reason = f"{found}; {_REMEDIES[platform]}"
+    reason = f"{found}; install a C++17 compiler and then capsjax again"
     if not is_demanded() and platform == jax.default_backend() == "cpu":
         _say_once(f"capsjax routes several times slower without its native kernel: {reason}.")
     return reason

@@ -12,7 +12,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array
 
-from capsjax._checks import InputError, check_count
+from capsjax._errors import InputError, check_count
 from capsjax._kernels._standard import is_standard
 
 # Bytes of votes held at once. A CPU is fastest when they stay in its cache; an accelerator

@@ -18,11 +18,15 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
-from capsjax._kernels._standard import is_standard
+from capsjax._kernels._primitives import (
+    Zero,
+    define,
+    has_primitives,
+    is_undefined,
+    lowered,
+)
 
 T = TypeVar("T")
 
@@ -50,7 +54,7 @@ def vary_alike(tree: T, *others: Any) -> T:
 
 def fence(x: Array) -> Array:
     """Return `x`; on a CPU, force it into memory in this layout, and its gradient too."""
-    return x if is_standard() else _fence_p.bind(x)
+    return _fence_p.bind(x) if has_primitives() else x
 
 
 def _fence_on_cpu(x: Array) -> Array:
@@ -62,13 +66,14 @@ def _fence_on_cpu(x: Array) -> Array:
     return lax.while_loop(lambda carry: carry[0], body, (never, x))[1]
 
 
-_fence_p = Primitive("capsjax_fence")
-_fence_p.def_impl(lambda x: x)
-_fence_p.def_abstract_eval(lambda x: x)
-ad.deflinear2(_fence_p, lambda cotangent, _: [fence(cotangent)])
-batching.primitive_batchers[_fence_p] = lambda args, dims: (fence(args[0]), dims[0])
-mlir.register_lowering(_fence_p, lambda _, x: [x])
-mlir.register_lowering(_fence_p, mlir.lower_fun(_fence_on_cpu, False), platform="cpu")
+_fence_p = define(
+    "capsjax_fence",
+    run=lambda x: x,
+    abstract=lambda x: x,
+    transpose=lambda cotangent, _: [fence(cotangent)],
+    batch=lambda args, dims: (fence(args[0]), dims[0]),
+    lowerings={None: lambda _, x: [x], "cpu": lowered(_fence_on_cpu)},
+)
 
 
 def contract(*factors: Array, axis: int, squared_gap: tuple[Array, Array] | None = None) -> Array:
@@ -108,7 +113,7 @@ def expand(x: Array, shape: Sequence[int]) -> Array:
 
 def _contract(operands: Sequence[Array], axes: tuple[int, ...], power: int) -> Array:
     """With `power`, the first two operands enter as `(x - y) ** power`. Keeps summed axes."""
-    if is_standard():
+    if not has_primitives():
         return _plain(*operands, axes=axes, power=power)
     return _contract_p.bind(*vary_alike(operands), axes=axes, power=power)
 
@@ -187,7 +192,7 @@ def _jvp(
     full = jnp.broadcast_shapes(*(x.shape for x in primals))
     terms = []
     for k, tangent in enumerate(tangents):
-        if isinstance(tangent, ad.Zero):
+        if isinstance(tangent, Zero):
             continue
         if power and k < 2:  # d (x - y)^n = n (x - y)^(n - 1) (dx - dy)
             rest = primals if power > 1 else primals[2:]
@@ -209,9 +214,9 @@ def _spanning(
 
 
 def _transpose(cotangent: Any, *operands: Any, axes: tuple[int, ...], power: int) -> list[Any]:
-    (k,) = (k for k, x in enumerate(operands) if ad.is_undefined_primal(x))
+    (k,) = (k for k, x in enumerate(operands) if is_undefined(x))
     result: list[Any] = [None] * len(operands)
-    if not isinstance(cotangent, ad.Zero):
+    if not isinstance(cotangent, Zero):
         shape = operands[k].aval.shape
         rest = (*operands[:k], cotangent, *operands[k + 1 :])
         full = jnp.broadcast_shapes(*(x.shape for x in rest))
@@ -230,11 +235,12 @@ def _batch(
     return _contract(leading, tuple(axis + 1 for axis in axes), power), 0
 
 
-_contract_p = Primitive("capsjax_contract")
-_contract_p.def_impl(_plain)
-_contract_p.def_abstract_eval(_abstract)
-ad.primitive_jvps[_contract_p] = _jvp
-ad.primitive_transposes[_contract_p] = _transpose
-batching.primitive_batchers[_contract_p] = _batch
-mlir.register_lowering(_contract_p, mlir.lower_fun(_on_accelerator, False))
-mlir.register_lowering(_contract_p, mlir.lower_fun(_on_cpu, False), platform="cpu")
+_contract_p = define(
+    "capsjax_contract",
+    run=_plain,
+    abstract=_abstract,
+    jvp=_jvp,
+    transpose=_transpose,
+    batch=_batch,
+    lowerings={None: lowered(_on_accelerator), "cpu": lowered(_on_cpu)},
+)

@@ -15,7 +15,7 @@ from jaxtyping import Array
 
 from capsjax._kernels._choice import find_library
 from capsjax._kernels._geometry import Geometry
-from capsjax._kernels._primitive import Arrays, Library, Operation, Shape
+from capsjax._kernels._operation import Arrays, Library, Operation, Shape
 
 _MOST_FLOATS = 2**29 - 1  # Of one example's input or output, whose offsets are 32-bit integers.
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from jax import lax
 
-from capsjax._checks import InputError, check_count, per_axis
+from capsjax._errors import InputError, check_count, per_axis
 
 Pads = tuple[tuple[int, int], ...]
 Padding = str | int | Sequence[int | tuple[int, int]]

@@ -11,18 +11,40 @@ import jax
 import numpy as np
 
 from capsjax._kernels._geometry import Geometry
-from capsjax._kernels._primitive import Library
+from capsjax._kernels._operation import Library
 from capsjax._kernels._routing import Operands, Options, Route
+from capsjax._kernels._verdict import identity, read_verdict, verdict_folder
 
 # The CPU's libraries, best first, with the floats in a vector of each.
 WIDTHS = {"avx512": 16, "avx2": 8, "baseline": 4}
 
 
+UNCHECKED = "this card has not been checked; run capsjax check-device"
+
+
 def _open(name: str) -> ctypes.CDLL:
-    folder = os.environ.get("CAPSJAX_KERNELS") or Path(__file__).parent / "native"
-    if not (path := Path(folder, f"{name}.so")).exists():
+    chosen = os.environ.get("CAPSJAX_KERNELS")
+    path = Path(chosen or Path(__file__).parent / "native", f"{name}.so")
+    if name == "cuda" and not chosen:
+        path = cuda_library(path)
+    if not path.exists():
         raise OSError("it was not compiled when capsjax was installed")
     return ctypes.CDLL(str(path))
+
+
+def cuda_library(installed: Path) -> Path:
+    """The one that the device check approved or, with no verdict, one that was installed."""
+    verdict = read_verdict(identity())
+    if verdict is None:
+        if installed.exists():
+            return installed
+        raise OSError(UNCHECKED)
+    if not (verdict.passed and verdict.is_faster):
+        raise OSError(f"capsjax check-device found that {verdict.reason}")
+    checked = verdict_folder(identity()) / "cuda.so"
+    if not checked.exists():
+        raise OSError(UNCHECKED)
+    return checked
 
 
 def _probe(library: Library) -> None:

@@ -13,13 +13,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
 from capsjax._kernels._contract import fence
 from capsjax._kernels._geometry import Geometry
-from capsjax._kernels._standard import is_standard
+from capsjax._kernels._primitives import (
+    define,
+    has_primitives,
+    lowered,
+)
 
 
 def patches(x: Array, geometry: Geometry) -> Array:
@@ -62,7 +64,7 @@ def window_sums(x: Array, geometry: Geometry) -> Array:
 
 
 def _moved(x: Array, geometry: Geometry, *, sums: bool) -> Array:
-    function = _gathered if is_standard() else _primitive.bind
+    function = _primitive.bind if has_primitives() else _gathered
     return function(x, geometry=geometry, sums=sums)
 
 
@@ -105,10 +107,11 @@ def _batch(args: Sequence[Array], axes: Sequence[int], **options: Any) -> tuple[
     return _primitive.bind(jnp.moveaxis(args[0], axes[0], 0), **options), 0
 
 
-_primitive = Primitive("capsjax_patches")
-_primitive.def_impl(_gathered)
-_primitive.def_abstract_eval(_abstract)
-ad.deflinear2(_primitive, _transpose)
-batching.primitive_batchers[_primitive] = _batch
-mlir.register_lowering(_primitive, mlir.lower_fun(_gathered, False))
-mlir.register_lowering(_primitive, mlir.lower_fun(_on_cpu, False), platform="cpu")
+_primitive = define(
+    "capsjax_patches",
+    run=_gathered,
+    abstract=_abstract,
+    transpose=_transpose,
+    batch=_batch,
+    lowerings={None: lowered(_gathered), "cpu": lowered(_on_cpu)},
+)

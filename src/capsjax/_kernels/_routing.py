@@ -15,7 +15,7 @@ from jaxtyping import Array
 
 from capsjax._kernels._chunks import memory_budget
 from capsjax._kernels._geometry import Geometry
-from capsjax._kernels._primitive import Arrays, Library, Operation, Shape
+from capsjax._kernels._operation import Arrays, Library, Operation, Shape
 
 _MOST_GPU_CHILDREN = 2304
 _MOST_ENTRIES = 2**26 - 1

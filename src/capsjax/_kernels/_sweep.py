@@ -15,7 +15,7 @@ from capsjax._kernels._casting import cast_children_last
 from capsjax._kernels._chunks import keep
 from capsjax._kernels._geometry import Geometry
 from capsjax._kernels._held import Held
-from capsjax._kernels._primitive import Arrays, Library, Operation, Shape
+from capsjax._kernels._operation import Arrays, Library, Operation, Shape
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax._kernels import implementation
 from capsjax._onnx._graph import Graph, stored_type
 from capsjax._onnx._operations import OPERATIONS, UnsupportedError

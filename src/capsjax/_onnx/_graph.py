@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from onnx import helper, numpy_helper
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 
 
 def stored_type(dtype: Any) -> np.dtype:

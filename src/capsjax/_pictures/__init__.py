@@ -1,17 +1,13 @@
-"""The pictures that the commands draw."""
+"""The pictures that the commands draw. Matplotlib is slow to load, so it waits for the first."""
 
-# ruff: noqa: F401
-from capsjax._pictures._plots import (
-    overlay,
-    plot_against_truth,
-    plot_captioned,
-    plot_confusion,
-    plot_curves,
-    plot_examples,
-    plot_masks,
-    plot_reconstructions,
-    plot_roc,
-    plot_routing,
-    plot_sweeps,
-    plot_turns,
-)
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from capsjax._pictures._plots import *  # noqa: F403
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("_"):
+        raise AttributeError(name)
+    return getattr(importlib.import_module("capsjax._pictures._plots"), name)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax._files import synced
 from capsjax._runs._arrays import Arrays
 from capsjax._runs._migrations import migrated_checkpoint, needs_migration

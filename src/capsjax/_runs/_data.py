@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax._runs._migrations import read_as_then
 from capsjax._runs._pretrained import is_pretrained
 from capsjax._spec import RunSpec

@@ -11,7 +11,7 @@ from typing import Any
 
 import filelock
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax._files import json_bytes, local_path, synced, write_atomically
 from capsjax._runs._checkpoints import Checkpoints
 from capsjax._runs._migrations import migrate_config

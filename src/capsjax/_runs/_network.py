@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 
 from capsjax import nn
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax._runs._arrays import Arrays, Skeleton, arrays_of
 from capsjax._runs._probes import outputs_on_made_up_input, traits_of
 from capsjax._spec import Code, RuleSpec, RunSpec, describe_rule, differences
@@ -39,7 +39,7 @@ class Network:
         """The arrays that a run starts from."""
         if self._code.model:
             return jax.device_get(arrays_of(self.template))
-        return jax.device_get(jax.jit(lambda: arrays_of(self._built_in()))())
+        return jax.device_get(arrays_of(self._built_in()))
 
     def with_code_noted(self) -> RunSpec:
         """The spec, with what will show that a user's model or rule is another."""

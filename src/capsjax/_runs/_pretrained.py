@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 
 PREFIX = "pretrained:"
 _FOLDER = Path(__file__).parents[1] / "pretrained"

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from capsjax import data, nn
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax._outputs import Outputs
 from capsjax._runs import _pretrained as pretrained
 from capsjax._runs._arrays import Arrays
@@ -100,8 +100,8 @@ def load_run(
     """Open a run folder, finished or not, on any number of devices.
 
     Args:
-        path: The folder; or `pretrained:matrix-small` or `pretrained:efficient`, for the MNIST
-            networks that ship with the package.
+        path: The folder; or `pretrained:` and then `matrix-small`, `efficient` or `oriented`, for
+            the MNIST networks that ship with the package.
         checkpoint: `"best"` by validation, or `"latest"`.
         model: What `train` was given as `model`. A run stores no code.
         routing: What `train` was given as `routing`, if that is a rule of your own.

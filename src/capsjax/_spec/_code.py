@@ -7,7 +7,7 @@ from typing import Any
 import optax
 
 from capsjax import nn
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax._spec._spec import RuleSpec
 from capsjax.routing import RULES
 

@@ -8,10 +8,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
+from capsjax._settings import COMMON, DATA_SETTINGS, OWN_MODEL, PRESETS, Resolved, given_in
 from capsjax._spec._code import Code
-from capsjax._spec._presets import COMMON, OWN_MODEL, PRESETS, Preset
-from capsjax._spec._settings import DATA_SETTINGS, Resolved, given_in
 from capsjax._spec._spec import RunSpec
 from capsjax._tasks import TASKS
 from capsjax.data import Dataset, Preprocessing
@@ -138,7 +137,7 @@ def resolve_settings(given: Values, inherited: Values, code: Code, dataset: Data
     if preset.settings.get("loss") not in task.losses:
         recipe["loss"] = None
     if stored.is_array:
-        recipe |= _for_arrays(preset, stored, code)
+        recipe |= _for_arrays(stored, code)
     if dataset.preprocessing.crop is not None or dataset.preprocessing.tiles:
         recipe["shift"] = 0  # The random crop shifts already.
     if name.startswith("tfds:smallnorb"):
@@ -173,12 +172,12 @@ def blueprint_of(preset: str, stored: Preprocessing) -> Blueprint:
     return blueprint.for_arrays
 
 
-def _for_arrays(preset: Preset, stored: Preprocessing, code: Code) -> dict[str, Any]:
+def _for_arrays(stored: Preprocessing, code: Code) -> dict[str, Any]:
     """A user's own model gets its values untouched. Nothing is mirrored or turned."""
     recipe = {"shift": 0, "zoom": 0.0, "rotate": 0.0, "flip": False}
     if code.model:
         return recipe
-    recipe |= {"standardize": not stored.scale_each} | preset.on_arrays
+    recipe |= {"standardize": not stored.scale_each}
     if len(stored.size) == 1 and not stored.tiles:
         recipe |= {
             "shift": min(stored.size[0] // 48, 256),

@@ -10,11 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import capsjax
-from capsjax._checks import InputError
+from capsjax._errors import InputError
+from capsjax._settings import OWN_MODEL, PRESETS, Resolved, given_in, settings_from
 from capsjax._spec._code import Code, describe_rule
 from capsjax._spec._fill import blueprint_of, inherited_from, resolve_settings
-from capsjax._spec._presets import OWN_MODEL, PRESETS
-from capsjax._spec._settings import Resolved, given_in, settings_from
 from capsjax._spec._spec import DataSpec, ModelSpec, RuleSpec, RunSpec
 from capsjax.data import Dataset
 from capsjax.data._internal import Source, about, network_input, tallies_of

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from capsjax._spec._settings import Resolved
+from capsjax._settings import Resolved
 from capsjax._tasks import TASKS, AnyTargets, Loss, Objective, Task
 from capsjax.data import Preprocessing
 from capsjax.data._internal import Options, Place

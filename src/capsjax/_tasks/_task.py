@@ -12,7 +12,8 @@ import numpy as np
 from jaxtyping import Array
 from PIL import Image
 
-from capsjax._checks import InputError, at_least_float32
+from capsjax._checks import at_least_float32
+from capsjax._errors import InputError
 from capsjax._outputs import Outputs
 from capsjax._text import Report, Table
 from capsjax.data import Split

@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 
-from capsjax.data._internal import cache_folder
+from capsjax._files import cache_folder
 
 _OPTION = "jax_compilation_cache_dir"
-_MOST_BYTES = 1 << 30
+_MOST_BYTES, _LEAST_SECONDS = 1 << 30, 0.1
 _UNREADABLE = re.compile(r"Error reading persistent compilation cache entry for '([\w.-]+)'")
 
 
@@ -20,6 +20,7 @@ def start_caching() -> None:
     folder, show = cache_folder() / "compiled", warnings.showwarning
     jax.config.update(_OPTION, str(folder))
     jax.config.update("jax_compilation_cache_max_size", _MOST_BYTES)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", _LEAST_SECONDS)
     for program in folder.glob("*-cache"):  # JAX cannot drop one that has no time of last use.
         if not program.with_name(program.name.removesuffix("cache") + "atime").exists():
             program.unlink(missing_ok=True)

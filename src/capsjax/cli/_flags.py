@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import tyro
 
-from capsjax import training
-from capsjax._checks import InputError
-from capsjax._spec import DATA_SETTINGS, PRESETS, describe_default, given_in
+from capsjax._errors import InputError
+from capsjax._settings import DATA_SETTINGS, PRESETS, Settings, describe_default, given_in
 from capsjax._text import read_text
 
-_TYPES = typing.get_type_hints(training.Settings) | {
+_TYPES = typing.get_type_hints(Settings) | {
     "preset": Literal[*PRESETS] | None,
     "class_weights": tuple[str, ...] | None,
 }
@@ -30,7 +29,7 @@ def default(text: str) -> Any:
 def _flags(name: str, names: Iterable[str]) -> Any:
     """Settings that are not checked, so that flags and files get the same messages later."""
     fields = []
-    for x in dataclasses.fields(training.Settings):
+    for x in dataclasses.fields(Settings):
         hint = default(describe_default(x.name)) if x.name in names else tyro.conf.Suppress
         fields.append((x.name, Annotated[_TYPES[x.name], hint], None))
     body = {
@@ -38,13 +37,13 @@ def _flags(name: str, names: Iterable[str]) -> Any:
         "__post_init__": lambda _: None,
     }
     return dataclasses.make_dataclass(
-        name, fields, bases=(training.Settings,), namespace=body, frozen=True, kw_only=True
+        name, fields, bases=(Settings,), namespace=body, frozen=True, kw_only=True
     )
 
 
 if TYPE_CHECKING:
-    Flags = training.Settings
-    DataFlags = training.Settings
+    Flags = Settings
+    DataFlags = Settings
 else:
     Flags, DataFlags = _flags("Flags", _TYPES), _flags("DataFlags", DATA_SETTINGS)
 

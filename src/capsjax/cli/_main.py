@@ -1,15 +1,16 @@
 """Picks the command, and turns a user's mistake into one message."""
 
+import functools
+import inspect
 import logging
 import os
 import sys
 import warnings
-from collections.abc import Sequence
-
-import jax
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import capsjax
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax._text import printable
 
 _USERS_MISTAKES = (InputError, OSError, MemoryError, FloatingPointError)
@@ -22,6 +23,10 @@ def main(args: Sequence[str] | None = None) -> int:
         print(f"capsjax {capsjax.__version__}")
         return 0
     try:
+        if args[:1] == ["check-device"]:  # It must start on machines that lack tyro.
+            from capsjax._device_check import check_device
+
+            return check_device(args[1:])
         _dispatch(args)
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -29,9 +34,9 @@ def main(args: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt as stop:
         print(str(stop) or "Stopped.", file=sys.stderr)
         return 128 + getattr(stop, "signal_number", 2)
-    except (*_USERS_MISTAKES, jax.errors.JaxRuntimeError) as error:
+    except (*_USERS_MISTAKES, RuntimeError) as error:
         message = str(error)
-        if isinstance(error, jax.errors.JaxRuntimeError):
+        if isinstance(error, RuntimeError):  # JAX's, if it is about memory.
             if "RESOURCE_EXHAUSTED" not in message:
                 raise
             message = "Out of memory. Lower --memory-budget or --batch-size, or raise --accumulate."
@@ -46,18 +51,32 @@ def _dispatch(args: Sequence[str]) -> None:
     import tyro
 
     from capsjax.cli import _commands as commands
-    from capsjax.cli._cache import start_caching
     from capsjax.cli._flags import with_switches
 
-    warnings.filterwarnings("ignore", module="PIL")  # An unusable image gets an error of its own.
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("absl").setLevel(logging.ERROR)
-    start_caching()
     tyro.extras.subcommand_cli_from_dict(
-        {f.__name__: f for f in commands.ALL},
+        {x.__name__.replace("_", "-"): _acting(x) for x in (*commands.ALL, commands.check_device)},
         prog="capsjax",
         description="Train and use capsule networks.",
         args=with_switches(args) or ["--help"],
         config=(tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone),
     )
     sys.stdout.flush()
+
+
+def _acting(command: Callable[..., None]) -> Callable[..., None]:
+    """A command that loads its action only once its arguments have been parsed."""
+
+    @functools.wraps(command)
+    def act(*args: Any, **options: Any) -> None:
+        from capsjax.cli import _actions
+        from capsjax.cli._cache import start_caching
+
+        warnings.filterwarnings("ignore", module="PIL")  # A bad image gets an error of its own.
+        logging.basicConfig(format="%(message)s")
+        logging.getLogger("absl").setLevel(logging.ERROR)
+        start_caching()
+        arguments = inspect.signature(command).bind(*args, **options)
+        arguments.apply_defaults()
+        getattr(_actions, command.__name__)(**arguments.arguments)
+
+    return act

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax._text import listed
 from capsjax.data import _holdout as holdout
 from capsjax.data._dataset import About, Dataset, Entry, Split, entries_of, subset, tallies_of

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 
 _GRIDS = ("l", "hw", "dhw")
 _MOST_BANDS = 13  # A satellite's. More may as well be a volume's slices.

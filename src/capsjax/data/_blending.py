@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax.data._mask_values import Mask, colours
 
 _MOST_ID = 63  # Masks with no higher value, except perhaps 255, hold class ids.

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax.data._found import Found, Options
 from capsjax.data._grids import Grids
 from capsjax.data._pixels import Reader, Survey, digest_of

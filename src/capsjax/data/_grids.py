@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax.data._axes import channels_last, rank_of
 from capsjax.data._found import Examples, Found, Options
 from capsjax.data._images import ImageFiles, MaskFiles, kind_of_file

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax.data._found import ColumnError, Found, Options
 from capsjax.data._images import ImageFiles, start_of
 from capsjax.data._scans import dicom_patient, is_dicom

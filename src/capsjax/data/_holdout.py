@@ -6,7 +6,7 @@ from collections.abc import Container, Hashable, Sequence
 
 import numpy as np
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax.data._found import Options
 
 _SHARE, _MOST = 0.1, 5000

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax.data._preprocessing import over_white
 from capsjax.data._scale import kind_of
 from capsjax.data._scans import dicom_size, is_dicom, read_dicom

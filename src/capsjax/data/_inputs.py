@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax._text import warn
 from capsjax.data._axes import layout_of, usual_axes
 from capsjax.data._found import Options

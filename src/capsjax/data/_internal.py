@@ -37,7 +37,6 @@ from capsjax.data._manifest import ChangedError, Manifest
 from capsjax.data._masks import Masks
 from capsjax.data._scans import as_in_nifti, nifti_bytes
 from capsjax.data._source import Place, Source
-from capsjax.data._sources._builtin import cache_folder
 from capsjax.data._sources._folders import subfolders
 from capsjax.data._targets import Targets
 from capsjax.data._tiff import stack_bytes

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax.data._found import Found, Label, Options
 from capsjax.data._images import normal_text
 from capsjax.data._preprocessing import Preprocessing

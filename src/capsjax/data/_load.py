@@ -7,7 +7,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from capsjax._checks import InputError, check_count, per_axis
+from capsjax._errors import InputError, check_count, per_axis
 from capsjax.data._assemble import KINDS, assemble
 from capsjax.data._axes import checked_axes
 from capsjax.data._dataset import Dataset, about, with_about

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax._text import warn
 from capsjax.data._assemble import gather
 from capsjax.data._dataset import Dataset, Entry, Split, about, entries_of, tallies_of, with_about

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax.data._found import Examples, Found
 from capsjax.data._images import ImageFiles
 from capsjax.data._tiff import read_stack

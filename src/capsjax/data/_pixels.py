@@ -14,7 +14,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax.data._grids import Grids
 from capsjax.data._images import MAX_PIXELS, ImageFiles, decode, read_bytes, upright_size
 from capsjax.data._preprocessing import Preprocessing, conform, is_grey, resize

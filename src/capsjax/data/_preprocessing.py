@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 
 MAX_SIDE, MAX_LENGTH = 512, 1 << 22
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax.data._preprocessing import Preprocessing
 
 _UNIT, _BYTE, _WORD = (0.0, 1.0), (0.0, 255.0), (0.0, 65535.0)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 
 _EXTRAS = {"nibabel": "nifti", "pydicom": "dicom", "soundfile": "audio"}
 _MOST_VALUES = 1 << 28

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax.data._found import Found, Options
 from capsjax.data._grid_batches import grid_notes, grid_preprocessing, survey_grids
 from capsjax.data._grids import Grids

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 
 _SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE = range(4)

@@ -7,7 +7,7 @@ from typing import Literal, Self
 
 import numpy as np
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax.data._found import Found, Label, Options
 from capsjax.data._preprocessing import Preprocessing
 from capsjax.data._targets import Encoded, Targets

@@ -8,7 +8,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from capsjax import nn
-from capsjax._checks import InputError, at_least_float32
+from capsjax._checks import at_least_float32
+from capsjax._errors import InputError
 from capsjax.models._backbones import BACKBONES
 from capsjax.models._blueprint import POOLING_HEADS, Blueprint
 from capsjax.models._classifier import Classifier

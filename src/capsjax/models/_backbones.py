@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from flax import nnx
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax.models._resnet import ResNet, from_torch
 
 Arrays = dict[str, np.ndarray]
@@ -26,14 +26,25 @@ class Backbone(NamedTuple):
     width: int  # The features of a cell.
     stride: int  # The pixels from one cell to the next.
     repository: str  # At huggingface.co, with the file model.safetensors.
+    revision: str
 
 
 BACKBONES = {
     "resnet18": Backbone(
-        functools.partial(ResNet, (2, 2, 2, 2), False), from_torch, 512, 32, "timm/resnet18.a1_in1k"
+        functools.partial(ResNet, (2, 2, 2, 2), False),
+        from_torch,
+        512,
+        32,
+        "timm/resnet18.a1_in1k",
+        "491b427b45c94c7fb0e78b5474cc919aff584bbf",
     ),
     "resnet50": Backbone(
-        functools.partial(ResNet, (3, 4, 6, 3), True), from_torch, 2048, 32, "timm/resnet50.a1_in1k"
+        functools.partial(ResNet, (3, 4, 6, 3), True),
+        from_torch,
+        2048,
+        32,
+        "timm/resnet50.a1_in1k",
+        "767268603ca0cb0bfe326fa87277f19c419566ef",
     ),
 }
 
@@ -73,13 +84,16 @@ def _read(name: str) -> Arrays:
     import safetensors.numpy
 
     if name in BACKBONES:
-        repository = BACKBONES[name].repository
+        *_, repository, revision = BACKBONES[name]
         try:
-            path = Path(huggingface_hub.hf_hub_download(repository, "model.safetensors"))
+            path = Path(
+                huggingface_hub.hf_hub_download(repository, "model.safetensors", revision=revision)
+            )
         except Exception as error:  # Its own kinds, and those of its HTTP library.
             raise OSError(
                 f"Could not download {repository} ({type(error).__name__}). On another machine, "
-                f"get https://huggingface.co/{repository}/resolve/main/model.safetensors and give "
+                f"get https://huggingface.co/{repository}/resolve/{revision}/model.safetensors and "
+                "give "
                 "that file as --backbone."
             ) from None
     try:

@@ -6,9 +6,8 @@ import jax
 from flax import nnx
 from jaxtyping import Array
 
+from capsjax._draws import he_normal
 from capsjax.nn._internal import make_conv
-
-_HE = nnx.initializers.he_normal()
 
 
 def convolution(
@@ -18,7 +17,7 @@ def convolution(
     padding = "SAME" if stride == 1 or side == 1 else side // 2
     return make_conv(
         inputs, outputs, (side,) * rank, stride,
-        padding=padding, use_bias=False, kernel_init=_HE, **options,
+        padding=padding, use_bias=False, kernel_init=he_normal, **options,
     )  # fmt: skip
 
 

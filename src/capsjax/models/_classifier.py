@@ -8,7 +8,8 @@ from flax import nnx
 from jaxtyping import Array
 
 from capsjax import nn
-from capsjax._checks import InputError, check_count, check_shape, per_axis
+from capsjax._checks import check_shape
+from capsjax._errors import InputError, check_count, per_axis
 from capsjax.nn._internal import trace
 
 # The (window, stride) of each unpadded layer, from the image up.

@@ -10,7 +10,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from capsjax import nn
-from capsjax._checks import at_least_float32, per_axis
+from capsjax._checks import at_least_float32
+from capsjax._draws import lecun_normal
+from capsjax._errors import per_axis
 from capsjax.models._blueprint import Blueprint
 from capsjax.models._classifier import Classifier
 from capsjax.models._grid_nets import CNN_FOR_ARRAYS
@@ -53,7 +55,7 @@ class CNN(Classifier):
     ) -> None:
         super().__init__(input_shape, num_classes, [(5, 1), (2, 2), (5, 1), (2, 2)])
         a, b = per_axis("channels", channels, 2)
-        common: dict[str, Any] = {"dtype": dtype, "rngs": rngs}
+        common: dict[str, Any] = {"kernel_init": lecun_normal, "dtype": dtype, "rngs": rngs}
         self.conv_1 = nnx.Conv(input_shape[2], a, (5, 5), padding="VALID", **common)
         self.conv_2 = nnx.Conv(a, b, (5, 5), padding="VALID", **common)
         self.hidden = nnx.Linear(math.prod(self._grid) * b, hidden, **common)

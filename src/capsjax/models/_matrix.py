@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from capsjax import nn
-from capsjax._checks import InputError, per_axis
+from capsjax._errors import InputError, per_axis
 from capsjax.models._blueprint import Blueprint
 from capsjax.models._classifier import Classifier, receptive_field
 from capsjax.models._grid_nets import MATRIX_FOR_ARRAYS

@@ -11,7 +11,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from capsjax import nn
-from capsjax._checks import InputError, at_least_float32, check_count, check_rank, check_shape
+from capsjax._checks import at_least_float32, check_rank, check_shape
+from capsjax._errors import InputError, check_count
 from capsjax.models._blueprint import Blueprint
 from capsjax.models._classifier import Network
 from capsjax.nn._internal import make_conv

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from capsjax._checks import check_count, check_shape
+from capsjax._checks import check_shape
+from capsjax._errors import check_count
 from capsjax.routing import check_children, expand_mask
 
 

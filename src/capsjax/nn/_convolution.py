@@ -5,11 +5,13 @@ from typing import Any
 from flax import nnx
 from jax import lax
 
+from capsjax._draws import lecun_normal
 from capsjax._kernels import convolve
 
 
 def make_conv(*args: Any, **kwargs: Any) -> nnx.Conv:
     """An `nnx.Conv` with the fast CPU path."""
+    kwargs.setdefault("kernel_init", lecun_normal)
     return nnx.Conv(*args, conv_general_dilated=convolve, **kwargs)
 
 

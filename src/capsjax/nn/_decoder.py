@@ -11,7 +11,9 @@ from flax.typing import PrecisionLike
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike
 
-from capsjax._checks import at_least_float32, check_count, per_axis
+from capsjax._checks import at_least_float32
+from capsjax._draws import lecun_normal
+from capsjax._errors import check_count, per_axis
 from capsjax.losses import _targets
 from capsjax.nn._capsules import Capsules, gathered
 from capsjax.routing import check_children
@@ -53,7 +55,15 @@ class Decoder(nnx.Module):
         self.capsule_shape = (num_classes, *per_axis("pose_shape", pose_shape, 2))
         widths = (math.prod(self.capsule_shape), *hidden, math.prod(output_shape))
         self.layers = nnx.List(
-            nnx.Linear(a, b, dtype=dtype, param_dtype=param_dtype, precision=precision, rngs=rngs)
+            nnx.Linear(
+                a,
+                b,
+                kernel_init=lecun_normal,
+                dtype=dtype,
+                param_dtype=param_dtype,
+                precision=precision,
+                rngs=rngs,
+            )
             for a, b in itertools.pairwise(widths)
         )
 

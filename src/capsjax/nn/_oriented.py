@@ -9,7 +9,9 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from capsjax._checks import InputError, at_least_float32, check_count, check_rank, check_shape
+from capsjax._checks import at_least_float32, check_rank, check_shape
+from capsjax._draws import he_normal
+from capsjax._errors import InputError, check_count
 from capsjax._kernels import convolve
 from capsjax._turning import moves, places, rows_after
 from capsjax.nn._capsules import Capsules, MirroredCapsules, OrientedCapsules
@@ -94,7 +96,7 @@ class OrientedConv(nnx.Module):
         self.orientations, self.mirrors, self.from_image = orientations, mirrors, from_image
         rows, shapes = _basis(kernel_size, moves(orientations, mirrors)).shape[:2]
         shape = (shapes, 1 if from_image else rows, in_features, out_features)
-        self.kernel = nnx.Param(nnx.initializers.he_normal()(rngs.params(), shape, param_dtype))
+        self.kernel = nnx.Param(he_normal(rngs.params(), shape, param_dtype))
         self.bias = nnx.Param(jnp.zeros(out_features, param_dtype)) if use_bias else None
 
     def _filters(self) -> Array:
@@ -110,8 +112,9 @@ class OrientedConv(nnx.Module):
         """Convolve images, or features `[..., height, width, rows, in_features]`."""
         filters = self._filters()
         inner = filters.shape[3:4] if self.from_image else filters.shape[2:4]
-        axes = ("height", "width", "rows", "in_features")
-        axes = (*axes[:2], axes[3]) if self.from_image else axes
+        axes = ["height", "width", "rows", "in_features"]
+        if self.from_image:
+            axes.remove("rows")
         name = "images" if self.from_image else "features (for images, give from_image=True)"
         check_rank(name, x, axes)
         check_shape(name, x, (*x.shape[: -len(inner)], *inner), ", ".join(("...", *axes)))

@@ -10,20 +10,12 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from capsjax._checks import (
-    InputError,
-    at_least_float32,
-    check_count,
-    check_mask,
-    check_rank,
-    check_shape,
-    per_axis,
-)
+from capsjax._checks import at_least_float32, check_mask, check_rank, check_shape
+from capsjax._draws import lecun_normal
+from capsjax._errors import InputError, check_count, per_axis
 from capsjax.nn._capsules import Capsules
 from capsjax.nn._convolution import make_conv
 from capsjax.routing import Geometry, Padding, capsule_length, output_mask, squash
-
-_LECUN = nnx.initializers.lecun_normal()
 
 
 class PrimaryCapsules(nnx.Module):
@@ -64,7 +56,7 @@ class PrimaryCapsules(nnx.Module):
         pose_shape: tuple[int, int] = (4, 4),
         activation: Literal["sigmoid", "length"] = "sigmoid",
         use_bias: bool = True,
-        kernel_init: Callable[..., Array] = _LECUN,
+        kernel_init: Callable[..., Array] = lecun_normal,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         precision: lax.PrecisionLike = None,

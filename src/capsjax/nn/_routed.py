@@ -12,7 +12,8 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from capsjax._checks import InputError, broadcast, check_count, check_rank, per_axis
+from capsjax._checks import broadcast, check_rank
+from capsjax._errors import InputError, check_count, per_axis
 from capsjax.nn._capsules import Capsules, OrientedCapsules, gathered, kind_of
 from capsjax.routing import (
     RULES,

@@ -4,7 +4,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array
 
-from capsjax._checks import at_least_float32, check_count, check_mask, check_rank, check_shape
+from capsjax._checks import at_least_float32, check_mask, check_rank, check_shape
+from capsjax._errors import check_count
 from capsjax._kernels import unsharded
 from capsjax.nn._capsules import Capsules
 from capsjax.nn._routed import Output

@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from capsjax._checks import InputError, at_least_float32, check_shape
+from capsjax._checks import at_least_float32, check_shape
+from capsjax._draws import for_each_key
+from capsjax._errors import InputError
 from capsjax._kernels import Geometry, unsharded
 from capsjax.routing._dynamic import RoutingResult
 from capsjax.routing._functions import Given, route_arrays
@@ -34,11 +36,11 @@ def init_layer(routing: Routing, key: Array, sizes: LayerShape, geometry: Geomet
     # A window's sum should be as large as one vote: what its cells' matrices have in common adds
     # up as their number, and the rest as its root.
     keys = jax.random.split(key, math.prod(window))
-    kernels = jax.vmap(lambda key: routing.init_kernel(key, sizes)[0])(keys)
+    kernels = for_each_key(lambda key: routing.init_kernel(key, sizes), keys)[:, 0]
     cells = max(len(keys) / (math.prod(geometry.strides) if geometry.transposed else 1), 1)
     common = kernels.mean(0, keepdims=True)
     kernels = common / cells + (kernels - common) / math.sqrt(cells)
-    return kernels.reshape(*window, 1, *sizes.kernel[1:])
+    return jax.device_put(kernels.reshape(*window, 1, *sizes.kernel[1:]))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from capsjax._checks import InputError, check_shape
+from capsjax._checks import check_shape
+from capsjax._errors import InputError
 from capsjax._kernels import Geometry, Options, Padding, Parents, total
 from capsjax.routing._functions import Given, route_arrays
 from capsjax.routing._iterate import check_iterations, iterate

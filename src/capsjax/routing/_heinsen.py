@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from capsjax._checks import InputError, check_shape
+from capsjax._checks import check_shape
+from capsjax._errors import InputError
 from capsjax._kernels import total
 from capsjax.routing._em import EMResult
 from capsjax.routing._functions import Given, route_votes

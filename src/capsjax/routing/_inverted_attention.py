@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from capsjax._checks import check_shape
+from capsjax._draws import normal
 from capsjax.routing._dynamic import RoutingResult
 from capsjax.routing._functions import Given, route_votes
 from capsjax.routing._iterate import iterate
@@ -121,12 +122,12 @@ class InvertedAttentionRouting(Iterative, Routing):
     _entry_axes: ClassVar[Mapping[str, int]] = {"scale": 0, "offset": 0, "readout": 0}
 
     def init(self, key: Array, shape: LayerShape) -> dict[str, Array]:
-        readout = jax.random.normal(key, (shape.dim,)) / math.sqrt(shape.dim)
+        readout = normal(key, (shape.dim,)) / math.sqrt(shape.dim)
         return {"scale": jnp.ones(shape.dim), "offset": jnp.zeros(shape.dim), "readout": readout}
 
     def init_kernel(self, key: Array, shape: LayerShape) -> Array:
         # The layer normalisation sets the output's size; this keeps the attention logits near 1.
-        return jax.random.normal(key, shape.kernel) / math.sqrt(shape.in_columns)
+        return normal(key, shape.kernel) / math.sqrt(shape.in_columns)
 
     def route(self, votes: Votes, params: Params) -> Routed:
         return route_inverted_attention(

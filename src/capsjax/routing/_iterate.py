@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from capsjax._checks import check_count
+from capsjax._errors import check_count
 from capsjax._kernels import is_standard, vary_alike
 from capsjax.routing._votes import Votes
 

@@ -8,14 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from capsjax._checks import (
-    InputError,
-    at_least_float32,
-    broadcast,
-    check_mask,
-    check_rank,
-    check_shape,
-)
+from capsjax._checks import at_least_float32, broadcast, check_mask, check_rank, check_shape
+from capsjax._errors import InputError
 from capsjax._kernels import Geometry, convolve_planes, patches, unsharded, window_sums
 from capsjax.routing._flat import route, route_given
 from capsjax.routing._problem import Batch, Children, Outset, Request, Rule, Weights

@@ -6,10 +6,11 @@ import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
+from capsjax._draws import normal
 from capsjax.routing._iterate import check_iterations
 from capsjax.routing._problem import Fusable
 from capsjax.routing._vectors import unit_rms, with_length
@@ -80,7 +81,7 @@ class Routing(abc.ABC):
         long as one child's pose, whatever the numbers of children and parents.
         """
         scale = shape.parents / math.sqrt(shape.own_weights * shape.out_columns)
-        return scale * jax.random.normal(key, shape.kernel)
+        return normal(key, shape.kernel, scale)
 
     def prepare(self, poses: Array, activations: Array) -> Array:
         """The poses that the children vote with, `[..., rows, columns]`; by default their own."""
@@ -147,8 +148,8 @@ class Averaging(Routing):
     """A rule whose pose is a mean of the votes, and so independent of the layer's sizes."""
 
     def init_kernel(self, key: Array, shape: LayerShape) -> Array:
-        noise = jax.random.normal(key, shape.kernel) * (0.6 / math.sqrt(shape.in_columns))
-        return jnp.eye(shape.in_columns, shape.out_columns)[None, None] + noise
+        noise = normal(key, shape.kernel, 0.6 / math.sqrt(shape.in_columns))
+        return noise + np.eye(shape.in_columns, shape.out_columns, dtype=noise.dtype)[None, None]
 
     def prepare(self, poses: Array, activations: Array) -> Array:
         return unit_rms(poses)

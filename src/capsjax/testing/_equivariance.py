@@ -8,7 +8,7 @@ import chex
 import jax
 import numpy as np
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax._turning import moves, rows_after
 
 # Each move's matrix, and what it does to a batch of grids.

@@ -12,7 +12,7 @@ import chex
 import jax
 import numpy as np
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax._kernels import chunking, implementation
 from capsjax.routing import (
     Children,

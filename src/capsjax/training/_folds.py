@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from capsjax import _devices as devices
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax._files import json_bytes, write_atomically
 from capsjax._runs import Run, RunFolder, StoredData
 from capsjax.data._internal import about, as_loaded

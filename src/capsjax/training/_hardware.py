@@ -1,5 +1,6 @@
 """Says what a run computes on."""
 
+import contextlib
 import socket
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from capsjax import _kernels as kernels
+from capsjax._devices import on_any_host
 from capsjax._runs import Network
 from capsjax.data._internal import apply_model
 from capsjax.nn._internal import RoutedLayer
@@ -21,9 +23,19 @@ def describe_hardware(network: Network, mesh: Mesh) -> list[str]:
     device = mesh.devices.flat[0]
     kind = "the CPU" if device.platform == "cpu" else device.device_kind
     line = f"Training on {kind}" + (f" ({mesh.size} devices)" if mesh.size > 1 else "")
-    if any(isinstance(x, RoutedLayer) for _, x in nnx.iter_modules(network.template)):
+    is_routed = any(isinstance(x, RoutedLayer) for _, x in nnx.iter_modules(network.template))
+    if is_routed:
         line += f", implementation {_implementation(network, device.platform)}"
     lines = [f"{line}."]
+    if (
+        is_routed
+        and not kernels.is_declined()
+        and kernels.load_library(device.platform) == kernels.UNCHECKED
+    ):
+        lines.append(
+            "capsjax check-device would build the GPU kernel, test and time it on this card, and "
+            "have later runs use it if it is right and faster."
+        )
     if jax.process_count() > 1:
         lines.append(f"Of the {jax.process_count()} hosts, {socket.gethostname()} keeps the run.")
     cards = len(list(_NVIDIA_CARDS.glob("*")))
@@ -33,6 +45,16 @@ def describe_hardware(network: Network, mesh: Mesh) -> list[str]:
             "extra [cuda], or [cuda12] for a V100, a P100 or a driver older than 580."
         )
     return lines
+
+
+def common_implementation() -> contextlib.AbstractContextManager[None]:
+    """Have several hosts use the kernel only if all of them can, since they need one program."""
+    if jax.process_count() == 1:
+        return contextlib.nullcontext()
+    lacks_kernel = isinstance(kernels.load_library(jax.default_backend()), str)
+    if on_any_host(int(lacks_kernel or kernels.is_declined())) and not kernels.is_demanded():
+        return kernels.implementation("jax")
+    return contextlib.nullcontext()
 
 
 def _implementation(network: Network, platform: str) -> str:

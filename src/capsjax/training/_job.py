@@ -10,7 +10,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from capsjax import _devices as devices
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax._runs import Network, Run, RunFolder, arrays_of, leak_notes, make_run
 from capsjax._spec import Code, Request, Resolved, RunSpec
 from capsjax._text import warn
@@ -102,6 +102,7 @@ class Job:
         kept: list[str] = []
 
         def first_arrays() -> dict[str, Any]:
+            monitor.say("Making the first weights.")
             weights = taken or take_weights(network, spec, open_parent(self.request))
             kept.extend(weights.lines)
             return network.first_arrays() | weights.arrays
@@ -120,6 +121,7 @@ class Job:
                     trainer.learner, examples = on_features(
                         learner, examples, state.trained | state.others
                     )
+                monitor.say("Compiling the training step.")
                 trainer.run(state, examples)
             best = trainer.best()
             result = result or trainer.finish(best, examples, _facts(plan))

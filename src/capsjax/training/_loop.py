@@ -13,9 +13,9 @@ import numpy as np
 from jax.sharding import Mesh
 
 from capsjax import _devices as devices
+from capsjax import _pictures as pictures
 from capsjax._analysis import Forward, each_output, map_examples
 from capsjax._outputs import Outputs
-from capsjax._pictures import plot_curves
 from capsjax._runs import Arrays, RunFolder, State
 from capsjax.data import Dataset, Split
 from capsjax.training._batches import batches
@@ -245,6 +245,6 @@ class Trainer:
             self.writer.submit(self._plot)
 
     def _plot(self) -> None:
-        curves = plot_curves({"": self.folder.read_metrics()}, self.task.metric)
+        curves = pictures.plot_curves({"": self.folder.read_metrics()}, self.task.metric)
         folder = self.folder.path
         Outputs("train", folder.absolute()).picture(folder / "curves.png", curves)

@@ -11,7 +11,7 @@ from typing import Any
 from rich import progress
 from rich.console import Console
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax._text import printable
 
 

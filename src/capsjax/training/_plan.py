@@ -3,9 +3,9 @@
 import contextlib
 import dataclasses
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax._runs import Network, Run, data_of, load_run, open_folder, spec_of
 from capsjax._spec import (
     DATA_SETTINGS,
@@ -131,47 +131,43 @@ def _after_parent(
             if stored.is_pretrained
             else stored.source(source)
         )
-    before = stored.spec.data.options
-    is_same_network = given.get("preset") in (None, parent.settings.preset)
-    if (
-        not given.keys() & _SIZES
-        and is_same_network
-        and not request.code.model
-        and not parent.preprocessing.crop
-        and not parent.preprocessing.is_array
-    ):
-        size = parent.preprocessing.size
-        kept: Any = {"crop_size": size[0]} if parent.preprocessing.tiles else {"image_size": size}
-        options = dataclasses.replace(options, **kept)
+    options = _at_parents_size(request, parent, options)
+    before, manifest = stored.spec.data.options, stored.listed(source)
     unnamed = {x: getattr(before, x) for x in DATA_SETTINGS if x not in given and x not in _SIZES}
     as_parent = dataclasses.replace(options, **unnamed)
-    manifest = stored.listed(source)
     resplits = "folds" in given or any(
         given.get(x) not in (None, getattr(before, x)) for x in SPLIT_SETTINGS
     )
-    if (
-        manifest is not None
-        and not resplits
-        and not stored.is_pretrained
-        and not source.is_generated
-    ):
-        is_listed = request.source.data is request.source.masks is None and not given.keys() & {
-            "path_column",
-            "label_column",
-        }
+    keeps_splits = not resplits and not stored.is_pretrained
+    if manifest is not None and keeps_splits and not source.is_generated:
+        names_data = request.source.data is not None or request.source.masks is not None
+        relabel = names_data or bool(given.keys() & {"path_column", "label_column"})
+        same = dataclasses.replace(as_parent, fold=before.fold)
+        if not same.pixel_range and not parent.preprocessing.scale_each:
+            same = dataclasses.replace(same, pixel_range=parent.preprocessing.pixel_range)
         with contextlib.suppress(ChangedError, ColumnError):
-            same = dataclasses.replace(
-                as_parent,
-                fold=before.fold,
-                pixel_range=as_parent.pixel_range or parent.preprocessing.pixel_range,
-            )
-            return manifest.reopen(source, same, None, relabel=not is_listed), manifest.trained_on
-    options = as_parent if source.place.data == stored.place.data is not None else options
-    dataset, learnt = load_with(source, options), manifest.trained_on if manifest else set[str]()
+            return manifest.reopen(source, same, None, relabel=relabel), manifest.trained_on
+    if stored.place.data is not None and source.place.data == stored.place.data:
+        options = as_parent
+    dataset = load_with(source, options)
+    learnt = manifest.trained_on if manifest else set[str]()
     divide = about(dataset).divide
-    if divide is not None and learnt and not resplits and not stored.is_pretrained:
+    if divide is not None and learnt and keeps_splits:
         dataset = as_loaded(divide(options, learnt), source, options)
     return dataset, learnt
+
+
+def _at_parents_size(request: Request, parent: Run, options: Options) -> Options:
+    """The same network keeps its size of picture, unless another is asked for."""
+    stored = parent.preprocessing
+    is_same_network = request.given.get("preset") in (None, parent.settings.preset)
+    if request.given.keys() & _SIZES or request.code.model or not is_same_network:
+        return options
+    if stored.crop or stored.is_array:
+        return options
+    if stored.tiles:
+        return dataclasses.replace(options, crop_size=stored.size[0])
+    return dataclasses.replace(options, image_size=stored.size)
 
 
 def _large_enough(request: Request, settings: Resolved, dataset: Dataset) -> Dataset:

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax._runs import Network, arrays_of
 from capsjax._spec import Code, Request, RunSpec
 from capsjax.data import Dataset

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from capsjax import _devices as devices
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax._runs import Network, RunFolder, StoredData
 from capsjax._spec import (
     DATA_SETTINGS,

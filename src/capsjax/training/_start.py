@@ -10,11 +10,12 @@ from flax import nnx
 
 from capsjax import nn
 from capsjax._analysis import Forward, in_batches, sizes_of
-from capsjax._checks import InputError
+from capsjax._errors import InputError
+from capsjax._files import cache_folder
 from capsjax._runs import Arrays, Network, Run, Skeleton, arrays_of
 from capsjax._spec import RunSpec
 from capsjax.data import Dataset, Preprocessing, Split
-from capsjax.data._internal import SPLITS, batch_of, cache_folder, with_reader
+from capsjax.data._internal import SPLITS, batch_of, with_reader
 from capsjax.models._internal import backbone_arrays, has_backbone, take_features
 from capsjax.nn._internal import RoutedLayer, layers_of
 from capsjax.training._step import Learner

@@ -10,12 +10,13 @@ import jax
 import optax
 
 from capsjax import _devices as devices
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax._files import local_path
 from capsjax._runs import Run, RunFolder
 from capsjax._spec import Model, Request
 from capsjax.data._internal import Source
 from capsjax.training._folds import cross_validate
+from capsjax.training._hardware import common_implementation
 from capsjax.training._job import Job
 from capsjax.training._loop import Callback
 from capsjax.training._monitor import check_tensorboard
@@ -89,7 +90,7 @@ def train(
     mesh, shows = devices.make_mesh(jax.devices()), progress and devices.is_first_host()
     job = Job(request, mesh, callbacks, shows, tensorboard, memory_limit)
 
-    with devices.same_programs_on_all_hosts():
+    with devices.same_programs_on_all_hosts(), common_implementation():
         if "folds" in request.given:
             return cross_validate(job, local_path(out))
         folder = RunFolder(out)

@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax._spec import RunSpec
 from capsjax.data import Dataset
 from capsjax.data._internal import (

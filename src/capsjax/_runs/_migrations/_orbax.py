@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 
 
 def needs_migration(checkpoint: Path) -> bool:

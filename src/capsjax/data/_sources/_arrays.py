@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax._text import listed
 from capsjax.data._axes import require_pictures
 from capsjax.data._found import Examples, Found, Options, split_name, words_of

@@ -2,11 +2,11 @@
 
 import hashlib
 import importlib.resources
-import os
 from pathlib import Path
 from typing import NamedTuple
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
+from capsjax._files import cache_folder
 from capsjax.data._found import Found, split_name
 from capsjax.data._sources._arrays import read_npz, read_objects
 from capsjax.data._sources._idx import find_idx_files, parse_idx, unpack
@@ -66,13 +66,6 @@ PUBLISHED = {
         },
     ),
 }
-
-
-def cache_folder() -> Path:
-    """Where downloads and compiled programs are kept."""
-    import pooch  # Only here and for downloads, so that training needs no such package.
-
-    return Path(os.environ.get("CAPSJAX_CACHE") or pooch.os_cache("capsjax"))
 
 
 def read_sample() -> Found:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax._text import listed
 from capsjax.data._found import ColumnError, Options, split_name, split_within, words_of
 from capsjax.data._images import is_example_name, is_image_name

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax._text import listed
 from capsjax.data._found import (
     ColumnError,

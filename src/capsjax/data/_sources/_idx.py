@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax.data._found import Found, Options, split_name
 from capsjax.data._images import visible_entries
 from capsjax.data._sources._arrays import read_objects

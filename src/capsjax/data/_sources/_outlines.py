@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax.data._found import split_within
 
 MASK_FOLDER = re.compile(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax._text import listed
 from capsjax.data._found import Examples, Found, split_within
 from capsjax.data._images import (

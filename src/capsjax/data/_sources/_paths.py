@@ -10,12 +10,12 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
+from capsjax._files import cache_folder
 from capsjax._text import listed
 from capsjax.data._found import ColumnError, Examples, Found, Options, split_within, words_of
 from capsjax.data._images import matching_images, visible_entries
 from capsjax.data._sources._arrays import read_npz
-from capsjax.data._sources._builtin import cache_folder
 from capsjax.data._sources._folders import loose_images, read_folder, subfolders
 from capsjax.data._sources._idx import find_idx_files, read_idx
 from capsjax.data._sources._outlines import refuse_outlines

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax._text import listed, read_text
 from capsjax.data._found import split_within
 from capsjax.data._images import find_images, is_example_name, normal_text, stem_of

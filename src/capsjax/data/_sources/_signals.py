@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax.data._found import Options
 from capsjax.data._images import is_example_name
 from capsjax.data._sources._columns import Columns, named_column

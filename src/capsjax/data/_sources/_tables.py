@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax._text import listed
 from capsjax.data._axes import are_flat_pictures
 from capsjax.data._found import Examples, Found, Label, Options

@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
+from capsjax._files import cache_folder
 from capsjax._text import listed
 from capsjax.data._found import Examples, Found, split_name
 from capsjax.data._preprocessing import Preprocessing
-from capsjax.data._sources._builtin import NETWORK_TIMEOUT, cache_folder
+from capsjax.data._sources._builtin import NETWORK_TIMEOUT
 
 _PREPROCESSING = {
     "smallnorb": Preprocessing(size=(48, 48), channels=2, crop=32, standardize=True),
@@ -46,10 +47,11 @@ class _Images:
 
 def read_tfds(spec: str, folder: Path | None) -> Found:
     """Read `NAME`, `smallnorb:azimuth` or `smallnorb:elevation`, preparing it if need be."""
-    if importlib.util.find_spec("array_record") is None:
+    if not all(map(importlib.util.find_spec, ("array_record", "tensorflow_datasets"))):
         raise InputError(
             f"tfds:{spec} is read with the package array_record, which is not installed and has "
-            "no build for some systems, such as Windows. Try `pip install array_record`, or save "
+            "no build for some systems, such as Windows or Python 3.15. Try `pip install "
+            "tensorflow-datasets`, or save "
             "the images in a folder or an .npz file."
         )
     import tensorflow_datasets as tfds

@@ -14,13 +14,18 @@ from typing import Any, ClassVar, Literal, Self
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, partial_eval
 from jaxtyping import Array
 
-from capsjax._checks import InputError
+from capsjax._errors import InputError
 from capsjax._kernels._chunks import keep, map_chunks
 from capsjax._kernels._contract import vary_alike
+from capsjax._kernels._primitives import (
+    Zero,
+    define,
+    instantiate_zeros,
+    is_undefined,
+    lower_fun,
+)
 
 Shape = tuple[Any, ...]
 Arrays = Sequence[Any]
@@ -201,24 +206,24 @@ def _abstract(*avals: Any, use: _Pass) -> list[Any]:
 def _jvp(primals: Arrays, tangents: Arrays, *, use: _Pass) -> tuple[Any, Any]:
     operation = use.operation
     others = set(range(operation.operands)) - {*operation.moving, *operation.constant}
-    if use.kind == "forward" and all(isinstance(tangents[k], ad.Zero) for k in others):
+    if use.kind == "forward" and all(isinstance(tangents[k], Zero) for k in others):
         found, count = use.as_("keep")(*primals), len(operation.shapes(primals))
-        inputs = (ad.instantiate_zeros(tangents[k]) for k in operation.moving)
+        inputs = (instantiate_zeros(tangents[k]) for k in operation.moving)
         return found[:count], use.as_("tangent")(*primals, *map(keep, found[count:]), *inputs)
     # What is kept follows from the operands, so the equations' derivative is the whole of it.
-    dense = tuple(map(ad.instantiate_zeros, tangents))
+    dense = tuple(map(instantiate_zeros, tangents))
     results, slopes = jax.jvp(use.in_jax, tuple(primals), dense)
     return use(*primals) if use.kind == "keep" else results, slopes
 
 
 def _transpose(cotangents: Arrays, *args: Any, use: _Pass) -> list[Any]:
     x, kept, tangents = use.split(args)
-    given = [ad.instantiate_zeros(d) for d in cotangents]
+    given = [instantiate_zeros(d) for d in cotangents]
     for k in use.operation.optional:
-        if isinstance(cotangents[k], ad.Zero):
+        if isinstance(cotangents[k], Zero):
             given[k] = given[k][..., :0]
     pairs = zip(use.as_("backward")(*x, *kept, *given), tangents, strict=True)
-    gradients = [d if ad.is_undefined_primal(y) else None for d, y in pairs]
+    gradients = [d if is_undefined(y) else None for d, y in pairs]
     return [None] * (len(x) + len(kept)) + gradients
 
 
@@ -270,7 +275,7 @@ def _lower(context: Any, *args: Any, use: _Pass) -> Any:
         is_native = False
         if use.is_demanded:
             raise NoKernelError(f"this program is being lowered for {' and '.join(platforms)}")
-    return mlir.lower_fun(use.natively if is_native else use.in_jax)(context, *args)
+    return lower_fun(use.natively if is_native else use.in_jax)(context, *args)
 
 
 @functools.partial(jax.jit, static_argnames="use")
@@ -283,12 +288,13 @@ def _run(*args: Array, use: _Pass) -> list[Array]:
         return _compiled(*args, use=use)
 
 
-_primitive = Primitive("capsjax_native")
-_primitive.multiple_results = True
-_primitive.def_impl(_run)
-_primitive.def_abstract_eval(_abstract)
-ad.primitive_jvps[_primitive] = _jvp
-ad.primitive_transposes[_primitive] = _transpose
-batching.primitive_batchers[_primitive] = _batch
-partial_eval.dce_rules[_primitive] = _drop_unused
-mlir.register_lowering(_primitive, _lower)
+_primitive = define(
+    "capsjax_native",
+    run=_run,
+    abstract=_abstract,
+    jvp=_jvp,
+    transpose=_transpose,
+    batch=_batch,
+    drop_unused=_drop_unused,
+    lowerings={None: _lower},
+)

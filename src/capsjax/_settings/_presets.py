@@ -14,8 +14,6 @@ class Preset:
     muon_moves_convolutions: bool = True
     # For a recipe that was chosen on MNIST: what changes on other data, besides the length.
     off_digits: dict[str, Any] | None = None
-    # What changes on signals, volumes and bands.
-    on_arrays: dict[str, Any] = dataclasses.field(default_factory=dict)
     # By a built-in data set's name: the changes that did best on its validation split.
     tuned: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
 

@@ -8,14 +8,17 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal
 
-from capsjax._checks import InputError, check_count, per_axis
-from capsjax.data._internal import Options, make_options
-from capsjax.routing import RULES
+from capsjax._errors import InputError, check_count, per_axis
 
 if TYPE_CHECKING:
+    from capsjax.data._internal import Options
+
     RuleName = str
-else:
-    RuleName = Literal[*RULES]
+else:  # A test holds these to the table of rules.
+    RuleName = Literal[
+        "uniform", "dynamic", "em", "variational-bayes", "self-attention", "inverted-attention",
+        "self", "heinsen",
+    ]  # fmt: skip
 
 _STEPS = 2**31 - 1
 
@@ -172,12 +175,14 @@ else:
 
 _NAMES = [field.name for field in dataclasses.fields(Settings)]
 # The settings that `data.load` takes too, and those that decide the splits.
-DATA_SETTINGS = tuple(x.name for x in dataclasses.fields(Options) if x.name in _NAMES)
+DATA_SETTINGS = tuple(_NAMES[_NAMES.index("task") : _NAMES.index("folds")])
 SPLIT_SETTINGS = ("split_column", "group_column", "group_pattern", "validation_share", "test_share")
 
 
-def options_of(settings: Settings) -> Options:
+def options_of(settings: Settings) -> "Options":
     """How the settings have the data read."""
+    from capsjax.data._internal import make_options
+
     return make_options(**{name: getattr(settings, name) for name in DATA_SETTINGS})
 
 
