@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from capsjax import data, models
+from capsjax import data, models, training
 from experiments.studies import (
     accuracy,
     cells,
@@ -28,6 +28,7 @@ from experiments.studies import (
     rules,
     scratch,
     smallnorb,
+    turning,
     viewpoint,
 )
 from experiments.studies._lab import RESULTS, Lab, command
@@ -56,7 +57,7 @@ def quick(runs, tmp_path, monkeypatch, capsys):
         monkeypatch.setattr("sys.argv", [name, *map(str, flags)])
         command(name, study.main, study.render, study.__doc__)
         results = read(tmp_path / "quick" / name)
-        assert all(x.keys() >= RECORD for key, x in results.items() if key != "cost")
+        assert all(x.keys() >= RECORD for x in results.values())
         return results, capsys.readouterr().out.strip().splitlines()[2:]
 
     return run
@@ -84,10 +85,8 @@ def test_iterations(quick):
 
 
 def test_rules(quick):
-    results, rows = quick(rules, "--only", "uniform", "dynamic", "cost")
-    costs = results["cost"]["rules"]
-    assert list(costs) == ["uniform", "dynamic"]
-    assert all(figure > 0 for cost in costs.values() for figure in cost.values())
+    results, rows = quick(rules, "--only", "uniform", "dynamic")
+    assert results["uniform-seed0"]["coupling_entropy"] == [pytest.approx(1, abs=1e-5)]
     assert len(rows) == 2
 
 
@@ -168,6 +167,16 @@ def test_cells(quick):
     results, rows = quick(cells, "--only", "unet")
     assert len(results["unet"]["dice"]) == 3
     assert f"{results['unet']['test_dice']:.3f}" in rows[0]
+
+
+def test_turning(quick):
+    results, rows = quick(turning, "--only", "few-upright")
+    assert 0 <= results["few-upright"]["any_angle_accuracy"] <= 1 and "20 a class" in rows[0]
+
+
+def test_the_shipped_poses_tell_any_angle():
+    found = turning.at_any_angle(training.load_run("pretrained:oriented"), data.load().test, 200)
+    assert found["any_angle_accuracy"] > 0.95 and found["median_error"] < 3
 
 
 def test_thinning_the_training_images_leaves_the_other_splits_alone():
@@ -273,7 +282,7 @@ def test_the_manual_shows_the_stored_results(tmp_path):
 
 
 def test_the_stored_results_say_where_they_come_from():
-    paths = [x for x in Path(RESULTS, "cpu").rglob("*.json") if x.stem != "cost"]
+    paths = list(Path(RESULTS, "cpu").rglob("*.json"))
     assert paths
     for path in paths:
         result = json.loads(path.read_text())

@@ -1,11 +1,13 @@
 """Compiles real training steps to H100 machine code, with no card. `make test-h100` runs these."""
 
+import ctypes
 import math
 import re
 
 import jax
 import pytest
 
+from capsjax._device_check import _nvcc
 from capsjax._devices import BATCH, make_mesh
 from capsjax._spec import PRESETS
 from experiments import h100
@@ -59,3 +61,9 @@ def test_on_eight_cards_only_gradients_and_statistics_cross():
 
 def test_a_layer_lowered_from_a_cpu_process_launches_few_kernels():
     assert h100.model(OURS[0], Work("layer", 64))["kernels"] < 100
+
+
+def test_the_kernel_builds_with_the_nvcc_of_the_cuda_extra(tmp_path):
+    packaged = [x for x in _nvcc.compilers() if "nvidia" in x.parts]
+    _nvcc.build_cuda(tmp_path, "sm_90", packaged)
+    assert packaged and ctypes.CDLL(str(tmp_path / "cuda.so")).capsjax_route

@@ -1,0 +1,187 @@
+"""The measurements. Each function runs in a process of its own, and returns plain values."""
+
+import functools
+import importlib.resources
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+from flax import nnx
+
+import capsjax
+from capsjax import models, nn
+from capsjax._kernels import identity, load_library
+from capsjax.routing import RULES
+
+_ROUNDS, _TIMING_SECONDS = 30, 10
+_EM = nn.EMRouting()
+_PAPER = nn.EMRouting(normalize=False, variance_floor=0.01, inverse_temperature=0.05)
+
+
+class _Case(NamedTuple):
+    """A layer of 4x4 poses. With no stride it is a class layer, and with no grid a dense one."""
+
+    rule: Any
+    grid: tuple[int, ...]
+    types: int
+    parents: int
+    stride: int | None = None
+    padding: str = "VALID"
+    batch: int = 3
+    is_hard: bool = False
+
+    def layer(self) -> Any:
+        kind: Any = nn.DenseCapsules
+        if self.stride:
+            window: Any = {"kernel_size": (3,) * len(self.grid), "strides": self.stride}
+            kind = functools.partial(nn.ConvCapsules, **window, padding=self.padding)
+        elif self.grid:
+            kind = functools.partial(nn.ClassCapsules, grid_rank=len(self.grid))
+        return kind(self.types, self.parents, routing=self.rule, rngs=nnx.Rngs(0))
+
+    def inputs(self) -> tuple[nn.Capsules, np.ndarray]:
+        random, shape = np.random.default_rng(0), (self.batch, *self.grid, self.types)
+        poses: Any = random.standard_normal((*shape, 4, 4), np.float32)
+        activations: Any = random.uniform(0.1, 1, shape).astype(np.float32)
+        mask = np.ones(shape, bool)
+        if self.is_hard:  # Zeros, identical children, no activation, nearly none, and masks.
+            poses[0], poses[1], activations[2], mask[3] = 0, 1, 0, False
+            activations[4] *= 1e-13
+            mask[5] = random.random(shape[1:]) < 0.6
+            poses[~mask] = np.nan
+        return nn.Capsules(poses, activations), mask
+
+
+_CASES = (
+    _Case(_EM, (5, 4), 3, 5, 2, "SAME", 6, True),
+    _Case(nn.DynamicRouting(iterations=2, leaky=True), (7,), 5, 3, 1, "SAME", 6, True),
+    _Case(_PAPER, (), 37, 3, batch=6, is_hard=True),
+    _Case(_EM, (12, 12), 8, 16, 2),  # The first and the last layer of matrix-small.
+    _Case(_EM, (3, 3), 16, 10),
+    _Case(_EM, (5, 5), 32, 32, 1),  # The widest of matrix.
+)
+
+
+def machine() -> dict[str, Any]:
+    """What the verdict will be stored under."""
+    return identity()
+
+
+def obstacle() -> str | None:
+    """Why the kernel cannot be loaded."""
+    found = load_library(jax.default_backend())
+    return found if isinstance(found, str) else None
+
+
+@jax.jit
+def _gradient(layer: Any, children: nn.Capsules, mask: Any) -> Any:
+    def score(layer: Any, children: nn.Capsules) -> Any:
+        parents = layer(children, mask=mask)
+        weighted = (
+            x * np.cos(np.arange(x.size, dtype=np.float32)).reshape(x.shape) for x in parents
+        )
+        return sum(x.sum() for x in weighted), parents
+
+    return jax.grad(score, (0, 1), has_aux=True)(layer, children)
+
+
+def _error(found: Any, expected: Any) -> float:
+    """The largest relative error of any weight's gradient, or of any one example's array."""
+    (weights, children), parents = found
+    (true_weights, true_children), true_parents = expected
+    examples, true_examples = (children, parents), (true_children, true_parents)
+    pairs = list(zip(jax.tree.leaves(weights), jax.tree.leaves(true_weights), strict=True))
+    for x, y in zip(jax.tree.leaves(examples), jax.tree.leaves(true_examples), strict=True):
+        pairs += zip(x, y, strict=True)
+    errors = [
+        np.linalg.norm(np.float64(x) - y) / (np.linalg.norm(np.float64(y)) + 1e-2) for x, y in pairs
+    ]
+    return float(np.nan_to_num(errors, nan=np.inf).max())
+
+
+def _results(case: _Case, implementation: Any, device: Any) -> Any:
+    with capsjax.implementation(implementation), jax.default_matmul_precision("highest"):
+        arguments = jax.device_put((case.layer(), *case.inputs()), device)
+        with capsjax.chunking(platform=device.platform):
+            return jax.device_get(_gradient(*arguments))
+
+
+def _largest_error(cases: Any, implementation: str, reference: Any) -> float:
+    def error(case: _Case) -> float:
+        return _error(
+            _results(case, implementation, jax.devices()[0]), _results(case, "jax", reference)
+        )
+
+    with ThreadPoolExecutor() as pool:  # Compiling is what takes the time.
+        return max(pool.map(error, cases))
+
+
+def kernel_error(is_tiny: bool) -> float:
+    """The kernel's values and gradients against the equations'."""
+    return _largest_error(_CASES[2:3] if is_tiny else _CASES, "native", jax.devices()[0])
+
+
+def rules_error() -> float:
+    """Every rule's equations on the device against the same on the CPU."""
+    cases = [_Case(rule(), (5, 4), 3, 5, 2, "SAME") for rule in RULES.values()]
+    return _largest_error(cases, "jax", jax.devices("cpu")[0])
+
+
+def _seconds(function: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    jax.block_until_ready(function())
+    return time.perf_counter() - start
+
+
+def layer_times(implementations: list[Any], is_tiny: bool) -> dict[str, float]:
+    """The EM layer's median seconds, forward and backward. The implementations take turns."""
+    batch = 32 if jax.default_backend() == "cpu" else 256
+    case = _Case(_EM, (7, 7), 16, 16, 1, batch=batch)
+    if is_tiny:
+        case = _Case(_EM, (), 200, 10, batch=32)
+    step = functools.partial(_gradient, case.layer(), *jax.device_put(case.inputs()))
+    times: dict[str, list[float]] = {name: [] for name in implementations}
+    for _ in range(_ROUNDS):
+        for name in implementations:
+            if sum(times[name][1:]) < _TIMING_SECONDS:
+                with capsjax.implementation(name):
+                    times[name].append(_seconds(step))
+    return {name: statistics.median(x[1:]) for name, x in times.items()}  # The first compiles.
+
+
+def training(implementation: Any, is_tiny: bool) -> dict[str, float]:
+    """Train matrix-small's network on the bundled digits: its step's seconds, and its accuracy."""
+    with (importlib.resources.files("capsjax") / "data/sample/mnist.npz").open("rb") as file:
+        digits = dict(np.load(file))
+    images, labels = digits["train_images"][..., None] / np.float32(255), digits["train_labels"]
+    steps, batch, side = (4, 8, 17) if is_tiny else (300, 32, 28)
+    sizes: Any = {"channels": 64, "types": (8, 16, 16)}
+    if is_tiny:
+        sizes = {"channels": 4, "types": (2, 2, 2), "routing": nn.EMRouting(iterations=1)}
+    graph, params = nnx.split(models.MatrixCapsNet((side, side, 1), 10, **sizes, rngs=nnx.Rngs(0)))
+    optimizer = optax.adam(optax.warmup_cosine_decay_schedule(0, 0.01, steps // 10, steps))
+
+    def loss(params: Any, images: Any, labels: Any) -> Any:
+        activations = nnx.merge(graph, params)(images[:, :side, :side]).activations
+        is_right = activations.argmax(-1) == labels
+        return capsjax.spread_loss(activations, labels, 0.5).mean(), is_right
+
+    @jax.jit
+    def step(params: Any, state: Any, images: Any, labels: Any) -> Any:
+        grads, is_right = jax.grad(loss, has_aux=True)(params, images, labels)
+        updates, state = optimizer.update(grads, state)
+        return optax.apply_updates(params, updates), state, is_right.mean()
+
+    state, times, accuracies = optimizer.init(params), [], []
+    with capsjax.implementation(implementation):
+        for rows in np.arange(steps * batch).reshape(steps, batch):  # Each digit is new.
+            start = time.perf_counter()
+            params, state, accuracy = step(params, state, images[rows], labels[rows])
+            accuracies.append(float(accuracy))
+            times.append(time.perf_counter() - start)
+    return {"seconds": statistics.median(times[1:]), "accuracy": statistics.fmean(accuracies[-50:])}
