@@ -11,7 +11,7 @@ comma := ,
 # One stamp file per installed extra, so that each target installs only what it needs, once.
 installed = $(foreach extra,base $(subst $(comma), ,$(EXTRAS)) $(1),$(VENV)/.installed-$(extra))
 
-.PHONY: install demo test test-whole test-sanitized test-h100 lint docs bench model-h100 device-check
+.PHONY: install demo test test-whole test-all test-sanitized test-h100 lint docs bench model-h100 device-check
 .NOTPARALLEL:
 
 install: $(call installed)
@@ -22,8 +22,12 @@ demo: $(call installed)
 test: $(call installed,test)
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m 'not whole' $(ARGS)
 
-test-whole: $(call installed,test)
+test-whole test-all: export JAX2ONNX := $(abspath $(VENV))/jax2onnx
+test-whole: $(call installed,test) $(VENV)/jax2onnx
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m whole $(ARGS)
+
+test-all: $(call installed,test) $(VENV)/jax2onnx
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 # The kernel's tests under AddressSanitizer and UBSan. It needs GCC on Linux.
 test-sanitized: export CAPSJAX_KERNELS := $(abspath $(VENV))/sanitized
@@ -51,7 +55,7 @@ device-check:
 	@test -e $(KERNEL)/baseline.so || $(python) $(KERNEL)/../_build.py || echo "Going on without."
 	PYTHONPATH=src:$$PYTHONPATH $(python) -m experiments.device_check $(ARGS)
 
-lint: $(call installed,dev backbone)
+lint: $(call installed,dev backbone onnx)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -86,5 +90,12 @@ $(VENV)/.installed-%: pyproject.toml constraints.txt | $(BIN)/pip
 # Apart from the other packages, where JAX would look for a card at every start.
 $(VENV)/h100: constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet -c constraints.txt --no-deps --upgrade --target $@ \
-		jax-cuda13-plugin jax-cuda13-pjrt nvidia-cuda-nvcc nvidia-nvvm
+		jax-cuda13-plugin jax-cuda13-pjrt nvidia-cuda-nvcc nvidia-nvvm \
+		nvidia-cuda-cccl nvidia-cuda-crt nvidia-cuda-runtime
+	@touch $@
+
+# Apart too, since it asks for an older Orbax that it does not use.
+$(VENV)/jax2onnx: constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet -c constraints.txt --no-deps --upgrade --target $@ \
+		jax2onnx onnx-ir dm-pix einops sympy mpmath
 	@touch $@
