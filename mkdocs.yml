@@ -12,6 +12,7 @@ nav:
       - Training: training.md
       - Segmentation: segmentation.md
       - Signals, volumes and numbers: signals.md
+      - Capsules that turn: turning.md
       - Scaling: scaling.md
       - Using a model: using.md
       - In your own model: own-models.md

@@ -41,3 +41,15 @@ def entropies(runs: Sequence[Result]) -> str:
     """Each routed layer's coupling entropy, from the lowest up, averaged over seeds."""
     layers = zip(*(x["coupling_entropy"] for x in runs), strict=True)
     return " / ".join(f"{statistics.mean(layer):.2f}" for layer in layers) or "-"
+
+
+def processor(result: Result) -> str:
+    """What a run was timed on, in short."""
+    return re.sub(r"\(R\)| Processor| \(family 6\)|, \d+ cores?", "", result["hardware"])
+
+
+def minutes(result: Result) -> str:
+    """A run's time with its processor, for a table that has several."""
+    if result["cpu_seconds"] is None:
+        return "-"
+    return f"{result['cpu_seconds'] / 60:.0f}, {processor(result)}"

@@ -6,7 +6,7 @@ from capsjax import training
 from experiments.bench.tables import table
 from experiments.studies._lab import Lab, command
 from experiments.studies._recipes import PAPER, QUICK, QUICK_CAPSNET, QUICK_MATRIX, Recipe
-from experiments.studies._tables import Result, Results, percent
+from experiments.studies._tables import Result, Results, minutes, percent
 
 
 class _Row(NamedTuple):
@@ -19,12 +19,12 @@ class _Row(NamedTuple):
 _ROWS = {
     f"{row.preset}-{row.data}": row
     for row in (
-        _Row("matrix-small", "mnist", "99.56", "up to 2,000,000 x 64"),
+        _Row("matrix-small", "mnist"),
         _Row("capsnet", "mnist", "99.75", "300,000 x 128"),
         _Row("efficient", "mnist", "99.74", "150 epochs"),
-        _Row("cnn", "mnist", "99.61"),
+        _Row("cnn", "mnist"),
         _Row("matrix-small", "fashion_mnist"),
-        _Row("efficient", "fashion_mnist", "93.62"),
+        _Row("efficient", "fashion_mnist"),
         _Row("cnn", "fashion_mnist"),
     )
 }
@@ -55,7 +55,7 @@ def render(results: Results) -> str:
             f"`{row.preset}`",
             f"**{percent(x['test_accuracy'])}**",
             f"{x['steps']:,} x {x['settings']['batch_size']}",
-            f"{x['cpu_seconds'] / 60:.0f}",
+            minutes(x),
             row.published,
             row.published_budget,
         ]

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from experiments.studies import fgsm, iterations
 from experiments.studies._lab import RESULTS
-from experiments.studies._tables import read
+from experiments.studies._tables import processor, read
 
 DOCS = Path(__file__).parents[2] / "docs"
 _TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -21,7 +21,11 @@ def with_tables(page: str, results: Path) -> str:
 
     def fill(match: re.Match[str]) -> str:
         study = importlib.import_module(f"experiments.studies.{match[2]}")
-        return f"{match[1]}\n{study.render(read(results / match[2]))}\n{match[3]}"
+        found = read(results / match[2])
+        text, processors = study.render(found), {*map(processor, found.values())}
+        if "Core minutes" in text and len(processors) == 1:
+            text += f"\nThe processor: {processors.pop()}.\n"
+        return f"{match[1]}\n{text}\n{match[3]}"
 
     return _TABLE.sub(fill, page)
 

@@ -3,10 +3,9 @@
 from experiments.bench.tables import table
 from experiments.studies._lab import Lab, command
 from experiments.studies._recipes import QUICK, Recipe
-from experiments.studies._tables import Results, percent
+from experiments.studies._tables import Results, minutes, percent
 
-# Each set's name and its published accuracy.
-_SETS = {"cifar": ("CIFAR-10", "88.1"), "fashion_mnist": ("Fashion-MNIST", "93.62")}
+_SETS = {"cifar": "CIFAR-10", "fashion_mnist": "Fashion-MNIST"}
 _HEADS: dict[str, Recipe] = {"capsules": {}, "pooling": {"head": "average_pool"}}
 _RUNS = {f"{source}-{head}": (source, head) for source in _SETS for head in _HEADS}
 
@@ -25,20 +24,19 @@ def render(results: Results) -> str:
     """One row per run."""
     rows = (
         [
-            _SETS[source][0],
+            _SETS[source],
             head.capitalize(),
             f"{x['parameters']:,}",
             f"{x['steps']:,} x {x['settings']['batch_size']}",
             percent(x["validation_accuracy"]),
             f"**{percent(x['test_accuracy'])}**",
-            f"{x['cpu_seconds'] / 60:.0f}",
-            _SETS[source][1] if head == "capsules" else "-",
+            minutes(x),
         ]
         for name, (source, head) in _RUNS.items()
         if (x := results.get(name))
     )
     header = ["Data", "Head", "Parameters", "Steps x batch", "Validation, %", "Test, %"]
-    return table([*header, "Core minutes", "Published, %"], rows, 2)
+    return table([*header, "Core minutes"], rows, 2)
 
 
 if __name__ == "__main__":

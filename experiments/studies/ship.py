@@ -1,4 +1,4 @@
-"""Put two MNIST networks of the accuracy study into the package, as `pretrained:PRESET`."""
+"""Put the studies' MNIST networks into the package, as `pretrained:PRESET`."""
 
 import json
 import shutil
@@ -9,10 +9,15 @@ import tyro
 
 from capsjax import training
 from capsjax._runs import arrays_of
-from experiments.studies import accuracy
+from experiments.studies import accuracy, turning
 from experiments.studies._lab import Lab
 
-PRESETS = ("matrix-small", "efficient")
+# Each preset and its result. A shipped network is frozen: a better one gets a new name.
+PRESETS = {
+    "matrix-small": "accuracy/matrix-small-mnist",
+    "efficient": "accuracy/efficient-mnist",
+    "oriented": "turning/all-oriented",
+}
 _PACKAGE = Path(__file__).parents[2] / "src" / "capsjax" / "pretrained"
 # A decoder is nine times the size of its classifier and only draws pictures, so its kernels are
 # rounded to whole steps, this many either side of zero. The classifier is stored exactly.
@@ -34,15 +39,18 @@ def pack(run: training.Run, folder: Path) -> None:
 
 
 def main(data_dir: Path | None = None, runs: Path = Lab.runs) -> None:
-    """Pack the runs, training them first if need be.
+    """Pack the runs that are not shipped yet, training them first if need be.
 
     Args:
         data_dir: A folder with the subfolder mnist, in place of downloading it.
         runs: Where the accuracy study keeps its run folders.
     """
     lab = Lab(data_dir=data_dir, runs=runs)
-    for preset in PRESETS:
-        pack(accuracy.train(lab, f"{preset}-mnist")[0], _PACKAGE / preset)
+    for preset, result in PRESETS.items():
+        study, name = result.split("/")
+        if not (_PACKAGE / preset).exists():
+            train = {"accuracy": accuracy.train, "turning": turning.train}[study]
+            pack(train(lab, name)[0], _PACKAGE / preset)
 
 
 if __name__ == "__main__":

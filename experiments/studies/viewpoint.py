@@ -8,7 +8,7 @@ from experiments.bench.tables import table
 from experiments.studies._lab import Lab, command
 from experiments.studies._measures import matched_cnn
 from experiments.studies._recipes import PAPER, QUICK_CAPSNET, QUICK_MATRIX, Recipe
-from experiments.studies._tables import Result, Results, percent
+from experiments.studies._tables import Result, Results, minutes, percent
 
 _NETWORKS: dict[str, dict[str, Recipe]] = {
     "quick": {"em": QUICK_MATRIX, "dynamic": QUICK_CAPSNET},
@@ -55,7 +55,7 @@ def render(results: Results) -> str:
             label(name, x),
             f"{x['parameters']:,}",
             f"{x['steps'] * x['settings']['batch_size']:,}",
-            f"{x['cpu_seconds'] / 60:.0f}",
+            minutes(x),
             percent(x["validation_accuracy"]),
             percent(x["test_accuracy"]),
         ]
