@@ -24,7 +24,8 @@ def step(head: CapsuleHead, x: jax.Array, y: jax.Array) -> tuple[CapsuleHead, ja
     return eqx.apply_updates(head, jax.tree.map(jnp.negative, grads)), value
 
 
-children, labels = jax.random.normal(jax.random.key(0), (6, 12, 8)), jnp.arange(6) % 3
+children = jax.random.normal(jax.random.key(0), (6, 12, 8))
+labels = jnp.arange(6) % 3
 head = CapsuleHead(0.05 * jax.random.normal(jax.random.key(1), (12, 3, 8, 16)), jnp.zeros((12, 3)))
 losses = []
 for _ in range(30):

@@ -24,7 +24,8 @@ class CapsuleHead(linen.Module):
 
 
 head = CapsuleHead(classes=3)
-tokens, labels = jax.random.normal(jax.random.key(0), (6, 12, 8)), jnp.arange(6) % 3
+tokens = jax.random.normal(jax.random.key(0), (6, 12, 8))
+labels = jnp.arange(6) % 3
 params = jax.jit(head.init)(jax.random.key(1), tokens)
 
 

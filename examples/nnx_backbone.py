@@ -34,7 +34,8 @@ def step(model: Classifier, optimizer: nnx.Optimizer, x: jax.Array, y: jax.Array
 
 
 digits = capsjax.data.load().train
-images, labels = digits.images(range(16)), digits.labels[:16]
+images = digits.images(range(16))
+labels = digits.labels[:16]
 model = Classifier(nnx.Rngs(0))
 optimizer = nnx.Optimizer(model, optax.adam(1e-2), wrt=nnx.Param)
 losses = [float(step(model, optimizer, images, labels)) for _ in range(30)]

@@ -18,7 +18,8 @@ class SoftKMeans(nn.Routing):
         return {"bias": jnp.zeros((1, shape.parents))}
 
     def route(self, votes: Votes, params: Mapping[str, jax.Array]) -> tuple[jax.Array, ...]:
-        log_couplings, centres = votes.log_uniform(), votes.start
+        log_couplings = votes.log_uniform()
+        centres = votes.start
         for _ in range(self.iterations):
             if centres is not None:
                 log_couplings = votes.log_softmax(-votes.distance(centres, jnp.ones_like(centres)))

@@ -13,7 +13,8 @@ def loss(weights: jax.Array, children: jax.Array, labels: jax.Array) -> jax.Arra
     return capsjax.margin_loss(capsjax.dynamic_routing(votes).activations, labels).mean()
 
 
-children, labels = jax.random.normal(jax.random.key(0), (6, 12, 8)), jnp.arange(6) % 3
+children = jax.random.normal(jax.random.key(0), (6, 12, 8))
+labels = jnp.arange(6) % 3
 weights = 0.1 * jax.random.normal(jax.random.key(1), (12, 3, 8, 16))
 losses = []
 for _ in range(30):

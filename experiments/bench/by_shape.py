@@ -28,7 +28,8 @@ def _layer(shape: Shape) -> Any:
         return nn.SequenceCapsules(shape.pose[1], shape.parents, shape.dim, rngs=nnx.Rngs(0))
     rule = nn.EMRouting() if shape.rule == "em" else nn.DynamicRouting()
     options = {"pose_shape": shape.pose[:2], "out_columns": shape.pose[2], "routing": rule}
-    sizes, rngs = (shape.types, shape.parents), nnx.Rngs(0)
+    sizes = (shape.types, shape.parents)
+    rngs = nnx.Rngs(0)
     if shape.kind == "dense":
         return nn.DenseCapsules(*sizes, **options, rngs=rngs)
     if shape.kind == "class":
@@ -41,7 +42,8 @@ def _layer(shape: Shape) -> Any:
 
 def make_params(shape: Shape) -> dict[str, np.ndarray]:
     """Seeded inputs and weights, of sizes that keep the couplings soft."""
-    random, children = np.random.default_rng(0), (shape.batch, *shape.grid, shape.types)
+    random = np.random.default_rng(0)
+    children = (shape.batch, *shape.grid, shape.types)
 
     def normal(*sizes: int) -> np.ndarray:
         return random.standard_normal(sizes, np.float32)
@@ -138,7 +140,8 @@ def measure(shape: Shape, rounds: int) -> dict[str, dict[str, float]]:
         memory = step.memory_analysis().temp_size_in_bytes + kernel_bytes()
         results[name] = {"relative_error": error, "temporary_bytes": memory}
     if shape.kind == "function":  # The floor: writing a gradient to fresh memory.
-        steps["doubling"], results["doubling"] = jax.jit(lambda x: 2 * x["votes"]), {}
+        steps["doubling"] = jax.jit(lambda x: 2 * x["votes"])
+        results["doubling"] = {}
         steps["doubling"](params)
     timings: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(rounds):

@@ -45,10 +45,13 @@ def _votes(shape: Shape, params: Params) -> tuple[Array, Array]:
     activations = params["activations"]
     if shape.kind == "function":
         return params["votes"][:, None], activations[:, None]
-    poses, kernel, positions = _prepared(shape, params), params["kernel"], 1
+    poses = _prepared(shape, params)
+    kernel = params["kernel"]
+    positions = 1
     if shape.kind == "conv":
         votes = jnp.einsum("bnkipq,kijqr->bnkijpr", _windows(shape, poses), kernel)
-        activations, positions = _windows(shape, activations), votes.shape[1]
+        activations = _windows(shape, activations)
+        positions = votes.shape[1]
     elif shape.kind == "summed":
         planes = jnp.moveaxis(poses, (3, 4), (1, 2)).reshape(-1, *shape.grid, shape.pose[1])
         kernel = kernel[:, :, 0].swapaxes(2, 3).reshape(WINDOW, WINDOW, shape.pose[1], -1)
@@ -107,7 +110,8 @@ def _route(shape: Shape, form: str, params: Params) -> tuple[Array, Array]:
     total = functools.partial(_sum, form, votes=votes)
     agreement = functools.partial(_dot, form, votes)
     if form == "no votes":
-        poses, kernel = _prepared(shape, params), params["kernel"]
+        poses = _prepared(shape, params)
+        kernel = params["kernel"]
 
         def total(weights: Array) -> Array:
             mixed = jnp.einsum("bcij,bcipq->bijpq", weights.reshape(*poses.shape[:3], -1), poses)
@@ -119,7 +123,8 @@ def _route(shape: Shape, form: str, params: Params) -> tuple[Array, Array]:
             pulled = jnp.einsum("bjpr,ijqr->bijpq", parents, kernel)
             return jnp.einsum("bcipq,bijpq->bcij", poses, pulled).reshape(votes.shape[:-1])
 
-    logits, couplings = 0, _uniform(shape, votes)
+    logits = 0
+    couplings = _uniform(shape, votes)
     scale = 1 / shape.grid[0] if shape.kind == "class" else 1
     if shape.kind == "conv":
         scale = votes.shape[2] / couplings[:1].sum((2, 3), keepdims=True)
@@ -137,7 +142,9 @@ def _em(
     shape: Shape, form: str, params: Params, votes: Array, activations: Array
 ) -> tuple[Array, Array]:
     """A layer's rule has relative costs and damping, and the function has the paper's."""
-    is_layer, scores, couplings = shape.kind != "function", 0, _uniform(shape, votes)
+    is_layer = shape.kind != "function"
+    scores = 0
+    couplings = _uniform(shape, votes)
     unit = shape.dim * couplings[:1].sum(2) if is_layer else 1
     for iteration, lam in enumerate(LAMBDAS, 1):
         weights = couplings * activations[..., None]

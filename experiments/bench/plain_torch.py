@@ -148,7 +148,8 @@ def _summed_layer(
 ) -> Tensor:
     """A SegCaps layer on `[batch, types, height, width, length]`, whose grid is even."""
     kernel = params[f"{name}/kernel"][:, :, 0]  # [window, window, parents, length, out]
-    weights, window = kernel.permute(2, 4, 3, 0, 1).flatten(0, 1), len(kernel)
+    weights = kernel.permute(2, 4, 3, 0, 1).flatten(0, 1)
+    window = len(kernel)
     x = poses.flatten(0, 1).permute(0, 3, 1, 2)
     if transposed:
         x = functional.conv_transpose2d(x, weights.transpose(0, 1).flip(2, 3), None, stride, 1)
@@ -171,7 +172,8 @@ def segcaps_loss(params: Params, images: Tensor, targets: Tensor) -> Tensor:
     padded = functional.pad(images, (0, 0, 2, 2, 2, 2))
     outputs = [_squash(_conv(params, "conv", padded, 1).relu())[:, None]]
     for k, (window, stride, _, _, skip) in enumerate(SEGCAPS_LAYERS):
-        name, iterations = "classes" if window == 1 else f"layers/{k}", ITERATIONS if k else 1
+        name = "classes" if window == 1 else f"layers/{k}"
+        iterations = ITERATIONS if k else 1
         poses = _summed_layer(params, name, outputs[-1], stride, skip > 0, iterations)
         outputs.append(torch.cat([poses, outputs[skip - 1]], 1) if skip else poses)
     return (outputs[-1].norm(dim=-1).movedim(1, -1) - targets).square().mean()

@@ -31,7 +31,8 @@ from experiments.bench.shapes import Shape
 
 def hardware() -> str:
     """The name of the device that JAX uses."""
-    device, cpuinfo = jax.devices()[0], Path("/proc/cpuinfo")
+    device = jax.devices()[0]
+    cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     info = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
     cpu = info.get("model name", platform.processor())
@@ -91,7 +92,8 @@ def whole_loop(images: Path | None, steps: int = 200) -> dict[str, Any]:
     gradient before and after that.
     """
     dataset = data.load(images or "sample", image_size=48)
-    shape, classes = dataset.preprocessing.input_shape, len(dataset.class_names)
+    shape = dataset.preprocessing.input_shape
+    classes = len(dataset.class_names)
     model = models.MatrixCapsNet(shape, classes, channels=64, types=(8, 16, 16), rngs=nnx.Rngs(0))
     inputs = jax.device_put((model, dataset.train.images(range(32)), dataset.train.labels[:32]))
     gradient = jax.jit(jax.grad(lambda m, x, y: capsjax.spread_loss(m(x).activations, y, 1).mean()))

@@ -66,7 +66,8 @@ def compare(
     works: Mapping[Work, Sequence[str]], platform: str, rounds: int, together: bool = False
 ) -> dict[str, Any]:
     """Time each work's contenders, leaving PyTorch out where it cannot run."""
-    has_torch, rows = in_new_process(_torch_runs_on, platform), {}
+    has_torch = in_new_process(_torch_runs_on, platform)
+    rows = {}
     for work, contenders in works.items():
         print(work.name, file=sys.stderr)
         names = [name for name in contenders if has_torch or name not in TORCH]

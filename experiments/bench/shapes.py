@@ -87,13 +87,17 @@ def _draw(random: np.random.Generator, kind: str, rule: str) -> Shape:
     if random.random() < 0.3:
         side = between(2, 16)
         pose = (side, side, side)
-    types, grid = between(4, 2048), ()
+    types = between(4, 2048)
+    grid = ()
     if kind == "class":
-        types, grid = between(1, 16), (between(4, 1024),)
+        types = between(1, 16)
+        grid = (between(4, 1024),)
     elif kind == "conv":
-        types, grid = between(1, 32), (between(4, 128),)
+        types = between(1, 32)
+        grid = (between(4, 128),)
     elif kind == "summed":
-        types, grid = between(1, 16), (between(4, 64),) * 2
+        types = between(1, 16)
+        grid = (between(4, 64),) * 2
     return Shape(kind, rule, between(1, 1024), types, between(4, 64), pose, grid)
 
 
@@ -101,7 +105,8 @@ def sweep(seed: int, count: int) -> Iterator[Shape]:
     """Every kind and rule in turn, with sizes that are uniform in their logarithms."""
     random = np.random.default_rng(seed)
     for n in range(count):
-        kind, rule = KINDS[n % len(KINDS)], "em" if n % 3 == 2 else "dynamic"
+        kind = KINDS[n % len(KINDS)]
+        rule = "em" if n % 3 == 2 else "dynamic"
         shape = _draw(random, kind, rule)
         while shape.votes > _MOST_VOTES or shape.weights > _MOST_WEIGHTS:
             shape = _draw(random, kind, rule)

@@ -113,7 +113,8 @@ def _speedup(contenders: Mapping[str, Any]) -> float:
 
 
 def _shape_row(name: str, contenders: Mapping[str, Any]) -> list[str]:
-    ours, plain = contenders["capsjax"], _best_plain(contenders)
+    ours = contenders["capsjax"]
+    plain = _best_plain(contenders)
     doublings = "-"
     if "doubling" in contenders:
         doublings = f"{ours['median_seconds'] / contenders['doubling']['median_seconds']:.1f}"

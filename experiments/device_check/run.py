@@ -74,7 +74,8 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=Path("runs"), help="the folder for the results")
     parser.add_argument("--tiny", action="store_true", help="only test this command, in miniature")
     options = parser.parse_args()
-    status, tiny = check_device(["--tiny"] if options.tiny else []), options.tiny
+    status = check_device(["--tiny"] if options.tiny else [])
+    tiny = options.tiny
     results = describe_machine() | {"date": datetime.date.today().isoformat(), "checks": {}}
     platform, path = results["platform"], options.out / "device-check.json"
     rivals = ["plain JAX", "torch.compile"] if importlib.util.find_spec("torch") else ["plain JAX"]

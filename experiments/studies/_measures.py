@@ -26,7 +26,8 @@ def first_examples(lab: Lab, split: data.Split) -> tuple[np.ndarray, np.ndarray]
 
 def thinned(dataset: data.Dataset, count: int, seed: int) -> data.Dataset:
     """The same validation and test splits, and `count` random training images of each class."""
-    labels, random = dataset.train.labels, np.random.default_rng(seed)
+    labels = dataset.train.labels
+    random = np.random.default_rng(seed)
     rows = [random.permutation(np.flatnonzero(labels == k))[:count] for k in np.unique(labels)]
     chosen = {"train": np.concatenate(rows)}
     splits = {}

@@ -44,7 +44,8 @@ def _labels(path: Path, rows: list[tuple[Any, ...]]) -> Path:
 
 
 def _load(lab: Lab, name: str) -> data.Dataset:
-    folder, path = lab.data_folder(name).absolute(), lab.runs / f"{name}.csv"
+    folder = lab.data_folder(name).absolute()
+    path = lab.runs / f"{name}.csv"
     if name == "hippocampus":
         return data.load(
             folder / "images", masks=folder / "labels", unmasked="skip", test_share=0.2

@@ -19,7 +19,8 @@ def _load(lab: Lab) -> data.Dataset:
 
 def main(lab: Lab) -> None:
     """Train each preset as it is. Both see the same images."""
-    dataset, changes = _load(lab), QUICK if lab.budget == "quick" else {}
+    dataset = _load(lab)
+    changes = QUICK if lab.budget == "quick" else {}
     for preset in lab.chosen(_PRESETS):
         run, result = lab.train("cells", dataset, preset=preset, **changes)
         lab.save("cells", preset, result | {"dice": training.evaluate(run, dataset).dice})

@@ -16,7 +16,8 @@ def main(lab: Lab) -> None:
     """Each seed draws its own digits. The last weights are tested, so no other labels are used."""
     for name, model, seed in lab.with_seeds(_MODELS):
         count, preset = _MODELS[model]
-        digits, source = thinned(lab.load("mnist"), count, seed), f"mnist, {count} a class"
+        digits = thinned(lab.load("mnist"), count, seed)
+        source = f"mnist, {count} a class"
         recipe = {"preset": "matrix-small"} | short(_STEPS[count])
         recipe = QUICK_MATRIX if lab.budget == "quick" else recipe
         run, result = lab.train(source, digits, **recipe, seed=seed)

@@ -46,7 +46,8 @@ def main(lab: Lab) -> None:
         run, result = accuracy.train(lab, f"{preset}-mnist")
         images, labels = measures.first_examples(lab, lab.load("mnist").test)
         attack = functools.partial(harmful_signs, loss=run.settings.loss)
-        signs, accuracies = measures.in_batches(attack, run.model, images, labels), []
+        signs = measures.in_batches(attack, run.model, images, labels)
+        accuracies = []
         for epsilon in EPSILONS:
             attacked = np.clip(images + epsilon * signs, 0, 1)
             found = measures.in_batches(measures.classify, run.model, attacked).activations

@@ -22,7 +22,8 @@ _QUICK = {"em": QUICK_MATRIX, "dynamic": QUICK_CAPSNET}
 
 def pairs(digits: data.Dataset) -> data.Dataset:
     """Every digit once on the left and once on the right of a digit of its own split."""
-    splits, random = {}, np.random.default_rng(0)
+    splits = {}
+    random = np.random.default_rng(0)
     for name in ("train", "validation", "test"):
         split = getattr(digits, name)
         images = np.rint(255 * split.images(np.arange(len(split)))[:, _BOX, _BOX]).astype(np.uint8)

@@ -58,7 +58,8 @@ def _examples(folder: Path, views: str) -> dict[str, Examples]:
 def _train(lab: Lab, name: str, seed: int) -> Result:
     """Measure both kinds of view at every validation, so that networks can be matched later."""
     views, model = name.split("-")
-    examples, curve = _examples(lab.data_folder("eth80"), views), []
+    examples = _examples(lab.data_folder("eth80"), views)
+    curve = []
     dataset = data.load({split: x for split, x in examples.items() if split != "new"})
     recipe = _MODELS[model] | _COMMON | {"seed": seed} | (QUICK if lab.budget == "quick" else {})
     folder = lab.run_folder(f"eth80-{views}", recipe)

@@ -22,7 +22,8 @@ _CANVAS_BORDER = 6  # Centres a digit on the 40x40 canvas of `affine_mnist`.
 
 def shuffled(images: np.ndarray, cuts: int, random: np.random.Generator) -> np.ndarray:
     """Cut each digit's box into `cuts` by `cuts` tiles, and move every tile to another place."""
-    count, side = len(images), (_BOX.stop - _BOX.start) // cuts
+    count = len(images)
+    side = (_BOX.stop - _BOX.start) // cuts
     tiles = images[:, _BOX, _BOX].reshape(count, cuts, side, cuts, side).swapaxes(2, 3)
     places = np.arange(cuts**2)
     order = np.tile(places, (count, 1))
@@ -52,7 +53,8 @@ def _separation(run: training.Run, images: np.ndarray, border: int = 0) -> Resul
             found["logit"] = poses.max((1, 2, 3))
         return found
 
-    whole, random = confidences(images), np.random.default_rng(0)
+    whole = confidences(images)
+    random = np.random.default_rng(0)
     return {"shuffled_examples": len(images)} | {
         f"auroc_{kind}_{cuts}": auroc(whole[kind], broken)
         for cuts in _CUTS

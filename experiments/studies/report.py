@@ -22,7 +22,8 @@ def with_tables(page: str, results: Path) -> str:
     def fill(match: re.Match[str]) -> str:
         study = importlib.import_module(f"experiments.studies.{match[2]}")
         found = read(results / match[2])
-        text, processors = study.render(found), {*map(processor, found.values())}
+        text = study.render(found)
+        processors = {*map(processor, found.values())}
         if "Core minutes" in text and len(processors) == 1:
             text += f"\nThe processor: {processors.pop()}.\n"
         return f"{match[1]}\n{text}\n{match[3]}"

@@ -27,7 +27,8 @@ def _load(lab: Lab, name: str) -> data.Dataset:
     whole = lab.load_folder(name)
     if name != "cifar":
         return whole
-    splits, random = {}, np.random.default_rng(0)
+    splits = {}
+    random = np.random.default_rng(0)
     for key, count in (("train", _CIFAR_IMAGES), ("validation", 1000), ("test", 2000)):
         rows = random.permutation(len(split := getattr(whole, key)))[:count]
         splits[key] = split.images(rows), split.labels[rows]

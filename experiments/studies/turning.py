@@ -48,7 +48,8 @@ def train(lab: Lab, name: str) -> tuple[training.Run, Result]:
 def at_any_angle(run: training.Run, split: data.Split, count: int) -> Result:
     """The accuracy at uniformly random angles, and how well the true class's pose tells them."""
     rows = np.arange(count)
-    images, labels = split.images(rows), split.labels[rows]
+    images = split.images(rows)
+    labels = split.labels[rows]
     angles = np.random.default_rng(0).uniform(0, 360, count)
     turned = np.stack(
         [rotate(x, angle, reshape=False, order=1) for x, angle in zip(images, angles, strict=True)]
@@ -82,7 +83,8 @@ def render(results: Results) -> str:
     """One row per network and amount of data."""
     rows = []
     for name in (name for name in _NAMES if name in results):
-        (size, model), x = name.split("-"), results[name]
+        size, model = name.split("-")
+        x = results[name]
         digits = "All" if size == "all" else f"{_FEW} a class"
         accuracies = percent(x["test_accuracy"]), percent(x["any_angle_accuracy"])
         error = f"{x['median_error']:.1f}" if "median_error" in x else "-"

@@ -37,7 +37,8 @@ def broadcast(
     """Give an optional argument the leading axes `lead`. Its `last` axes must be there in full."""
     if x is None:
         return None
-    shape, own_lead = (*lead, *last), x.shape[: -len(last)]
+    shape = (*lead, *last)
+    own_lead = x.shape[: -len(last)]
     pairs = zip(reversed(own_lead), reversed(lead), strict=False)
     fits = len(own_lead) <= len(lead) and all(size in (1, wanted) for size, wanted in pairs)
     if not fits or x.shape[-len(last) :] != tuple(last):

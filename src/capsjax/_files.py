@@ -14,7 +14,8 @@ from capsjax._errors import InputError
 
 def local_path(path: str | os.PathLike[str]) -> Path:
     """A path to write to. An address such as `gs://bucket` would become a folder `gs:`."""
-    if re.match(r"[a-zA-Z][a-zA-Z0-9+]+:/", text := os.fspath(path)):
+    text = os.fspath(path)
+    if re.match(r"[a-zA-Z][a-zA-Z0-9+]+:/", text):
         raise InputError(
             f"{text} is an address, and capsjax reads and writes only local folders. Choose a "
             "local or mounted one for --out, and copy it afterwards."

@@ -59,7 +59,8 @@ class Outputs:
 
     def picture(self, path: Path, image: Image.Image) -> Path:
         """Write a PNG file."""
-        chunks, content = PngImagePlugin.PngInfo(), io.BytesIO()
+        chunks = PngImagePlugin.PngInfo()
+        content = io.BytesIO()
         chunks.add_text("capsjax", self._mark(image))
         image.save(content, "PNG", pnginfo=chunks)
         return self.write(path, content.getvalue())

@@ -17,7 +17,8 @@ _COARSE_ANGLES, _NEWTON_STEPS = 360, 3
 def moves(orientations: int, mirrors: bool) -> np.ndarray:
     """Each row's matrix `[rows, 2, 2]`, for x to the right and y upwards."""
     angles = 2 * np.pi * np.arange(orientations) / orientations
-    cos, sin = np.cos(angles), np.sin(angles)
+    cos = np.cos(angles)
+    sin = np.sin(angles)
     turns = np.moveaxis(np.array([[cos, -sin], [sin, cos]]), -1, 0)
     return np.concatenate([turns, turns * [-1, 1]]) if mirrors else turns
 

@@ -15,7 +15,8 @@ __all__ = ["margin_loss", "reconstruction_loss", "spread_loss", "spread_margin"]
 def _targets(activations: Array, labels: ArrayLike) -> Array:
     """Labels as 0/1 per class; NaN for a class id that does not exist, so that it shows."""
     check_rank("activations", activations, ("classes",))
-    labels, classes = jnp.asarray(labels), activations.shape[-1]
+    labels = jnp.asarray(labels)
+    classes = activations.shape[-1]
     if labels.shape == activations.shape:
         return labels.astype(activations.dtype)
     if labels.shape != activations.shape[:-1] or not jnp.issubdtype(labels.dtype, jnp.integer):
@@ -93,7 +94,8 @@ def spread_loss(activations: Array, labels: ArrayLike, margin: ArrayLike) -> Arr
     if jnp.shape(labels) == activations.shape:
         present, weights = activations[..., None], targets[..., None]
     else:  # One target: no need for a value per pair of classes.
-        present, weights = (targets * activations).sum(-1)[..., None, None], jnp.ones(())
+        present = (targets * activations).sum(-1)[..., None, None]
+        weights = jnp.ones(())
     shortfall = jax.nn.relu(margin - (present - activations[..., None, :]))
     return (weights * (1 - targets[..., None, :]) * shortfall**2).sum((-2, -1))
 

@@ -52,7 +52,8 @@ def evaluate(
         An `Evaluation`, a `MaskEvaluation` or a `RegressionEvaluation`.
     """
     runs = as_runs(run)
-    task, destination = spec_of(runs[0]).task(), None
+    task = spec_of(runs[0]).task()
+    destination = None
     if multi_crop and runs[0].preprocessing.crop is None:
         raise InputError(
             "Multi-crop evaluation needs a run that was trained on crops; this was not."

@@ -77,7 +77,8 @@ def export(run: RunLike, out: str | os.PathLike[str] | None = None) -> Path:
         )
     run = as_run(run)
     path = path or home_of([run]) / "model.stablehlo"
-    outputs, task = outputs_of([run], "export"), spec_of(run).task()
+    outputs = outputs_of([run], "export")
+    task = spec_of(run).task()
     outputs.claim(path)
 
     def answer(images: Array) -> dict[str, Array]:

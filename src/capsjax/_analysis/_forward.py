@@ -47,7 +47,8 @@ class Forward:
         if self.wanted == "activations":
             return activations
         # As at the end of the run, so that a rising margin does not look like getting worse.
-        model, batch = self.skeleton.fill(arrays), batch._replace(images=views[0])
+        model = self.skeleton.fill(arrays)
+        batch = batch._replace(images=views[0])
         losses = self.task.loss(model, output, batch, jnp.ones(()))
         return self.task.summarize(activations, batch.labels), losses
 

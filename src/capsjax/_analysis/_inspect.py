@@ -73,14 +73,16 @@ def inspect(
         data_dir: A folder with a named set's files; by default the one used in training.
     """
     run = as_run(run)
-    model, (chosen, labels) = run.model, _choose(run, images, data_dir)
+    model = run.model
+    chosen, labels = _choose(run, images, data_dir)
     pixels = crops(jnp.asarray(chosen), run.preprocessing)[0]
     output, calls = _traced(model, pixels, run.preprocessing)
     entropies = {x.name: _entropy(x) for x in calls if x.couplings is not None}
     sizes = sizes_of(model, run.preprocessing)
     layers = [dataclasses.replace(x, entropy=entropies.get(x.name)) for x in sizes]
 
-    task, notes = spec_of(run).task(), list[str]()
+    task = spec_of(run).task()
+    notes = list[str]()
     activations = np.asarray(task.activations(output))
     pictures = task.answers(pixels, labels, activations)
     if not pictures:
@@ -128,7 +130,8 @@ def _turns(run: Run, image: np.ndarray) -> Image.Image:
     images = np.stack([rotate(image, x, reshape=False, order=1, mode="nearest") for x in _ANGLES])
     output = _traced(run.model, images, run.preprocessing)[0]
     best = int(output.activations[0].argmax())
-    poses, has_mirrors = output.poses[:, best], isinstance(output, MirroredCapsules)
+    poses = output.poses[:, best]
+    has_mirrors = isinstance(output, MirroredCapsules)
     angles = np.asarray(angle_between(poses[0], poses, mirrors=has_mirrors))
     return plots.plot_turns(
         images, _ANGLES, angles, output.activations[:, best], run.class_names[best]
@@ -149,7 +152,9 @@ def _decodings(
             )
         return {}
     count = getattr(spec_of(run).targets, "per_image", None) or 1
-    shown, names, best = ranked[:, :count], run.class_names, int(ranked[0, 0])
+    shown = ranked[:, :count]
+    names = run.class_names
+    best = int(ranked[0, 0])
     drawn = jax.jit(nn.Decoder.each)(decoder, classes, shown)
     return {
         "reconstructions.png": plots.plot_reconstructions(pixels, drawn, shown, names),
@@ -170,7 +175,8 @@ def _routing(
         notes.append("There is no routing picture: no capsules on a grid route to the classes.")
         return {}
     if maps.ndim == 5:  # Each volume's middle slice, under the sum of all its slices.
-        pixels, maps = pixels[:, pixels.shape[1] // 2], maps.sum(2)
+        pixels = pixels[:, pixels.shape[1] // 2]
+        maps = maps.sum(2)
     height, width = pixels.shape[1:3]
     extent = primary_extent(run.model, maps.shape[-2:]) or [-0.5, width - 0.5, height - 0.5, -0.5]
     truths = None if labels is None else [np.flatnonzero(x) if x.ndim else [x] for x in labels]
@@ -205,7 +211,8 @@ def _per_child(call: _Call, values: np.ndarray) -> np.ndarray:
     """Sum `[n, *out, *window, B, x]` over the windows that hold each child: `[n, *grid, B, x]`."""
     *lead, types = call.children.activations.shape
     batch, grid = lead[: -call.layer.grid_rank], lead[-call.layer.grid_rank :]
-    cells, count = geometry_of(call.layer).over(grid).cells().ravel(), math.prod(batch)
+    cells = geometry_of(call.layer).over(grid).cells().ravel()
+    count = math.prod(batch)
     sums = np.zeros((math.prod(grid) + 1, count, types, values.shape[-1]))
     np.add.at(sums, cells, values.reshape(count, len(cells), types, -1).swapaxes(0, 1))
     return sums[:-1].swapaxes(0, 1).reshape(*lead, types, -1)

@@ -59,7 +59,8 @@ def embed(run: RunLike, images: Any, *, out: str | os.PathLike[str] | None = Non
     Returns:
         The poses, `[images, classes, rows, columns]`.
     """
-    run, path = as_run(run), None if out is None else local_path(out)
+    run = as_run(run)
+    path = None if out is None else local_path(out)
     outputs = outputs_of([run], "embed")
     if path is not None:
         outputs.claim(path)
@@ -75,7 +76,8 @@ def embed(run: RunLike, images: Any, *, out: str | os.PathLike[str] | None = Non
     inputs = read_inputs(images, run.preprocessing)
     poses = np.stack(list(scorer([run], "poses")(inputs.reader(), len(inputs.paths))))
     if path is not None:
-        paths, content = [str(x or "") for x in inputs.paths], io.BytesIO()
+        paths = [str(x or "") for x in inputs.paths]
+        content = io.BytesIO()
         np.savez(content, poses=poses, class_names=run.class_names, paths=paths)
         outputs.write(path, content.getvalue())
     return poses

@@ -45,7 +45,8 @@ def sizes_of(model: nnx.Module, preprocessing: Preprocessing) -> list[Layer]:
     example = jax.ShapeDtypeStruct((1, *preprocessing.input_shape), jnp.float32)
     traced = jax.eval_shape(lambda m, x: calls_of(m, x, preprocessing)[1], model, example)
     calls = {name: call for each in traced for name, call in each.items()}
-    modules, layers = dict(layers_of(model)), []
+    modules = dict(layers_of(model))
+    layers = []
     for name in [*calls, *(name for name in modules if name not in calls)]:
         output, _, couplings = calls.get(name, (None,) * 3)
         module = modules[name]

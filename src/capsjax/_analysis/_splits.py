@@ -59,7 +59,8 @@ def examples_for(run: Run, given: Source, split: SplitName, columns: Mapping[str
             dataset, split, stored.listed(about(dataset).source), given.data is stored.dataset
         )
 
-    source, options = stored.source(given), dataclasses.replace(stored.spec.reading, **columns)
+    source = stored.source(given)
+    options = dataclasses.replace(stored.spec.reading, **columns)
     try:
         if given.data is None and not relabels:
             return _own(stored, source, split)
@@ -109,7 +110,9 @@ def _perhaps_own(
 
 
 def _in_terms_of(stored: StoredData, dataset: Dataset) -> Dataset:
-    read, ours, theirs = about(dataset), stored.spec.preprocessing, dataset.preprocessing
+    read = about(dataset)
+    ours = stored.spec.preprocessing
+    theirs = dataset.preprocessing
     is_alike = (
         theirs.pixel_type == ours.pixel_type or read.fingerprint == stored.spec.data.fingerprint
     )

@@ -37,7 +37,8 @@ class _Check:
         try:
             found, has_passed = measure()
         except PartError as error:
-            found, has_passed = str(error), False
+            found = str(error)
+            has_passed = False
         self.rows.append((title, found, has_passed))
         return has_passed
 

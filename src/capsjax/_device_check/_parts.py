@@ -45,7 +45,8 @@ class _Case(NamedTuple):
         return kind(self.types, self.parents, routing=self.rule, rngs=nnx.Rngs(0))
 
     def inputs(self) -> tuple[nn.Capsules, np.ndarray]:
-        random, shape = np.random.default_rng(0), (self.batch, *self.grid, self.types)
+        random = np.random.default_rng(0)
+        shape = (self.batch, *self.grid, self.types)
         poses: Any = random.standard_normal((*shape, 4, 4), np.float32)
         activations: Any = random.uniform(0.1, 1, shape).astype(np.float32)
         mask = np.ones(shape, bool)
@@ -158,7 +159,8 @@ def training(implementation: Any, is_tiny: bool) -> dict[str, float]:
     """Train matrix-small's network on the bundled digits: its step's seconds, and its accuracy."""
     with (importlib.resources.files("capsjax") / "data/sample/mnist.npz").open("rb") as file:
         digits = dict(np.load(file))
-    images, labels = digits["train_images"][..., None] / np.float32(255), digits["train_labels"]
+    images = digits["train_images"][..., None] / np.float32(255)
+    labels = digits["train_labels"]
     steps, batch, side = (4, 8, 17) if is_tiny else (300, 32, 28)
     sizes: Any = {"channels": 64, "types": (8, 16, 16)}
     if is_tiny:
@@ -177,7 +179,9 @@ def training(implementation: Any, is_tiny: bool) -> dict[str, float]:
         updates, state = optimizer.update(grads, state)
         return optax.apply_updates(params, updates), state, is_right.mean()
 
-    state, times, accuracies = optimizer.init(params), [], []
+    state = optimizer.init(params)
+    times = []
+    accuracies = []
     with capsjax.implementation(implementation):
         for rows in np.arange(steps * batch).reshape(steps, batch):  # Each digit is new.
             start = time.perf_counter()

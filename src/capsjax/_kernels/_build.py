@@ -79,7 +79,8 @@ def build(folder: Path) -> dict[str, str]:
 
     def compile_one(name: str, command: list[str]) -> str | None:
         # A running process may have the old file mapped, and a failure must not leave it in use.
-        (path := folder / f"{name}.so").unlink(missing_ok=True)
+        path = folder / f"{name}.so"
+        path.unlink(missing_ok=True)
         return _failure([*command, "-o", str(path)])
 
     folder.mkdir(parents=True, exist_ok=True)

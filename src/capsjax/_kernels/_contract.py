@@ -131,7 +131,8 @@ def _plain(*operands: Array, axes: tuple[int, ...], power: int) -> Array:
 
 def _on_accelerator(*operands: Array, axes: tuple[int, ...], power: int) -> Array:
     """Make a weight's gradient a sum of a matrix's rows, lest XLA transpose the votes for it."""
-    product, (*leading, last) = _product(operands, power), axes or (0,)
+    product = _product(operands, power)
+    *leading, last = axes or (0,)
     size = product.shape[last] if leading else None
     if leading != list(range(len(leading))) or not isinstance(size, int) or not 0 < size <= _SHORT:
         return _plain(*operands, axes=axes, power=power)

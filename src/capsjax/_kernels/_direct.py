@@ -55,7 +55,8 @@ class _Convolve(Operation):
         return [self._convolve(self.geometry.cells_along, inputs, kernel, self.shapes(x)[0])]
 
     def backward(self, x: Arrays, kept: Arrays, cotangents: Arrays) -> Arrays:
-        (kernel, inputs), (d_outputs,) = x, cotangents
+        kernel, inputs = x
+        (d_outputs,) = cotangents
         tables = self._tables(self.geometry.cells_along)
         arguments = (*tables, *(y.reshape(_on_three_axes(y.shape)) for y in (inputs, d_outputs)))
         shapes = [_by_slot(kernel.shape)]
@@ -75,7 +76,8 @@ class _Convolve(Operation):
         self, along: Callable[[int], np.ndarray], x: Array, kernel: Array, shape: Shape
     ) -> Array:
         arrays = x.reshape(_on_three_axes(x.shape)), kernel.reshape(_by_slot(kernel.shape))
-        arguments, shapes = (*self._tables(along), *arrays), [_on_three_axes(shape)]
+        arguments = (*self._tables(along), *arrays)
+        shapes = [_on_three_axes(shape)]
         return self.library.call("convolve", arguments, shapes, is_gradient=False)[0].reshape(shape)
 
 

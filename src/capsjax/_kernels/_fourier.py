@@ -47,7 +47,8 @@ def convolve(x: Array, kernel: Array, geometry: Geometry) -> Array:
     x = jnp.pad(x, [(0, 0), *geometry.pads, (0, 0)])
     x = _fold_strides(jnp.moveaxis(x, 0, geometry.rank), cells, geometry.strides).swapaxes(1, 2)
     kernel = _fold_strides(kernel, taps, geometry.strides)
-    inputs, outputs = math.prod(kernel.shape[1:3]), kernel.shape[-1]
+    inputs = math.prod(kernel.shape[1:3])
+    outputs = kernel.shape[-1]
     x, kernel = x.reshape(*cells, x.shape[1], inputs), kernel.reshape(*taps, inputs, outputs)
     return jnp.moveaxis(_by_fourier(x, kernel), geometry.rank, 0)
 
@@ -98,14 +99,16 @@ def _fourier_matrices(
         return np.indices(shape).reshape(len(shape), -1).T
 
     every = points(cells)
-    index, mirror = np.arange(len(every)), np.ravel_multi_index(tuple((-every % cells).T), cells)
+    index = np.arange(len(every))
+    mirror = np.ravel_multi_index(tuple((-every % cells).T), cells)
     kept = index <= mirror
     weights = np.where(index == mirror, 1, 2)[kept] / len(every)
 
     def waves(shape: Sequence[int]) -> np.ndarray:
         return np.exp(2j * np.pi * (every[kept] / cells) @ points(shape).T)
 
-    signal, kernel = waves(cells).conj(), waves(taps)
+    signal = waves(cells).conj()
+    kernel = waves(taps)
     inverse = waves([n - k + 1 for n, k in zip(cells, taps, strict=True)]).T * weights
     # The real part of inverse * (x_re + i x_im) * (k_re + i k_im), term by term.
     with_real = np.stack([inverse.real, -inverse.imag], -1)

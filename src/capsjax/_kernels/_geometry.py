@@ -130,7 +130,8 @@ class Geometry:
         if not self.window:
             return cells
         for axis, size in enumerate(self.grid):
-            outer, inner = cells[:, None, :, None], self.cells_along(axis)[None, :, None, :]
+            outer = cells[:, None, :, None]
+            inner = self.cells_along(axis)[None, :, None, :]
             cells = np.where((outer < 0) | (inner < 0), -1, outer * size + inner)
             cells = cells.reshape(-1, cells.shape[2] * cells.shape[3])
         return np.where(cells < 0, math.prod(self.grid), cells).astype(np.int32)

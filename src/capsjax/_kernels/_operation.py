@@ -199,7 +199,8 @@ def _is_sharded(args: Arrays) -> bool:
 
 
 def _abstract(*avals: Any, use: _Pass) -> list[Any]:
-    like, whole = avals[0], avals[0].sharding.update(spec=jax.P())
+    like = avals[0]
+    whole = avals[0].sharding.update(spec=jax.P())
     return [like.update(shape=x, sharding=whole, weak_type=False) for x in use.shapes(*avals)]
 
 
@@ -207,7 +208,8 @@ def _jvp(primals: Arrays, tangents: Arrays, *, use: _Pass) -> tuple[Any, Any]:
     operation = use.operation
     others = set(range(operation.operands)) - {*operation.moving, *operation.constant}
     if use.kind == "forward" and all(isinstance(tangents[k], Zero) for k in others):
-        found, count = use.as_("keep")(*primals), len(operation.shapes(primals))
+        found = use.as_("keep")(*primals)
+        count = len(operation.shapes(primals))
         inputs = (instantiate_zeros(tangents[k]) for k in operation.moving)
         return found[:count], use.as_("tangent")(*primals, *map(keep, found[count:]), *inputs)
     # What is kept follows from the operands, so the equations' derivative is the whole of it.
@@ -249,7 +251,8 @@ def _batch(args: Arrays, axes: Sequence[int | None], *, use: _Pass) -> tuple[Any
 
 def _mapped_at(x: Array, axis: int | None, at: int, size: Any) -> Array:
     if axis is None:
-        x, axis = jnp.broadcast_to(x, (size, *x.shape)), 0
+        x = jnp.broadcast_to(x, (size, *x.shape))
+        axis = 0
     return jnp.moveaxis(x, axis, at)
 
 
@@ -261,7 +264,8 @@ def _drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
     if use.kind in ("forward", "keep") and use.operation.needing(used) != use.operation:
         use = dataclasses.replace(use, operation=use.operation.needing(used))
         avals = _abstract(*(x.aval for x in equation.invars), use=use)
-        variable, pairs = type(equation.outvars[0]), zip(equation.outvars, avals, strict=True)
+        variable = type(equation.outvars[0])
+        pairs = zip(equation.outvars, avals, strict=True)
         results = [y if y.aval.shape == aval.shape else variable(aval) for y, aval in pairs]
         equation = equation.replace(outvars=results, params={"use": use})
     return [True] * len(equation.invars), equation

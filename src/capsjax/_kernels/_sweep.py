@@ -37,7 +37,8 @@ class _Sweep(Operation):
 
     def per_parent(self, x: Arrays) -> Shape:
         kernel, poses = x[:2]
-        positions, dim = math.prod(self.geometry.out), poses.shape[-2] * kernel.shape[-1]
+        positions = math.prod(self.geometry.out)
+        dim = poses.shape[-2] * kernel.shape[-1]
         return (*poses.shape[:2], positions, kernel.shape[2], dim)
 
     def per_pair(self, x: Arrays) -> Shape:
@@ -105,7 +106,8 @@ class _Moments(_Sweep):
         return [mean, variance, mean] if keep else [mean, variance]
 
     def backward(self, x: Arrays, kept: Arrays, cotangents: Arrays) -> Arrays:
-        mean, (d_mean, d_variance) = kept[0], cotangents
+        mean = kept[0]
+        d_mean, d_variance = cotangents
         about_mean, *gradients = self.sweep(
             x, "pairs gradients", weights=x[2], centres=mean, linear=d_mean, quadratic=d_variance
         )

@@ -31,7 +31,8 @@ class Verdict:
 @functools.cache
 def identity() -> dict[str, Any]:
     """All that a verdict depends on. None of it is private."""
-    device, sources = jax.local_devices()[0], hashlib.sha256()
+    device = jax.local_devices()[0]
+    sources = hashlib.sha256()
     for path in sorted((*_SOURCES.glob("*.h"), *_SOURCES.glob("*.cu"))):
         sources.update(path.read_bytes())
     driver = re.search(r"\d+\.\d+(\.\d+)?", _DRIVER.read_text()) if _DRIVER.exists() else None

@@ -78,7 +78,8 @@ def _broadcast(graph: Graph, equation: Any, x: str) -> str:
 
 
 def _iota(graph: Graph, equation: Any) -> str:
-    shape, axis = _shape(equation), equation.params["dimension"]
+    shape = _shape(equation)
+    axis = equation.params["dimension"]
     zero, one = (graph.constant(x, np.int64) for x in (0, 1))
     steps = graph.add("Range", zero, graph.reshape(graph.sizes([shape[axis]]), ()), one)
     steps = graph.reshape(steps, [side if k == axis else 1 for k, side in enumerate(shape)])
@@ -93,7 +94,8 @@ def _size(graph: Graph, equation: Any) -> str:
 
 def _slice(graph: Graph, equation: Any, x: str) -> str:
     starts, ends = equation.params["start_indices"], equation.params["limit_indices"]
-    axes, steps = range(len(starts)), equation.params["strides"] or [1] * len(starts)
+    axes = range(len(starts))
+    steps = equation.params["strides"] or [1] * len(starts)
     return graph.add("Slice", x, *map(graph.sizes, (starts, ends, axes, steps)))
 
 
@@ -110,12 +112,14 @@ def _window(graph: Graph, x: str, starts: Sequence[str], sizes: Any, whole: Any)
 
 def _reverse(graph: Graph, equation: Any, x: str) -> str:
     axes = equation.params["dimensions"]
-    back, ends = [-1] * len(axes), [np.iinfo(np.int64).min] * len(axes)
+    back = [-1] * len(axes)
+    ends = [np.iinfo(np.int64).min] * len(axes)
     return graph.add("Slice", x, *map(graph.sizes, (back, ends, axes, back)))
 
 
 def _pad(graph: Graph, equation: Any, x: str, value: str) -> str:
-    shape, margins = list(equation.invars[0].aval.shape), equation.params["padding_config"]
+    shape = list(equation.invars[0].aval.shape)
+    margins = equation.params["padding_config"]
     for axis, (_, _, gap) in enumerate(margins):
         if gap:  # Each cell is followed by a gap, of which the last is cut off below.
             x = graph.add("Unsqueeze", x, graph.sizes([axis + 1]))

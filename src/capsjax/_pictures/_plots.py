@@ -32,7 +32,8 @@ def _drawn(figure: Figure) -> Image.Image:
 
 def _titles(names: Sequence[str]) -> Callable[..., None]:
     """A function that puts a class's name above a panel."""
-    short, style = shortened(names, 14), text_style(names)
+    short = shortened(names, 14)
+    style = text_style(names)
     return lambda axes, k, **more: axes.set_title(short[k], fontsize=8, pad=2, **style, **more)
 
 
@@ -46,7 +47,8 @@ def _panels(rows: int, columns: int, title: str, side: float) -> tuple[Figure, n
 def _as_picture(image: np.ndarray) -> np.ndarray:
     """Colours or one grey channel, from 0 to 1. Values beyond that are stretched to fit."""
     image = image if image.shape[-1] == 3 else image[..., :1]
-    low, high = np.nanmin(image, initial=np.inf), np.nanmax(image, initial=-np.inf)
+    low = np.nanmin(image, initial=np.inf)
+    high = np.nanmax(image, initial=-np.inf)
     if low < -0.01 or high > 1.01:
         image = (image - low) / ((high - low) or 1)
     return np.nan_to_num(image).clip(0, 1)
@@ -219,7 +221,8 @@ def plot_confusion(confusion: np.ndarray, names: Sequence[str]) -> Image.Image:
     )
     axes.set(xlabel="predicted class", ylabel="true class")
     if len(names) <= _MAX_ROWS:
-        short, style = shortened(names, 24), text_style(names)
+        short = shortened(names, 24)
+        style = text_style(names)
         axes.set_xticks(range(len(names)), short, rotation=45, ha="right", fontsize=8, **style)
         axes.set_yticks(range(len(names)), short, fontsize=8, **style)
         for (row, column), count in np.ndenumerate(confusion):

@@ -134,7 +134,8 @@ class Checkpoints:
     def set_aside_damaged(self) -> None:
         """Rename the damaged checkpoints, so that the run goes on without them, and say so."""
         for step in sorted(set(self.steps()).difference(self.whole_steps())):
-            path, count = self.folder / str(step), len(list(self.folder.glob(f"{step}.damaged*")))
+            path = self.folder / str(step)
+            count = len(list(self.folder.glob(f"{step}.damaged*")))
             kept = path.rename(self.folder / f"{step}.damaged{count or ''}")
             warn(
                 f"The checkpoint {path} is damaged. It is now {kept.name}, and the run goes on "

@@ -54,7 +54,8 @@ class Network:
 
     def check_code(self) -> None:
         """Refuse a model or a rule that is not the one that the run was trained with."""
-        stored, given = self._spec.model, self._traits()
+        stored = self._spec.model
+        given = self._traits()
         changed = [key for key, x in stored.traits.items() if given.get(key, x) != x]
         reason = (
             changed

@@ -109,7 +109,8 @@ def load_run(
     if checkpoint not in ("best", "latest"):
         raise InputError(f'checkpoint must be "best" or "latest", but is {checkpoint!r}.')
     folder = open_folder(path)
-    spec, result = folder.read_spec(), folder.read_result()
+    spec = folder.read_spec()
+    result = folder.read_result()
     try:
         network = Network(spec, Code(model, routing), folder.path)
     except (KeyError, TypeError) as error:

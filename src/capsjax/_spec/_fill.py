@@ -114,7 +114,8 @@ def _refuse_unused(given: Values, code: Code, holder: str, usable: set[str]) -> 
 
 def resolve_settings(given: Values, inherited: Values, code: Code, dataset: Dataset) -> Resolved:
     """Fill in everything, including what depends on the data."""
-    source, task_name = about(dataset).source, about(dataset).targets.task
+    source = about(dataset).source
+    task_name = about(dataset).targets.task
     task, asked = TASKS[task_name], {**inherited, **given}
     preset_name = fill(given, inherited, code, task_name).preset
     preset = PRESETS[preset_name] if preset_name else OWN_MODEL

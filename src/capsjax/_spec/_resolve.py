@@ -49,14 +49,17 @@ class Request:
 
 def resolve(request: Request, dataset: Dataset, parent: RunSpec | None = None) -> RunSpec:
     """The run that a request describes, with nothing yet noted of a user's code."""
-    given, code, read = request.given, request.code, about(dataset)
+    given = request.given
+    code = request.code
+    read = about(dataset)
     inherited = {} if parent is None else inherited_from(parent, given, code)
     settings = resolve_settings(given, inherited, code, dataset)
     required = _required(request, inherited, settings, dataset)
     model = _model(request, settings, dataset, parent.model if parent else None)
     if model.has_own_rule:
         settings = dataclasses.replace(settings, routing=None)
-    data, is_loaded = read.source.data, isinstance(request.source.data, Dataset)
+    data = read.source.data
+    is_loaded = isinstance(request.source.data, Dataset)
     name = os.fspath(data) if isinstance(data, str | os.PathLike) and not is_loaded else None
     targets: Any = read.targets
     return RunSpec(
@@ -147,7 +150,8 @@ def _rule(request: Request, settings: Resolved, inherited: RuleSpec | None) -> R
 def _statistics(dataset: Dataset) -> tuple[tuple[float, ...], ...]:
     rows = np.arange(0, len(dataset.train), len(dataset.train) // _STATISTICS_IMAGES + 1)
     parts = map(dataset.train.images, np.array_split(rows, math.ceil(len(rows) / 16)))
-    stored, sums = dataset.preprocessing, np.zeros((3, dataset.preprocessing.channels))
+    stored = dataset.preprocessing
+    sums = np.zeros((3, dataset.preprocessing.channels))
     for part in parts:
         scaled = network_input(jnp.asarray(part), stored) if stored.scale_each else part
         values = np.asarray(scaled, float).reshape(-1, stored.channels)
@@ -160,7 +164,8 @@ def _statistics(dataset: Dataset) -> tuple[tuple[float, ...], ...]:
 
 
 def _class_weights(settings: Resolved, dataset: Dataset) -> Any:
-    weights, classes = settings.class_weights, len(dataset.class_names)
+    weights = settings.class_weights
+    classes = len(dataset.class_names)
     if weights == "balanced":  # As in scikit-learn: the mean over the examples is 1.
         counts = about(dataset).targets.counts(tallies_of(dataset.train))
         return tuple((counts.sum() / classes / np.maximum(counts, 1)).tolist())

@@ -11,7 +11,8 @@ from typing import Any, Literal
 
 def from_json(hint: Any, value: Any) -> Any:
     """A JSON value as a type. It raises `TypeError` or `ValueError` if it is none."""
-    kind, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
+    kind = typing.get_origin(hint) or hint
+    arguments = typing.get_args(hint)
     if kind in (types.UnionType, typing.Union):
         for choice in arguments:
             with contextlib.suppress(TypeError):

@@ -97,7 +97,8 @@ class Classification(Task):
         return figures
 
     def verdict(self, summaries: np.ndarray, labels: np.ndarray) -> list[str]:
-        found, warnings = measure(summaries, labels), []
+        found = measure(summaries, labels)
+        warnings = []
         if found.accuracy <= found.baseline:
             warnings.append(
                 f"An accuracy of {found.accuracy:.2%} is no better than always answering the "
@@ -167,7 +168,8 @@ class Classification(Task):
     ) -> Iterator[Prediction]:
         names = self.targets.names
         for path, row in zip(inputs.paths, score(inputs.reader(), len(inputs.paths)), strict=True):
-            order, found = np.argsort(-row, kind="stable"), self._answered(row)
+            order = np.argsort(-row, kind="stable")
+            found = self._answered(row)
             yield Prediction(
                 path=path,
                 label=names[order[0]],

@@ -26,7 +26,10 @@ class MaskWriter:
     """It claims all of its files before any is written."""
 
     def __init__(self, inputs: Inputs, targets: Masks, out: Destination | None) -> None:
-        self._inputs, self._images, self._targets, self._out = inputs, inputs.wholes(), targets, out
+        self._inputs = inputs
+        self._images = inputs.wholes()
+        self._targets = targets
+        self._out = out
         self._files: list[list[Path]] = [[] for _ in inputs.paths]
         if out is not None:
             stems = [str(k) if x is None else stem_of(x) for k, x in enumerate(inputs.paths)]

@@ -97,9 +97,12 @@ def class_mean(values: np.ndarray, targets: Masks) -> np.ndarray:
 
 def evaluation_of(counts: np.ndarray, targets: Masks) -> MaskEvaluation:
     """All the figures."""
-    names, totals = targets.names, counts.sum(0, dtype=np.float64)
-    pooled, of_images = overlaps(totals), _mean(overlaps(counts), 1)
-    true, only = totals[1], np.eye(len(names))
+    names = targets.names
+    totals = counts.sum(0, dtype=np.float64)
+    pooled = overlaps(totals)
+    of_images = _mean(overlaps(counts), 1)
+    true = totals[1]
+    only = np.eye(len(names))
     constants = np.stack([only * true, np.broadcast_to(true, only.shape), only * true.sum()], 1)
     best = np.fmax.reduce(class_mean(overlaps(constants), targets), -1)
     means = by_class(

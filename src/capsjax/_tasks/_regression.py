@@ -111,7 +111,8 @@ class Regression(Task):
     def _figures(self, answers: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """Each of `_FIGURES` for each target."""
         errors, constant = answers - labels, self._scale[1] - labels
-        squared, variance = np.square(errors).mean(0), labels.var(0)
+        squared = np.square(errors).mean(0)
+        variance = labels.var(0)
         explained = 1 - squared / np.where(np.ptp(labels, axis=0) > 0, variance, np.nan)
         baselines = np.abs(constant).mean(0), np.sqrt(np.square(constant).mean(0))
         return np.stack([np.abs(errors).mean(0), np.sqrt(squared), explained, *baselines])

@@ -112,7 +112,8 @@ class Segmentation(Task):
         }
 
     def verdict(self, summaries: np.ndarray, labels: np.ndarray) -> list[str]:
-        found, warnings = evaluation_of(summaries, self.targets), []
+        found = evaluation_of(summaries, self.targets)
+        warnings = []
         _, true, predicted = summaries.sum(0) > 0
         if not (true & self._is_counted).any():
             warnings.append(
@@ -144,7 +145,8 @@ class Segmentation(Task):
         found = evaluation_of(summaries, self.targets)
         if out is None:
             return found
-        each, kinds = overlaps(summaries), ("dice", "iou")
+        each = overlaps(summaries)
+        kinds = ("dice", "iou")
         header = [
             "file",
             *(f"{kind} {name}" for kind in kinds for name in self.targets.names),

@@ -25,7 +25,8 @@ def classes_of(
         for row, scores in zip(rows, score(read, len(rows)), strict=True):
             yield _enlarged(scores, images.size(row))
         return
-    tile, sizes = images.preprocessing.size, [images.size(row) for row in rows]
+    tile = images.preprocessing.size
+    sizes = [images.size(row) for row in rows]
     starts = [[*map(_starts, size, tile)] for size in sizes]
     tiles = [
         (row, corner)
@@ -44,7 +45,8 @@ def classes_of(
 
 def _enlarged(scores: np.ndarray, size: Sequence[int]) -> np.ndarray:
     """Enlarge the scores, not the classes, so that edges are smooth and never blended."""
-    ids, best = np.zeros(size, np.uint8), np.full(size, -np.inf, np.float32)
+    ids = np.zeros(size, np.uint8)
+    best = np.full(size, -np.inf, np.float32)
     for class_id, plane in enumerate(np.moveaxis(scores, -1, 0)):
         plane = np.asarray(Image.fromarray(plane).resize([*size[::-1]], Image.Resampling.BILINEAR))
         ids[plane > best] = class_id

@@ -79,7 +79,9 @@ def train(
 
 
 def data(spec: str, masks: str | None, data_dir: Path | None, out: str, options: Settings) -> None:
-    path, outputs, asked = local_path(out), Outputs("data"), given(options)
+    path = local_path(out)
+    outputs = Outputs("data")
+    asked = given(options)
     outputs.claim(path)
     dataset = capsjax.data.load(spec, masks=masks, data_dir=data_dir, **asked)
     refuse_idle_shares(dataset, asked)

@@ -17,7 +17,8 @@ def start_caching() -> None:
     """Use capsjax's own folder, from which JAX drops the programs that were used least lately."""
     if jax.config.values[_OPTION] is not None:
         return
-    folder, show = cache_folder() / "compiled", warnings.showwarning
+    folder = cache_folder() / "compiled"
+    show = warnings.showwarning
     jax.config.update(_OPTION, str(folder))
     jax.config.update("jax_compilation_cache_max_size", _MOST_BYTES)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", _LEAST_SECONDS)

@@ -15,7 +15,8 @@ RunFolder = Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="RUN")]
 Files = Annotated[list[Path], tyro.conf.Positional, tyro.conf.arg(metavar="FILE...")]
 Checkpoint = Literal["best", "latest"]
 
-_NO_FLAGS, _NO_DATA_FLAGS = Flags(), DataFlags()
+_NO_FLAGS = Flags()
+_NO_DATA_FLAGS = DataFlags()
 
 
 def train(

@@ -43,7 +43,8 @@ class Pool:
 
     def divide(self, options: Options, learnt: Container[str] = ()) -> Dataset:
         """Hold out the splits that the source lacks, but no example whose identity is `learnt`."""
-        notes, whole = list(self.found.notes), self.splits["train"]
+        notes = list(self.found.notes)
+        whole = self.splits["train"]
         groups = self.found.splits["train"].groups
         apart: Sequence[Any] = groups or range(len(whole))
         for name in ("validation", "test"):
@@ -140,10 +141,12 @@ def gather(found: Found, options: Options, targets: Targets | None = None) -> Po
         targets, encoded = kind.learn(found, preprocessing, options)
     else:
         encoded = targets.encode(found, preprocessing, options)
-    found, labels = found.noting(*notes, *encoded.notes), encoded.labels
+    found = found.noting(*notes, *encoded.notes)
+    labels = encoded.labels
 
     # Run folders store this fingerprint: a change to it would stop them from resuming.
-    digest, splits = hashlib.sha256(json.dumps(list(targets.names)).encode()), {}
+    digest = hashlib.sha256(json.dumps(list(targets.names)).encode())
+    splits = {}
     for name, x in sorted(found.splits.items()):
         digest.update(f"{name}{surveys[name].checksum}".encode() + labels[name].tobytes())
         digest.update(json.dumps(x.groups).encode() if x.groups else b"")

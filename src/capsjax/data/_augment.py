@@ -30,7 +30,8 @@ def augment(key: Array, image: Array, how: Augmentation, preprocessing: Preproce
     One of integers is a mask. With its image's key it moves alike, and is never blended.
     """
     flip_key, warp_key, crop_key, light_key = jax.random.split(key, 4)
-    is_mask, size = not jnp.issubdtype(image.dtype, jnp.floating), preprocessing.input_shape[:-1]
+    is_mask = not jnp.issubdtype(image.dtype, jnp.floating)
+    size = preprocessing.input_shape[:-1]
     outside = jnp.nan if preprocessing.is_array and not is_mask else 0
     if how.flip:
         image = jnp.where(jax.random.bernoulli(flip_key), image[..., ::-1, :], image)
@@ -50,7 +51,8 @@ def augment(key: Array, image: Array, how: Augmentation, preprocessing: Preproce
 
 def _warp(key: Array, image: Array, how: Augmentation, outside: float) -> Array:
     """Stretch each axis, and turn in the plane of the last two."""
-    order, grid = int(jnp.issubdtype(image.dtype, jnp.floating)), image.shape[:-1]
+    order = int(jnp.issubdtype(image.dtype, jnp.floating))
+    grid = image.shape[:-1]
     turn, *zooms = jax.random.uniform(key, (1 + len(grid),), jnp.float32, -1, 1)
     middle = [(side - 1) / 2 for side in grid]
     places = [
@@ -58,8 +60,10 @@ def _warp(key: Array, image: Array, how: Augmentation, outside: float) -> Array:
         for index, centre, zoom in zip(jnp.indices(grid), middle, zooms, strict=True)
     ]
     if len(grid) > 1:
-        angle, (y, x) = jnp.radians(turn * how.rotate), places[-2:]
-        cos, sin = jnp.cos(angle), jnp.sin(angle)
+        angle = jnp.radians(turn * how.rotate)
+        y, x = places[-2:]
+        cos = jnp.cos(angle)
+        sin = jnp.sin(angle)
         places[-2:] = cos * y - sin * x, sin * y + cos * x
     source = [place + centre for place, centre in zip(places, middle, strict=True)]
     sample = functools.partial(map_coordinates, coordinates=source, order=order, cval=outside)

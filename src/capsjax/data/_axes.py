@@ -38,11 +38,13 @@ def usual_axes(rank: int) -> str:
 
 def channels_last(example: Any, axes: str, name: str) -> np.ndarray:
     """One example as `[*grid, channels]`. It may lack the channels' axis, as a mask does."""
-    example, letters = np.asarray(example), axes[1:]
+    example = np.asarray(example)
+    letters = axes[1:]
     if example.dtype.kind not in "buif":
         raise InputError(f"{name} must hold numbers, but holds {example.dtype}.")
     if example.ndim == rank_of(axes):
-        example, letters = example[..., None], letters.replace("c", "") + "c"
+        example = example[..., None]
+        letters = letters.replace("c", "") + "c"
     if example.ndim != len(letters) or not example.size:
         raise InputError(f"{name} has the shape {example.shape}, which does not fit --axes {axes}.")
     return example.transpose([letters.index(x) for x in usual_axes(rank_of(axes))[1:]])
@@ -64,14 +66,16 @@ def layout_of(shape: tuple[int, ...], axes: str, channels: int) -> str:
 
 def are_flat_pictures(rows: np.ndarray) -> bool:
     """Whether rows are square pictures and not signals or ids, whose lengths may be squares too."""
-    side, sample = math.isqrt(rows.shape[1]), np.asarray(rows[:_SAMPLE], np.float32)
+    side = math.isqrt(rows.shape[1])
+    sample = np.asarray(rows[:_SAMPLE], np.float32)
     if side < 2 or side**2 != rows.shape[1]:
         return False
     lags = (1, side // 2, side)
     beside, aside, below = (np.abs(sample[:, lag:] - sample[:, :-lag]).mean() for lag in lags)
     if below < 0.8 * aside:  # A line is like the next.
         return True
-    are_bytes, is_smooth = sample.min() >= 0 and sample.max() <= 255, beside < 0.4 * below
+    are_bytes = sample.min() >= 0 and sample.max() <= 255
+    is_smooth = beside < 0.4 * below
     return side >= 12 and not is_smooth and (are_bytes or side.bit_count() > 1)
 
 
@@ -85,7 +89,8 @@ def require_pictures(images: np.ndarray, name: str) -> list[str]:
     """Refuse an array that is not plainly a stack of pictures. Return a note if it is reshaped."""
     if images.dtype.kind not in "buif" or not images.size:
         return []  # It is refused for that.
-    shape, sample = images.shape[1:], np.asarray(images[:1])
+    shape = images.shape[1:]
+    sample = np.asarray(images[:1])
     hint = "--axes names the axes of anything else."
     if len(shape) == 1 and are_flat_pictures(images):
         side = math.isqrt(shape[0])

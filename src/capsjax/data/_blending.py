@@ -45,7 +45,8 @@ def threshold_for(masks: Sequence[Mask], is_lossy: bool) -> int | None:
 
 def _areas(mask: Mask) -> tuple[np.ndarray, np.ndarray]:
     """Each value's pixels, and its squares of 2x2."""
-    x, count = mask.indices, max(len(mask.values), 1)
+    x = mask.indices
+    count = max(len(mask.values), 1)
     corner = x[:-1, :-1]
     is_flat = (corner == x[1:, :-1]) & (corner == x[:-1, 1:]) & (corner == x[1:, 1:])
     return np.bincount(x.ravel(), minlength=count), np.bincount(corner[is_flat], minlength=count)
@@ -67,7 +68,8 @@ def _is_blended(mask: Mask) -> bool:
 def _has_third_class(mask: Mask, white: int) -> bool:
     if not len(mask.values):
         return False
-    (pixels, squares), levels = _areas(mask), colours(mask.values).mean(-1) * 255 / max(white, 1)
+    pixels, squares = _areas(mask)
+    levels = colours(mask.values).mean(-1) * 255 / max(white, 1)
     is_between = (levels > _DARK) & (levels < _BRIGHT)
     is_coloured = np.ptp(colours(mask.values), axis=-1) > _DARK
     least = max(4, pixels[levels > _DARK].sum() / 20)

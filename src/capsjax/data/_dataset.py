@@ -190,7 +190,8 @@ class Dataset:
 
     def describe(self, max_classes: int | None = None) -> str:
         """What was understood, as text: the classes and their counts, the splits and the notes."""
-        splits, count = [getattr(self, name) for name in SPLITS], len(self.class_names)
+        splits = [getattr(self, name) for name in SPLITS]
+        count = len(self.class_names)
         targets = self._about.targets
         counts = [targets.cells(tallies_of(x))[:max_classes] for x in splits]
         rows = [

@@ -53,7 +53,8 @@ def grid_preprocessing(
     if grids.sample_rate and found.has_masks:
         raise InputError("Recordings take labels or numbers, and no masks.")
     sizes = np.array([*train.sizes.elements()])
-    size, rank = sizes.max(0), sizes.shape[1]
+    size = sizes.max(0)
+    rank = sizes.shape[1]
     if found.has_masks and len(train.sizes) > 1:
         size = _MULTIPLE * np.ceil(np.median(sizes, 0) / _MULTIPLE)
     if found.has_masks or options.crop_size:
@@ -84,7 +85,8 @@ def grid_notes(
 ) -> list[str]:
     """What is padded, cut or missing."""
     sizes = [size for x in surveys.values() for size in x.sizes.elements()]
-    shape, notes = "x".join(map(str, stored.size)), []
+    shape = "x".join(map(str, stored.size))
+    notes = []
     smaller, larger = (int(x(sizes, stored.size).any(-1).sum()) for x in (np.less, np.greater))
     gaps = sum(x.gaps for x in surveys.values())
     if smaller and padding and not stored.tiles:
@@ -122,7 +124,8 @@ def reader_of(
 def _fitted(example: np.ndarray, size: Sequence[int]) -> np.ndarray:
     """Cut to the middle. A signal is padded at its end, and anything else on both sides."""
     excess = np.subtract(example.shape[:-1], size)
-    starts, room = excess.clip(min=0) // 2, (-excess).clip(min=0)
+    starts = excess.clip(min=0) // 2
+    room = (-excess).clip(min=0)
     example = example[*map(slice, starts, starts + size)]
     before = room // 2 if len(size) > 1 else 0 * room
     margins = [*zip(before, room - before, strict=True), (0, 0)]

@@ -73,8 +73,11 @@ def _without_padding(example: np.ndarray) -> np.ndarray:
 
 def with_grids(found: Found, options: Options) -> Found:
     """Make `Grids` of all that is no picture, and put the channels of pictures last."""
-    first, like = next(iter(found.splits.values())).images, options.like
-    axes, rate, notes = found.axes or options.axes, None, list[str]()
+    first = next(iter(found.splits.values())).images
+    like = options.like
+    axes = found.axes or options.axes
+    rate = None
+    notes = list[str]()
     is_array_run = like is not None and like.is_array
     if isinstance(first, ImageFiles):
         kind = kind_of_file(first.paths[0].name)
@@ -99,7 +102,8 @@ def with_grids(found: Found, options: Options) -> Found:
         masks: Any = Grids(x.masks, axes) if has_arrays else x.masks
         images: Any = Grids(x.images, axes, rate)
         if are_pictures:
-            images, masks = _Pictures(images), masks and _Pictures(masks)
+            images = _Pictures(images)
+            masks = masks and _Pictures(masks)
         return dataclasses.replace(x, images=images, masks=masks)
 
     splits = {name: arranged(x) for name, x in found.splits.items()}

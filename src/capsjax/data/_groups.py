@@ -36,7 +36,8 @@ def with_groups(found: Found, source: Source, options: Options) -> Found:
         return _with_hint(found) if are_files and found.has_masks else found
     if not are_files:
         raise ColumnError("group_pattern reads the paths of files, and this data has none.")
-    pattern, root = re.compile(str(options.group_pattern)), root_of(source.data)
+    pattern = re.compile(str(options.group_pattern))
+    root = root_of(source.data)
 
     def group(path: Path) -> str:
         inner = path.relative_to(root) if path.is_relative_to(root) else path

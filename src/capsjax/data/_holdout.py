@@ -42,7 +42,8 @@ def plan(
     A unit's rows stay together, and stay in training unless all of them are free.
     """
     total = len(classes)
-    rows, found = np.flatnonzero(~np.isin(units, units[~is_free])), {}
+    rows = np.flatnonzero(~np.isin(units, units[~is_free]))
+    found = {}
     for name, share in (("test", options.test_share), ("validation", options.validation_share)):
         if name == "test" and options.fold:
             held = _fold(classes, units, *options.fold)
@@ -63,7 +64,8 @@ def _hold_out(classes: np.ndarray, units: np.ndarray, share: float) -> np.ndarra
     """Mark the same share of each class, as nearly as whole units allow."""
     left = np.bincount(classes).tolist()
     quotas = [min(n - 1, max(1, round(share * n))) for n in left]
-    taken, held = [0] * len(left), np.zeros(len(classes), bool)
+    taken = [0] * len(left)
+    held = np.zeros(len(classes), bool)
     members = collections.defaultdict(list)
     order = np.random.RandomState(0).permutation(len(classes))  # NumPy never changes this stream.
     for row in order.tolist():

@@ -89,7 +89,8 @@ def find_images(folder: Path, others: list[Path] | None = None) -> list[Path]:
 
     All else, and folders of thumbnails, are added to `others`.
     """
-    entries, by_kind = list(_walk(folder, frozenset())), {"picture": list[Path]()}
+    entries = list(_walk(folder, frozenset()))
+    by_kind = {"picture": list[Path]()}
     for entry in entries:
         if is_example_name(entry.name):
             by_kind.setdefault(kind_of_file(entry.name), []).append(entry)

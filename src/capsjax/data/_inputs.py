@@ -53,7 +53,8 @@ def read_inputs(images: Any, preprocessing: Preprocessing) -> Inputs:
         grids = _arrays(images, preprocessing)
         images = np.stack([grids[k] for k in range(len(grids))])
     elif hasattr(images, "__array__"):
-        shape, pixels = np.shape(images), np.prod(preprocessing.size)
+        shape = np.shape(images)
+        pixels = np.prod(preprocessing.size)
         is_flat = len(shape) == 2 and shape[1] == pixels and len(set(preprocessing.size)) == 1
         if (len(shape) == 2 and not is_flat) or (len(shape) == 3 and shape[-1] <= 4):
             images = np.asarray(images)[None]  # A single image.

@@ -66,7 +66,8 @@ def match_names(names: Iterable[str], known: Sequence[str]) -> dict[str, str]:
     numbers = collections.defaultdict(list)
     for name in filter(_INTEGER.fullmatch, known):
         numbers[int(name)].append(name)
-    found, exact = {}, set(known)
+    found = {}
+    exact = set(known)
     for name in names:
         twins = numbers[int(name)] if name not in exact and _INTEGER.fullmatch(name) else ()
         found[name] = twins[0] if len(twins) == 1 else name

@@ -54,7 +54,8 @@ class Manifest:
     @classmethod
     def of(cls, dataset: Dataset, inherited: Iterable[str] = ()) -> Self:
         """List a data set's examples."""
-        source, splits = about(dataset).source, {x: getattr(dataset, x) for x in SPLITS}
+        source = about(dataset).source
+        splits = {x: getattr(dataset, x) for x in SPLITS}
         images, masks = _roots(source)
 
         def relative(entry: Entry) -> Entry:
@@ -137,7 +138,8 @@ class Manifest:
         return True
 
     def _files(self, name: str, source: Source) -> Examples:
-        entries, (images, masks) = self.splits[name], _roots(source)
+        entries = self.splits[name]
+        images, masks = _roots(source)
         paths = [Path(images or "", str(entry.file)) for entry in entries]
         if missing := [path for path in paths if not path.is_file()]:
             raise ChangedError(f"{missing[0]} is missing")

@@ -76,7 +76,8 @@ def names_of(values: Sequence[int]) -> list[str]:
 
 def formats_of(files: Sequence[Path], by_pillow: bool) -> tuple[tuple[int, ...] | None, bool]:
     """The palette, if all the files share one; and whether any is a JPEG."""
-    palettes, is_lossy = set[tuple[int, ...]](), False
+    palettes = set[tuple[int, ...]]()
+    is_lossy = False
     for path in files:
         if is_tiff(start_of(path)) and not by_pillow:
             palettes.add(tuple(read_tiff(path, path, MAX_PIXELS, header_only=True).palette or ()))
@@ -91,7 +92,8 @@ def formats_of(files: Sequence[Path], by_pillow: bool) -> tuple[tuple[int, ...] 
 
 def read_mask(examples: Examples, index: int, is_indexed: bool) -> Mask:
     """An example's mask. Of several, the highest value wins. With none, it has no values."""
-    size, masks = size_of(examples.images, index), examples.masks
+    size = size_of(examples.images, index)
+    masks = examples.masks
     if isinstance(masks, MaskFiles):
         image_name = examples.images.paths[index]
         read: Any = functools.partial(_stored, is_indexed=is_indexed, by_pillow=masks.by_pillow)
@@ -155,7 +157,8 @@ def _stored(path: Path, is_indexed: bool, by_pillow: bool) -> np.ndarray:
 
 def _values(pixels: np.ndarray, name: str) -> np.ndarray:
     if pixels.dtype != np.uint8:
-        low, high = pixels.min(), pixels.max()
+        low = pixels.min()
+        high = pixels.max()
         if not (
             low > -(1 << 24)
             and high < 1 << 24

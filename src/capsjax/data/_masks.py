@@ -100,7 +100,8 @@ class Masks(Targets):
     def learn(
         cls, found: Found, preprocessing: Preprocessing, options: Options
     ) -> tuple[Self, Encoded]:
-        read, notes = _read(found, preprocessing, options, may_index=True), []
+        read = _read(found, preprocessing, options, may_index=True)
+        notes = []
         pixels = collections.Counter[int]()
         for mask in read.everything:
             pixels.update(dict(zip(mask.values.tolist(), mask.counts.tolist(), strict=False)))
@@ -228,10 +229,12 @@ def _read(
     palette, is_lossy = formats_of(
         [] if preprocessing.is_array else files, any(source.by_pillow for source in sources)
     )
-    palette, size = palette if may_index else None, preprocessing.size
+    palette = palette if may_index else None
+    size = preprocessing.size
 
     def read(examples: Examples, index: int) -> tuple[Mask, list[int]]:
-        mask, corner = read_mask(examples, index, palette is not None), [0, 0]
+        mask = read_mask(examples, index, palette is not None)
+        corner = [0, 0]
         if not preprocessing.tiles:
             return mask._replace(indices=_nearest(mask.indices, size)), corner
         rarest = np.flatnonzero(mask.indices == mask.counts.argmin())
@@ -255,14 +258,17 @@ def _read(
 
 def _encoded(targets: Masks, found: Found, read: _Read, preprocessing: Preprocessing) -> Encoded:
     """Turn what was read into class ids, and let go of it meanwhile."""
-    labels, wholes, classes = {}, {}, len(targets.values)
+    labels = {}
+    wholes = {}
+    classes = len(targets.values)
 
     def whole(examples: Examples, index: int) -> np.ndarray:
         mask = read_mask(examples, index, read.palette is not None)
         return targets.table_for(mask)[mask.indices]
 
     for name, masks in read.masks.items():
-        rows, examples = np.arange(len(masks)), found.splits[name]
+        rows = np.arange(len(masks))
+        examples = found.splits[name]
         labels[name] = np.empty(
             (len(masks), *preprocessing.size), targets.table_for(masks[0]).dtype
         )

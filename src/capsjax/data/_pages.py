@@ -42,7 +42,9 @@ def with_pages(found: Found) -> Found:
     """Give each page its stack's label or its mask's page. Of three or more, each is a group."""
 
     def paged(x: Examples) -> Examples:
-        images, masks, paths = Pages(x.images.paths), None, x.images.paths
+        images = Pages(x.images.paths)
+        masks = None
+        paths = x.images.paths
         if x.masks is not None:
             masks = Pages([path for group in x.masks.groups for path in group])
             if masks.counts != images.counts:

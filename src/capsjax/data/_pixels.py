@@ -122,7 +122,10 @@ def survey(
 
     Files are kept at `size`, so that they need not be decoded again.
     """
-    found, problems, blocks, kept_bytes = Survey(), [], None, 0
+    found = Survey()
+    problems = []
+    blocks = None
+    kept_bytes = 0
     is_files = isinstance(images, ImageFiles)
     if is_files:
         shown_as = f"Reading {name.lower()}" if progress else None
@@ -164,7 +167,8 @@ def _file(files: ImageFiles, index: int, size: Sequence[int], reduce: bool, pads
     pixels = pixels[None, ..., :1] if is_grey(pixels) else pixels[None]
     extent = Extent(kind, float(pixels.min()), float(pixels.max()))
     # A lossy file's pixels depend on its decoder and on the size asked for.
-    digest, is_exact = digest_of(pixels), content.startswith((b"\x89PNG", b"BM"))
+    digest = digest_of(pixels)
+    is_exact = content.startswith((b"\x89PNG", b"BM"))
     identity = digest if is_exact else digest_of(np.frombuffer(content, np.uint8))
     own_size = pixels.shape[1:3]
     pixels = pixels if own_size == tuple(size) else resize(pixels, size, pads)
@@ -186,7 +190,8 @@ def _arrays(images: Any, name: str) -> Iterable[_Block]:
     size = max(1, _BLOCK_BYTES // images[0].nbytes) if is_stack else 1
     for start in range(0, len(images), size):
         pixels = images[start : start + size] if is_stack else _one(images, start, name)
-        extents = _extents(pixels := np.ascontiguousarray(pixels))
+        pixels = np.ascontiguousarray(pixels)
+        extents = _extents(pixels)
         for k, extent in enumerate(extents, start):
             if not math.isfinite(extent.high - extent.low):
                 raise InputError(f"{name}: image {k} has NaN or infinite pixels.")
@@ -215,7 +220,8 @@ class Reader:
     def __call__(self, indices: np.ndarray) -> np.ndarray:
         images = self._images
         if isinstance(images, np.ndarray) and images.shape[1:3] == self._preprocessing.size:
-            return self._conform(block := images[indices], _extents(block))
+            block = images[indices]
+            return self._conform(block, _extents(block))
         return np.stack([self._image(int(index)) for index in indices])
 
     def _conform(self, pixels: np.ndarray, extents: Sequence[Extent]) -> np.ndarray:

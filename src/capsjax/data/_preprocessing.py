@@ -88,7 +88,8 @@ def array_values(example: np.ndarray, preprocessing: Preprocessing) -> np.ndarra
 
 def scaled_alone(examples: Any, preprocessing: Preprocessing) -> Any:
     """Scale `[..., *grid, channels]` as `scale_each` says, in NumPy or JAX. NaN has no part."""
-    xp, grid = examples.__array_namespace__(), tuple(range(-1 - len(preprocessing.size), -1))
+    xp = examples.__array_namespace__()
+    grid = tuple(range(-1 - len(preprocessing.size), -1))
     if preprocessing.is_array:
         examples = examples - xp.nanmean(examples, grid, keepdims=True)
         spread = xp.sqrt(xp.nanmean(examples**2, grid, keepdims=True))
@@ -109,9 +110,11 @@ def resize(images: np.ndarray, size: Sequence[int], pads: bool = False) -> np.nd
     """Stretch `[n, height, width, channels]` to a size, as float32; with `pads`, as squares."""
     if images.shape[1:3] == tuple(size):
         return np.asarray(images, np.float32)
-    (height, width), box = size, None
+    height, width = size
+    box = None
     if pads:  # Equally on both sides. Of an odd difference, half a pixel is then cut from each.
-        side, lacks = max(images.shape[1:3]), max(images.shape[1:3]) - np.array(images.shape[1:3])
+        side = max(images.shape[1:3])
+        lacks = max(images.shape[1:3]) - np.array(images.shape[1:3])
         images = np.pad(images, [(0, 0), *([(x + 1) // 2] * 2 for x in lacks), (0, 0)], "edge")
         top, left = (lacks % 2 / 2).tolist()
         box = (left, top, left + side, top + side)

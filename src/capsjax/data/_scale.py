@@ -48,7 +48,8 @@ def choose_range(extents: Mapping[str, Extent], are_files: bool) -> tuple[str, t
 
 def range_of(extent: Extent, preprocessing: Preprocessing, is_file: bool) -> tuple[float, float]:
     """One image's black and white. It never depends on the other images."""
-    (kind, low, high), stored = extent, preprocessing.pixel_range
+    kind, low, high = extent
+    stored = preprocessing.pixel_range
     if preprocessing.scale_each:
         return low, high if high > low else low + 1
     is_usual = stored in (None, _UNIT, _BYTE)

@@ -85,7 +85,8 @@ def read_dicom(content: bytes, path: Path) -> np.ndarray:
         if int(header.get("NumberOfFrames") or 1) > 1:
             raise ValueError("it has several frames; convert it to NIfTI")
         _check_size(header.get("Rows", 0) * header.get("Columns", 0))
-        pixels, sense = header.pixel_array, header.get("PhotometricInterpretation")
+        pixels = header.pixel_array
+        sense = header.get("PhotometricInterpretation")
         if sense == "PALETTE COLOR":
             return pydicom.pixels.apply_color_lut(pixels, header)
         if pixels.ndim == 3:

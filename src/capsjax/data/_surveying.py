@@ -39,7 +39,8 @@ def survey_all(
 
 def _outlier(found: Found, train: Survey) -> list[str]:
     peaks = np.array([max(x.high, -x.low) for x in train.extents])
-    row, usual = int(peaks.argmax()), np.median(peaks)
+    row = int(peaks.argmax())
+    usual = np.median(peaks)
     if train.extents[row].kind == "uint8" or not 0 < _OUTLIER * usual < peaks[row]:
         return []
     paths = getattr(found.splits["train"].images, "paths", None)
@@ -51,7 +52,8 @@ def _outlier(found: Found, train: Survey) -> list[str]:
 
 def _resized(surveys: Mapping[str, Survey], stored: Preprocessing, options: Options) -> list[str]:
     sizes = sum((x.sizes for x in surveys.values()), collections.Counter())
-    count, (height, width) = sizes.total() - sizes[stored.size], stored.size
+    count = sizes.total() - sizes[stored.size]
+    height, width = stored.size
     if not count or stored.tiles or options.like or options.image_size:
         return []
     how = "padded to squares and resized" if stored.pads else "stretched"
@@ -62,7 +64,8 @@ def _survey_pictures(
     found: Found, options: Options, kind: type[Targets]
 ) -> tuple[Preprocessing, dict[str, Survey]]:
     """Keep colour if any image has it, and the commonest size unless that is large."""
-    given, crop = options.like or found.preprocessing, options.crop_size
+    given = options.like or found.preprocessing
+    crop = options.crop_size
     size = options.like.size if options.like else options.image_size or (given and given.size)
     files = [x.images for x in found.splits.values() if isinstance(x.images, ImageFiles)]
     is_free = not size and not crop
@@ -132,7 +135,8 @@ def _usual_size(sizes: Mapping[tuple[int, ...], int], sides: tuple[int, int]) ->
 def _clipped(found: Found, surveys: Mapping[str, Survey], stored: Preprocessing) -> list[str]:
     notes = []
     for name, x in surveys.items():
-        is_file, count = isinstance(found.splits[name].images, ImageFiles), 0
+        is_file = isinstance(found.splits[name].images, ImageFiles)
+        count = 0
         for extent, images in collections.Counter(x.extents).items():
             black, white = range_of(extent, stored, is_file)
             margin = 0.01 * (white - black)

@@ -77,7 +77,8 @@ def read_stack(path: Path) -> np.ndarray:
                 stack = np.stack([x.asarray() for x in file.pages if x.shape == first.shape])
                 axes = f"Z{first.axes}"
             else:
-                stack, axes = series.asarray(), series.axes
+                stack = series.asarray()
+                axes = series.axes
     except Exception as error:
         raise InputError(f"Cannot read the image {path}: {error}.") from None
     channels = [k for k, letter in enumerate(axes) if letter in "CS"]

@@ -37,7 +37,9 @@ class Values(Targets):
         cls, found: Found, preprocessing: Preprocessing, options: Options
     ) -> tuple[Self, Encoded]:
         values = _numbers(found.splits["train"].labels, "train")
-        count, means, deviations = values.shape[1], values.mean(0), values.std(0)
+        count = values.shape[1]
+        means = values.mean(0)
+        deviations = values.std(0)
         names = tuple(found.class_names or (map(str, range(count)) if count > 1 else ["value"]))
         if len(names) != count:
             raise InputError(f"There are {len(names)} names for {count} numbers.")

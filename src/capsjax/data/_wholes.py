@@ -101,12 +101,14 @@ class Crops:
         self, images: WholeImages, mask: Callable[[int], np.ndarray], classes: int
     ) -> None:
         self.images, self.mask, self._classes = images, mask, classes
-        self._shelf, self._lock = _Shelf(), threading.Lock()
+        self._shelf = _Shelf()
+        self._lock = threading.Lock()
         self._known: dict[int, tuple[Extent, list[np.ndarray]]] = {}
 
     def at(self, index: int, corner: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         """The image and the class ids of one crop."""
-        size, (extent, _) = self.images.preprocessing.size, self._shelved(index)
+        size = self.images.preprocessing.size
+        extent, _ = self._shelved(index)
         with self._lock:
             rows = [
                 self._shelf.rows((kind, index), corner[0], size[0]) for kind in ("image", "mask")
@@ -117,7 +119,8 @@ class Crops:
     def drawn(self, index: int, random: np.random.RandomState) -> tuple[np.ndarray, np.ndarray]:
         """A random crop. Half of them hold a pixel of one of the image's classes, however rare."""
         _, points = self._shelved(index)
-        shape, size = self._shelf.shape(("mask", index)), np.array(self.images.preprocessing.size)
+        shape = self._shelf.shape(("mask", index))
+        size = np.array(self.images.preprocessing.size)
         point = random.randint(shape)
         if points and random.random() < _FOREGROUND_SHARE:
             of_class = points[random.randint(len(points))]
@@ -129,7 +132,8 @@ class Crops:
     def _shelved(self, index: int) -> tuple[Extent, list[np.ndarray]]:
         with self._lock:
             if index not in self._known:
-                (pixels, extent), ids = self.images.stored(index), self.mask(index)
+                pixels, extent = self.images.stored(index)
+                ids = self.mask(index)
                 self._shelf.put(("image", index), pixels)
                 self._shelf.put(("mask", index), ids)
                 self._known[index] = extent, _points(ids, self._classes)

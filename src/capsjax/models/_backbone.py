@@ -38,7 +38,8 @@ class BackboneCapsNet(Classifier):
                 f"A backbone takes grey or colour images, but these have {input_shape[2]} channels."
             )
         common: dict[str, Any] = {"dtype": dtype, "rngs": rngs}
-        self.backbone, self.head = BACKBONES[backbone].build(**common), head
+        self.backbone = BACKBONES[backbone].build(**common)
+        self.head = head
         width = BACKBONES[backbone].width
         self.classes: Any
         if head == "average_pool":

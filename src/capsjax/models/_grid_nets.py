@@ -31,7 +31,9 @@ class _GridNet(Network):
         skips: bool,
         **options: Any,
     ) -> None:
-        self.input_shape, self.rank, self.decoder = tuple(input_shape), len(input_shape) - 1, None
+        self.input_shape = tuple(input_shape)
+        self.rank = len(input_shape) - 1
+        self.decoder = None
         self.stem = GridStem(input_shape, channels, sample_rate, skips, **options)
 
     def _check(self, images: Array) -> None:
@@ -117,7 +119,8 @@ class GridMatrixCapsNet(_GridNet):
     ) -> None:
         common: dict[str, Any] = {"dtype": dtype, "rngs": rngs}
         super().__init__(input_shape, channels, sample_rate, False, **common)
-        (b, c, d), self.head = types, head
+        b, c, d = types
+        self.head = head
         self.primary = nn.PrimaryCapsules(channels, b, (1,) * self.rank, **common)
         self.conv_capsules_1 = self._window(b, c, 2, routing=routing, **common)
         self.conv_capsules_2 = self._window(c, d, 1, routing=routing, **common)
@@ -132,7 +135,8 @@ class GridMatrixCapsNet(_GridNet):
 
     def _head(self, features: Array, mask: Array) -> nn.Capsules:
         capsules, mask = self._primary(features, mask)
-        capsules, mask = self.conv_capsules_1(capsules, mask=mask), _strided(mask, self.rank)
+        capsules = self.conv_capsules_1(capsules, mask=mask)
+        mask = _strided(mask, self.rank)
         capsules = self.conv_capsules_2(capsules, mask=mask)
         if self.head == "shared":
             return self._classes(capsules, mask)
@@ -178,7 +182,8 @@ class GridResidualCapsNet(_GridNet):
         if self.head == "average_pool":
             return at_least_float32(self.classes(self._mean(features, mask)))
         capsules, mask = self._primary(features, mask)
-        capsules, mask = self.strided(capsules, mask=mask), _strided(mask, self.rank)
+        capsules = self.strided(capsules, mask=mask)
+        mask = _strided(mask, self.rank)
         for layer in self.skipped:
             capsules = nn.add_skip(layer(capsules, mask=mask), capsules)
         return self._classes(capsules, mask)

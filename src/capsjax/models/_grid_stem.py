@@ -41,13 +41,15 @@ def log_mel(samples: Array, mask: Array, sample_rate: int) -> tuple[Array, Array
     real = jnp.matmul(frames, np.float32(waves.real), precision="highest")
     imaginary = jnp.matmul(frames, np.float32(waves.imag), precision="highest")
     power = real**2 + imaginary**2
-    bands, mask = jnp.log(power @ np.float32(triangles / size) + 1e-6), mask[..., ::hop]
+    bands = jnp.log(power @ np.float32(triangles / size) + 1e-6)
+    mask = mask[..., ::hop]
     return (bands - bands.mean((-2, -1), keepdims=True, where=mask[..., None])) / 3, mask
 
 
 def _strides(grid: Sequence[int]) -> list[tuple[int, ...]]:
     """Each stage's. A long signal is quartered, and anything else is halved."""
-    limit, found = _SIDES[len(grid)], []
+    limit = _SIDES[len(grid)]
+    found = []
     while max(grid) > limit:
         most = 4 if len(grid) == 1 and grid[0] > 8 * limit else 2
         found.append(tuple(most if side > limit else 1 for side in grid))
@@ -62,7 +64,8 @@ class _Stage(nnx.Module):
         self, inputs: int, outputs: int, strides: Sequence[int], skips: bool, **options: Any
     ) -> None:
         side = _WINDOWS[len(strides)]
-        window, how = (side,) * len(strides), {"padding": side // 2, "use_bias": False, **options}
+        window = (side,) * len(strides)
+        how = {"padding": side // 2, "use_bias": False, **options}
         self.strides = tuple(strides)
         self.convs = nnx.List([make_conv(inputs, outputs, window, strides, **how)])
         if skips:
@@ -91,8 +94,10 @@ class GridStem(nnx.Module):
         self.sample_rate = sample_rate
         *grid, inputs = input_shape
         if sample_rate:
-            grid, inputs = [round(grid[0] / _HOP_SECONDS / sample_rate)], _MEL_BANDS
-        strides, self.stages = _strides(grid), nnx.List[_Stage]([])
+            grid = [round(grid[0] / _HOP_SECONDS / sample_rate)]
+            inputs = _MEL_BANDS
+        strides = _strides(grid)
+        self.stages = nnx.List[_Stage]([])
         for k, stride in enumerate(strides):
             # The large grids get fewer channels.
             outputs = min(

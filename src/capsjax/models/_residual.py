@@ -54,7 +54,8 @@ class ResidualCapsNet(Classifier):
     ) -> None:
         super().__init__(input_shape, num_classes)
         common: dict[str, Any] = {"dtype": dtype, "rngs": rngs}
-        self.stem, self.head = _stem(input_shape[2], channels, **common), head
+        self.stem = _stem(input_shape[2], channels, **common)
+        self.head = head
         self.classes: Any
         if head == "average_pool":
             self.classes = nnx.Linear(_WIDENING * channels, num_classes, **common)

@@ -83,7 +83,9 @@ class SegCaps(Network):
                 "SegCaps needs an input_shape of 1 to 3 axes and the channels, and a width above "
                 f"0, but has {tuple(input_shape)} and {width}."
             )
-        self.input_shape, self.num_classes, self.decoder = tuple(input_shape), num_classes, None
+        self.input_shape = tuple(input_shape)
+        self.num_classes = num_classes
+        self.decoder = None
         sizes = {1: (1, max(2, round(16 * width)))}  # Each layer's types and pose length.
         self.conv = make_conv(
             input_shape[-1], sizes[1][1], (self._WINDOWS[rank],) * rank, dtype=dtype, rngs=rngs

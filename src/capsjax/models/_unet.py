@@ -42,7 +42,8 @@ class UNet(Network):
         dtype: DTypeLike | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        self.input_shape, self.rank = tuple(input_shape), len(input_shape) - 1
+        self.input_shape = tuple(input_shape)
+        self.rank = len(input_shape) - 1
         common: dict[str, Any] = {"dtype": dtype, "rngs": rngs}
         level: Any = functools.partial(_level, rank=self.rank, **common)
         self.down = nnx.List([level(input_shape[-1], channels, 1)])

@@ -76,7 +76,8 @@ class Decoder(nnx.Module):
                 the most active. `each` draws several classes apart.
         """
         if not isinstance(capsules, tuple):  # nnx.Sequential has spread them.
-            capsules, labels = gathered(capsules, labels), None
+            capsules = gathered(capsules, labels)
+            labels = None
         poses, activations = capsules
         check_children(poses, activations, 0, self.capsule_shape)
         keep = _targets(

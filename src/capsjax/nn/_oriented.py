@@ -22,7 +22,9 @@ _RING_WIDTH, _OUTER_RING_WIDTH, _MOST_HARMONIC = 0.6, 0.45, 4
 def _basis(side: int, rows: np.ndarray) -> np.ndarray:
     """Rings times angular harmonics, as each row sees them, `[rows, count, side, side]`."""
     x, y = np.einsum("hwi,gij->jghw", places(side, side), rows)
-    radius, angle, outer = np.hypot(x, y), np.arctan2(y, x), side // 2
+    radius = np.hypot(x, y)
+    angle = np.arctan2(y, x)
+    outer = side // 2
     shapes = []
     for ring in range(outer + 1):
         width = _OUTER_RING_WIDTH if ring == outer else _RING_WIDTH
@@ -101,7 +103,8 @@ class OrientedConv(nnx.Module):
 
     def _filters(self) -> Array:
         """`[side, side, input rows, in_features, rows, out_features]`."""
-        rows, kernel = moves(self.orientations, self.mirrors), self.kernel[...]
+        rows = moves(self.orientations, self.mirrors)
+        kernel = self.kernel[...]
         basis = _basis(self.kernel_size, rows).astype(kernel.dtype)
         seen = [[0] if self.from_image else rows_after(move, rows) for move in rows]
         return jnp.einsum(
@@ -182,7 +185,8 @@ class OrientedPrimaryCapsules(nnx.Module):
         """Turn `[..., *grid, rows, in_features]` into `[..., *grid, types]` capsules."""
         channels = at_least_float32(self.conv(features))
         channels = channels.reshape(*channels.shape[:-1], self.types, -1).swapaxes(-3, -2)
-        grid, rows = channels.shape[-5:-3], moves(self.conv.orientations, self.conv.mirrors)
+        grid = channels.shape[-5:-3]
+        rows = moves(self.conv.orientations, self.conv.mirrors)
         positions = np.einsum("hwi,gij->hwgj", places(*grid), rows) * 4 / max(grid)
         positions = jnp.broadcast_to(
             positions[:, :, None].astype(channels.dtype), (*channels.shape[:-1], 2)

@@ -93,7 +93,8 @@ class RoutedLayer(nnx.Module):
         self.pose_shape = (rows, columns)
         self.grid_rank = geometry.rank
         self.dtype = dtype
-        self._geometry, self._types = nnx.static(geometry), types
+        self._geometry = nnx.static(geometry)
+        self._types = types
 
     def _children(self, capsules: Any, activations: Array | None, mask: Array | None) -> Children:
         """Check the input, and give the mask one flag per capsule."""

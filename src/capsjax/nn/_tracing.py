@@ -60,7 +60,8 @@ def _recording(kind: Any) -> type:
         if id(self) not in names:  # A transformation has copied it, and its arrays cannot leave.
             return kind.__call__(self, *args, **options)
         if not isinstance(self, RoutedLayer):
-            calls.append({names[id(self)]: Call(output := kind.__call__(self, *args, **options))})
+            output = kind.__call__(self, *args, **options)
+            calls.append({names[id(self)]: Call(output)})
             return output
         output, couplings = kind.__call__(self, *args, **options | {"return_couplings": True})
         children = gathered(*(*args, None)[:2]) if args else options["capsules"]

@@ -101,7 +101,8 @@ def apply_rule(
     weights, (children, outset) = layer_inputs(geometry, weights, children, parent_mask, start)
     children = children._replace(poses=routing.prepare(*children[:2])).masked()
     rule, params = _rule_of(routing, weights.params, outset)
-    weights, batch = weights._replace(params=params), Batch(children, outset)
+    weights = weights._replace(params=params)
+    batch = Batch(children, outset)
     parents = _finished(rule, route_layer(rule, geometry, request, weights, batch), outset)
     shape = (*parents.activations.shape, poses.shape[-2], weights.kernel.shape[-1])
     return parents._replace(poses=parents.poses.reshape(shape))
@@ -149,7 +150,8 @@ def route(
 
 @functools.partial(jax.jit, static_argnames="routing")
 def _route(routing: Routing, params: Any, given: Given) -> RoutingResult:
-    (children, parents, dim), outset = given.sizes, given.outset()
+    children, parents, dim = given.sizes
+    outset = given.outset()
     if params is None:
         shape = LayerShape(
             own_weights=children,

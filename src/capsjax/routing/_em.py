@@ -97,7 +97,8 @@ def route_em(
     """
     dtype, shape = votes.values.dtype, votes.values.shape[:-2]
     beta_u, beta_a = (jnp.broadcast_to(beta, shape).astype(dtype) for beta in (beta_u, beta_a))
-    lambdas, floor = inverse_temperatures.astype(dtype), jnp.asarray(variance_floor, dtype)
+    lambdas = inverse_temperatures.astype(dtype)
+    floor = jnp.asarray(variance_floor, dtype)
     unit = _cost_unit(votes) if relative_cost else jnp.ones((), dtype)
 
     e_steps = len(lambdas) - 1 if votes.start is None else len(lambdas)
@@ -311,7 +312,8 @@ def conv_em_routing(
     check_children(poses, activations, geometry.rank, (kernel.shape[-4], None, kernel.shape[-2]))
     children = Children(poses, activations, expand_mask(mask, activations))
     weights, batch = layer_inputs(geometry, Weights(kernel, params), children, parent_mask, start)
-    rule, request = _rule(stop_gradient, variance_floor), Request(variances=True, couplings=True)
+    rule = _rule(stop_gradient, variance_floor)
+    request = Request(variances=True, couplings=True)
     parents = _result(route_layer(rule, geometry, request, weights, batch), batch.outset.mask)
     shape = (*parents.logits.shape, poses.shape[-2], kernel.shape[-1])
     return parents._replace(

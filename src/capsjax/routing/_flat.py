@@ -118,9 +118,11 @@ class _Problem:
 
     def sizes(self, weights: Weights, batch: Batch) -> Sizes:
         children = batch.children
-        (examples, _, types), rows = children.activations.shape, children.poses.shape[-2]
+        examples, _, types = children.activations.shape
+        rows = children.poses.shape[-2]
         own, parents, columns, out_columns = weights.kernel.shape
-        positions, count = math.prod(self.geometry.out), math.prod(self.geometry.window) * types
+        positions = math.prod(self.geometry.out)
+        count = math.prod(self.geometry.window) * types
         pose = (rows, columns if children.coordinates is None else columns + 1, out_columns)
         sizes = Sizes(examples, positions, count, parents, *pose, own, self.request.dtype)
         return sizes.with_outset(batch.outset)
@@ -156,7 +158,8 @@ class _Problem:
 
     def by_equations(self, choice: Choice, weights: Weights, batch: Batch) -> Any:
         """Run the equations on each example, a chunk at a time."""
-        sizes, geometry = self.sizes(weights, batch), self.geometry
+        sizes = self.sizes(weights, batch)
+        geometry = self.geometry
 
         def route_example(weights: Weights, example: Batch) -> Any:
             kernel, poses = _with_coordinates(weights, example.children)
@@ -279,7 +282,8 @@ class _Problem:
     def __call__(self, x: Operands) -> Parents:
         """What the kernel must compute."""
         assert isinstance(self.rule, Fusable)
-        params, mask = self.rule.unpack(x.params), x.log_first > -jnp.inf
+        params = self.rule.unpack(x.params)
+        mask = x.log_first > -jnp.inf
         outset = Outset(
             mask=x.parent_mask > 0 if x.parent_mask.shape[-1] else None,
             logits=x.first_logits if x.first_logits.shape[-1] else None,

@@ -40,7 +40,8 @@ class Given(NamedTuple):
 
     def outset(self) -> Outset:
         """What is said of the parents, checked, and with all the leading axes."""
-        (children, parents, dim), lead = self.sizes, self.votes.shape[:-3]
+        children, parents, dim = self.sizes
+        lead = self.votes.shape[:-3]
         mask = broadcast("parent_mask", self.parent_mask, lead, (parents,), "parents")
         start = broadcast("start", self.start, lead, (parents, dim), "parents, dim")
         logits = broadcast("logits", self.logits, lead, (children, parents), "children, parents")

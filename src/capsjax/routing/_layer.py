@@ -67,7 +67,8 @@ def route_layer(
         children = _reshaped(children, len(lead), (examples, *geometry.grid))
         parents = _route_summed(rule, geometry, request, weights, Batch(children, outset))
     elif geometry.window:
-        children, seen = _reshaped(children, len(lead), (examples, cells)), geometry.window
+        children = _reshaped(children, len(lead), (examples, cells))
+        seen = geometry.window
         parents = _route_windows(rule, geometry, request, weights, Batch(children, outset))
     else:
         if weights.coordinates is not None:
@@ -140,7 +141,8 @@ def _route_summed(
 def output_mask(geometry: Geometry, mask: Array) -> Array:
     """Turn a mask `[..., *grid]` into that of the windows with a real cell."""
     check_rank("mask", mask, ("grid",) * geometry.rank)
-    lead, geometry = mask.shape[: -geometry.rank], geometry.over(mask.shape[-geometry.rank :])
+    lead = mask.shape[: -geometry.rank]
+    geometry = geometry.over(mask.shape[-geometry.rank :])
     cells = jnp.asarray(mask, bool).reshape(*lead, math.prod(geometry.grid), 1)
     return patches(cells, geometry).any(-1).reshape(*lead, *geometry.out)
 

@@ -49,7 +49,8 @@ def route_sequence(w: Mapping[str, Array], x: Array, mask: Array | None) -> Rout
     # One product reads the tokens for all three maps.
     mapped = _matmul(x, jnp.concatenate([w["w_use"], w["w_ignore"], w["w_a"]], -1))
     use, ignore, activation = jnp.split(mapped, [parents, 2 * parents], -1)
-    use, ignore = use + _like(w["b_use"], use), ignore + _like(w["b_ignore"], ignore)
+    use = use + _like(w["b_use"], use)
+    ignore = ignore + _like(w["b_ignore"], ignore)
     f = zero_unless(is_real, jax.nn.sigmoid(activation * shrink + _like(w["b_a"], activation)))
 
     couplings = jnp.full_like(use, 1 / parents)

@@ -82,7 +82,8 @@ def unit_rms(poses: Array) -> Array:
 def with_length(poses: Array, lengths: Array) -> Array:
     """Scale each pose matrix to a length. One too short to have a direction stays as it is."""
     flat = _flatten(poses)
-    is_short = (squared := total(flat**2)) < 1e-18
+    squared = total(flat**2)
+    is_short = squared < 1e-18
     factors = jnp.where(is_short, 1, lengths * jax.lax.rsqrt(jnp.where(is_short, 1, squared)))
     return _scaled(flat, factors).reshape(poses.shape)
 

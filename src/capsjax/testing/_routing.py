@@ -112,7 +112,9 @@ class _Layer:
     """A layer with no special value among its weights, and a batch of children for it."""
 
     def __init__(self, rule: Routing, geometry: Geometry) -> None:
-        self.rule, self.geometry, random = rule, geometry, np.random.default_rng(0)
+        self.rule = rule
+        self.geometry = geometry
+        random = np.random.default_rng(0)
         self.sizes = LayerShape(
             own_weights=_TYPES * math.prod(geometry.window),
             parents=_PARENTS,
@@ -149,7 +151,8 @@ class _Layer:
     def route(
         self, weights: Weights, inputs: Any, mask: Any = None, *outset: Any, rule: Any = None
     ) -> Any:
-        children, request = Children(inputs[0], inputs[1], mask), Request(couplings=True)
+        children = Children(inputs[0], inputs[1], mask)
+        request = Request(couplings=True)
         return apply_rule(rule or self.rule, self.geometry, request, weights, children, *outset)
 
     def _score(self, weights: Weights, inputs: Any, mask: Any, parent_mask: Any) -> Any:
@@ -170,7 +173,8 @@ class _Layer:
 
     def masked(self, cells: int, parents: int) -> dict[str, Any]:
         """The results with all but the first cells and parents masked."""
-        mask, inputs = self.mask.copy(), [x.copy() for x in self.inputs]
+        mask = self.mask.copy()
+        inputs = [x.copy() for x in self.inputs]
         mask[:, cells:], inputs[0][:, cells:], inputs[1][:, cells:] = False, np.nan, np.nan
         return self(inputs, mask, parent_mask=np.tile(np.arange(_PARENTS) < parents, (_BATCH, 1)))
 
@@ -264,7 +268,8 @@ def _start(whole: _Layer, _: _Layer) -> None:
 
 def _finite(whole: _Layer, windows: _Layer) -> None:
     for layer in (whole, windows):
-        (poses, activations), mask = (x.copy() for x in layer.inputs), layer.mask.copy()
+        poses, activations = (x.copy() for x in layer.inputs)
+        mask = layer.mask.copy()
         poses[0], poses[1], activations[1], activations[2], mask[3] = 0, 1, 1, 0, False
         alike = layer.weights._replace(kernel=jax.numpy.ones_like(layer.weights.kernel))
         for weights in (layer.weights, alike):
@@ -275,9 +280,11 @@ def _differences(_: _Layer, windows: _Layer) -> None:
     if getattr(windows.rule, "stop_gradient", False):
         return
     leaves, tree = jax.tree.flatten((windows.weights, windows.inputs))
-    random, step = np.random.default_rng(2), 1e-6
+    random = np.random.default_rng(2)
+    step = 1e-6
     for k, gradient in enumerate(jax.tree.leaves(windows()["gradients"])):
-        direction, scores = random.standard_normal(gradient.shape), []
+        direction = random.standard_normal(gradient.shape)
+        scores = []
         for moved in (leaves[k] + step * direction, leaves[k] - step * direction):
             weights, inputs = jax.tree.unflatten(tree, [*leaves[:k], moved, *leaves[k + 1 :]])
             scores.append(windows(inputs, weights=weights)["score"])

@@ -55,7 +55,8 @@ def cross_validate(job: Job, path: Path) -> CrossValidation:
                 "std": statistics.stdev(values),
                 "values": values,
             }
-    content, file = json_bytes(result), path / "result.json"
+    content = json_bytes(result)
+    file = path / "result.json"
     devices.on_first_host(lambda: _write_if_changed(file, content))
     return CrossValidation(path=path, runs=runs, result=result)
 
@@ -79,7 +80,8 @@ def _start_folds(
     job: Job, folders: Sequence[RunFolder], stored: Sequence[StoredData | None]
 ) -> dict[int, Plan]:
     """Give every fold its manifest before any is trained, so that they stay one partition."""
-    request, parent = job.request, open_parent(job.request)
+    request = job.request
+    parent = open_parent(job.request)
     job.examples_at_once(early_settings(request, parent))
     first = stored[0]
     dataset, learnt = load_data(request, parent, job.shows)

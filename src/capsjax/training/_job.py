@@ -111,7 +111,8 @@ class Job:
             is_writable = devices.on_first_host(
                 lambda: _lock(stack, folder, is_finished=result is not None)
             )
-            state, examples = trainer.resume(first_arrays, read_only=not is_writable), plan.dataset
+            state = trainer.resume(first_arrays, read_only=not is_writable)
+            examples = plan.dataset
             if not trainer.is_over(int(state.step), state.best):
                 self._check(plan)
                 hardware = describe_hardware(network, self.mesh)

@@ -49,7 +49,8 @@ class Trainer:
     def __post_init__(self) -> None:
         self.settings, self.task = self.learner.settings, self.learner.task
         self.like = jax.eval_shape(self.learner.first_state, self.shapes)
-        self.writer, self.plotted = Writer(), time.monotonic()
+        self.writer = Writer()
+        self.plotted = time.monotonic()
 
     def resume(self, first_arrays: Callable[[], Arrays], *, read_only: bool) -> State:
         """The last whole checkpoint, or else the first state, which is then saved."""
@@ -80,9 +81,12 @@ class Trainer:
 
     def run(self, state: State, dataset: Dataset) -> None:
         """Take the steps that are left."""
-        settings, monitor, start = self.settings, self.monitor, int(state.step)
+        settings = self.settings
+        monitor = self.monitor
+        start = int(state.step)
         state, seed = devices.replicate(self.mesh, (state, np.uint32(settings.seed)))
-        take_step, steps = self.learner.make_step(self.mesh), range(start, settings.steps)
+        take_step = self.learner.make_step(self.mesh)
+        steps = range(start, settings.steps)
         source = batches(dataset.train, settings.batch_size, settings.seed, steps, self.mesh)
         in_flight: collections.deque[tuple[int, jax.Array]] = collections.deque()
 
@@ -128,7 +132,8 @@ class Trainer:
 
     def finish(self, best: State, dataset: Dataset, about: Mapping[str, Any]) -> dict[str, Any]:
         """Test the best checkpoint, once, and write the result."""
-        folder, step = self.folder, int(best.step)
+        folder = self.folder
+        step = int(best.step)
 
         def read() -> tuple[Any, ...]:
             return (

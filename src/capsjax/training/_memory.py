@@ -19,7 +19,8 @@ def _cgroup_limits() -> Iterator[int]:
     for _, controllers, group in (line.split(":", 2) for line in lines):
         if not controllers or "memory" in controllers.split(","):
             root, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
-            for folder in (own := Path(group.lstrip("/")), *own.parents):
+            own = Path(group.lstrip("/"))
+            for folder in (own, *own.parents):
                 with contextlib.suppress(OSError, ValueError):  # Not mounted here, or "max".
                     yield int((_CGROUPS / root / folder / name).read_text())
 

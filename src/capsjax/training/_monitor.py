@@ -80,7 +80,8 @@ class Monitor:
         """Show a row of metrics."""
         self._loss = f"loss {row['loss']:.4f}"
         line = f"step {row['step']}/{self._steps}  {self._loss}"
-        validates, score = "validation_loss" in row, row.get(f"validation_{self._figure}")
+        validates = "validation_loss" in row
+        score = row.get(f"validation_{self._figure}")
         if validates:
             line += f"  validation loss {row['validation_loss']:.4f}"
         if score is not None and self._figure != "loss":

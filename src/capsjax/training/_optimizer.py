@@ -44,7 +44,8 @@ def make_optimizer(
         return isinstance(layers.get(path[:-1]), kinds) and path[-1] == "kernel"
 
     makes_votes = functools.partial(is_kernel_of, RoutedLayer)
-    rate, decay = learning_rate(settings), settings.weight_decay or 0.0
+    rate = learning_rate(settings)
+    decay = settings.weight_decay or 0.0
     muon = (RoutedLayer, *CONVOLUTIONS) if muon_moves_convolutions else (RoutedLayer,)
     if settings.muon and any(isinstance(layer, muon) for layer in layers.values()):
 

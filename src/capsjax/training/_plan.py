@@ -78,7 +78,8 @@ def load_data(
     request: Request, parent: Run | None, progress: bool
 ) -> tuple[Dataset, Collection[str]]:
     """The data set, and the identities of the examples that the first weights have learnt from."""
-    settings, source = early_settings(request, parent), request.source
+    settings = early_settings(request, parent)
+    source = request.source
     options = dataclasses.replace(options_of(settings), progress=progress)
     if request.code.model and options.scale_each is None:
         options = dataclasses.replace(options, scale_each=False)
@@ -124,7 +125,8 @@ def _after_parent(
     request: Request, parent: Run, source: Source, options: Options
 ) -> tuple[Dataset, Collection[str]]:
     """The parent's examples keep their splits. Of others, none that it has learnt is held out."""
-    stored, given = data_of(parent), request.given
+    stored = data_of(parent)
+    given = request.given
     if source.data is None:
         source = (
             dataclasses.replace(source, data="sample")
@@ -132,7 +134,8 @@ def _after_parent(
             else stored.source(source)
         )
     options = _at_parents_size(request, parent, options)
-    before, manifest = stored.spec.data.options, stored.listed(source)
+    before = stored.spec.data.options
+    manifest = stored.listed(source)
     unnamed = {x: getattr(before, x) for x in DATA_SETTINGS if x not in given and x not in _SIZES}
     as_parent = dataclasses.replace(options, **unnamed)
     resplits = "folds" in given or any(
@@ -171,7 +174,8 @@ def _at_parents_size(request: Request, parent: Run, options: Options) -> Options
 
 
 def _large_enough(request: Request, settings: Resolved, dataset: Dataset) -> Dataset:
-    read, size = about(dataset), dataset.preprocessing.size
+    read = about(dataset)
+    size = dataset.preprocessing.size
     if (
         request.code.model
         or read.options.image_size

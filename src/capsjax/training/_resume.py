@@ -120,7 +120,8 @@ def _dataset(request: Request, stored: StoredData) -> Dataset:
         source = dataclasses.replace(source, data="sample")
     if not isinstance(source.data, Dataset):
         return stored.open(stored.source(source))
-    dataset, read = source.data, about(source.data)
+    dataset = source.data
+    read = about(source.data)
     if read.fingerprint != spec.data.fingerprint:
         raise ChangedError("its images or targets are others")
     asked = {x: getattr(read.options, x) for x in DATA_SETTINGS}

@@ -30,7 +30,8 @@ class Taken(NamedTuple):
 
 def take_weights(network: Network, spec: RunSpec, parent: Run | None) -> Taken:
     """Those of the run of `init_from`, or else of the backbone."""
-    kept, lines = {} if parent is None else _kept(parent, network, spec), list[str]()
+    kept = {} if parent is None else _kept(parent, network, spec)
+    lines = list[str]()
     backbone = spec.settings.backbone
     if backbone and not all(x in kept for x in network.shapes if x.startswith("backbone/")):
         kept |= backbone_arrays(backbone, spec.model.options["backbone"])
@@ -49,7 +50,8 @@ def take_weights(network: Network, spec: RunSpec, parent: Run | None) -> Taken:
 
 
 def _kept(parent: Run, network: Network, spec: RunSpec) -> Arrays:
-    theirs, shapes = {k: np.asarray(x) for k, x in arrays_of(parent.model).items()}, network.shapes
+    theirs = {k: np.asarray(x) for k, x in arrays_of(parent.model).items()}
+    shapes = network.shapes
     if parent.preprocessing.channels == 1:  # The first convolution sees the mean of the colours.
         channels = network.input_shape[-1]
         for name, x in theirs.items():
@@ -117,7 +119,8 @@ def on_features(learner: Learner, dataset: Dataset, arrays: Arrays) -> tuple[Lea
     def computed(split: Split) -> Split:
         if not len(split):
             return split
-        read, size = functools.partial(batch_of, split), learner.settings.batch_size
+        read = functools.partial(batch_of, split)
+        size = learner.settings.batch_size
         # A file with no name, which the system keeps in memory as far as it fits.
         with tempfile.TemporaryFile(dir=cache_folder()) as file:
             for block in in_batches(forward, arrays, read, len(split), size):

@@ -87,7 +87,8 @@ def train(
     request = Request.of(Source(data, data_dir, masks), settings, model=model, optimizer=optimizer)
     if out is None:
         out = Path("runs", early_settings(request, open_parent(request)).preset or "model")
-    mesh, shows = devices.make_mesh(jax.devices()), progress and devices.is_first_host()
+    mesh = devices.make_mesh(jax.devices())
+    shows = progress and devices.is_first_host()
     job = Job(request, mesh, callbacks, shows, tensorboard, memory_limit)
 
     with devices.same_programs_on_all_hosts(), common_implementation():

@@ -13,7 +13,8 @@ def still_improving(rows: Sequence[Mapping[str, Any]], metric: str) -> list[str]
     for kind, key in (("validation", f"validation_{metric}"), ("training", metric)):
         earlier = [row[key] for row in rows if key in row and row["step"] <= 0.7 * end]
         if earlier and key in rows[-1]:
-            before, after = max(earlier), rows[-1][key]
+            before = max(earlier)
+            after = rows[-1][key]
             if after - before < max(_LEAST_GAIN, _LEAST_SHARE * (1 - before)):
                 return []
             return [

@@ -51,7 +51,10 @@ def read_objects(
     masks: Any = None,
 ) -> Found:
     """Read `(images, labels)`, a source of examples, or a dictionary of either by split."""
-    splits, widths, notes, options = {}, set(), list[str](), options or Options()
+    splits = {}
+    widths = set()
+    notes = list[str]()
+    options = options or Options()
     data = data if masks is None else (data, masks)
     for word, part in (data if isinstance(data, Mapping) else {"train": data}).items():
         if (name := split_name(str(word))) is None or name in splits:
@@ -85,7 +88,8 @@ def read_objects(
 
 def _as_pictures(x: Examples, split: str, options: Options, notes: list[str]) -> Examples:
     """Unless their axes are named, arrays must plainly be pictures."""
-    name, is_array = f"The {split} images", hasattr(x.images, "__array__")
+    name = f"The {split} images"
+    is_array = hasattr(x.images, "__array__")
     images = np.asanyarray(x.images) if is_array else x.images
     if options.axes or (options.like and options.like.is_array):
         return dataclasses.replace(x, images=images)
@@ -140,7 +144,8 @@ def read_npz(path: Path, options: Options | None = None) -> Found:
                     ) from None
                 raise InputError(f"{path}: {key!r} is corrupt ({error}).") from None
 
-        keys, unused = sorted(archive, key=lambda key: "masks" in key.lower()), []
+        keys = sorted(archive, key=lambda key: "masks" in key.lower())
+        unused = []
         for key in keys:
             words = words_of({"arr_0": "x", "arr_1": "y"}.get(key, key))
             roles = [_ROLES[word] for word in words if word in _ROLES]

@@ -90,7 +90,8 @@ def read_published(name: str, folder: Path | None) -> Found:
         else:
             raise InputError(f"{folder} has no {file} or {file}.gz, which {name} needs.")
         # Repackaged copies differ in their gzip headers, so compare what is inside.
-        if hashlib.sha256(raw := unpack(path)).hexdigest() != unpacked_hash:
+        raw = unpack(path)
+        if hashlib.sha256(raw).hexdigest() != unpacked_hash:
             raise InputError(
                 f"{path} is not the published {name} file: its checksum differs. For other data "
                 f"in this format, use --data {path.parent}"

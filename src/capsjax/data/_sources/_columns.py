@@ -68,7 +68,8 @@ class Columns:
         if unused := self.others():
             notes.append(f"Left out the column(s) {', '.join(map(self.name, unused))}.")
         for k in unused:
-            words, count = words_of(self.headings[k]), len(set(self.values(k)))
+            words = words_of(self.headings[k])
+            count = len(set(self.values(k)))
             is_id = _GROUP_WORDS.issuperset(
                 set(words) - {"id", "no", "number", "uid"}
             ) and _GROUP_WORDS.intersection(words)
@@ -151,9 +152,11 @@ def _is_number(cell: str) -> bool:
 
 def pixel_columns(table: Path, rows: list[Row]) -> Columns | None:
     """The columns of pixels, if the rows could be square pictures."""
-    if any(map(is_example_name, last := rows[-1][1])) and len(last) > _LEAST_PIXELS:
+    last = rows[-1][1]
+    if any(map(is_example_name, last)) and len(last) > _LEAST_PIXELS:
         return None
-    found, width = None, len(last)
+    found = None
+    width = len(last)
     is_square = width > _LEAST_PIXELS and math.isqrt(width - 1) ** 2 == width - 1
     for first, (_, cells) in enumerate(rows[:SAMPLE]):
         each = [k for k, cell in enumerate(cells) if _PIXEL_HEADING.fullmatch(cell)]
@@ -171,7 +174,8 @@ def pixel_columns(table: Path, rows: list[Row]) -> Columns | None:
 
 
 def _path_column(table: Path, rows: list[Row], locator: Locator, options: Options) -> Columns:
-    sample, columns = [cells for _, cells in rows[:SAMPLE]], range(len(rows[0][1]))
+    sample = [cells for _, cells in rows[:SAMPLE]]
+    columns = range(len(rows[0][1]))
     if (name := options.path_column) is not None:
         header = next((x for x in sample if name.casefold() in map(str.casefold, x)), sample[0])
         column = named_column(table, [""] * len(header) if name.isdecimal() else header, name)
@@ -227,7 +231,8 @@ def _split_column(found: Columns, options: Options) -> int | None:
         return headed[0]
 
     def tells_splits(column: int) -> bool:
-        values, heading = set(found.values(column)), found.headings[column]
+        values = set(found.values(column))
+        heading = found.headings[column]
         if words_of(heading)[:1] == ["is"] and split_within(heading):
             return _are_flags(found, column)
         named = [split for x in values if (split := split_within(x))]

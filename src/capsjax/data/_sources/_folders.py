@@ -102,7 +102,8 @@ def _are_splits(folders: Sequence[Path]) -> bool:
 
 class _Reading:
     def __init__(self, options: Options) -> None:
-        self.options, self.notes = options, list[str]()
+        self.options = options
+        self.notes = list[str]()
         self.others: list[Path] = []
         self.examples: dict[str, list[tuple[Path, str]]] = collections.defaultdict(list)
         self.origins: dict[str, str] = {}
@@ -186,7 +187,8 @@ class _Reading:
             subfolders(link.parent)
         stems = {x.with_suffix("") for x in images}
         masks = {x for x in images if _is_mask(x, folder, stems)}
-        images, others = [x for x in images if x not in masks], others + sorted(masks)
+        images = [x for x in images if x not in masks]
+        others = others + sorted(masks)
         if not images and _OUTLINES.fullmatch(folder.name):
             refuse_outlines(others)
         if not images:

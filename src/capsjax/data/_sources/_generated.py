@@ -43,7 +43,8 @@ def resized(dataset: Dataset, preprocessing: Preprocessing) -> Dataset:
 
 
 def _generate(digits: Dataset, seed: int, side: int, make: _Maker, make_test: _Maker) -> Dataset:
-    random, read = [np.random.RandomState([seed, k]) for k in range(3)], about(digits)
+    random = [np.random.RandomState([seed, k]) for k in range(3)]
+    read = about(digits)
     return Dataset(
         class_names=digits.class_names,
         preprocessing=dataclasses.replace(digits.preprocessing, size=(side, side)),
@@ -94,7 +95,8 @@ def _distorted(digits: Split, repeats: int, random: np.random.RandomState) -> Sp
     centres = 20 + random.uniform(-6, 6, (len(rows), 2))
 
     def draw(k: int, digit: np.ndarray) -> np.ndarray:
-        cos, sin = np.cos(angles[k]), np.sin(angles[k])
+        cos = np.cos(angles[k])
+        sin = np.sin(angles[k])
         forward = (
             np.array([[cos, -sin], [sin, cos]]) @ [[1, shears[k]], [0, 1]] @ np.diag(scales[k])
         )

@@ -50,7 +50,8 @@ def parse_idx(raw: bytes, path: Path) -> np.ndarray:
     """The array in an IDX file's bytes."""
     if len(raw) < 4 or raw[:2] != b"\0\0" or raw[2] not in _DTYPES or len(raw) < 4 + 4 * raw[3]:
         raise InputError(f"{path} is not an IDX file.")
-    dtype, start = np.dtype(_DTYPES[raw[2]]), 4 + 4 * raw[3]
+    dtype = np.dtype(_DTYPES[raw[2]])
+    start = 4 + 4 * raw[3]
     shape = np.frombuffer(raw[4:start], ">u4").tolist()
     if len(raw) - start != math.prod(shape) * dtype.itemsize:
         raise InputError(f"{path} is corrupt: its length does not fit its shape, {shape}.")

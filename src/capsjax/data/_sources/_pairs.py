@@ -88,8 +88,10 @@ def _sides(path: Path) -> tuple[int, ...] | None:
 
 
 def _files(spec: Any) -> Files:
-    path, others = Path(spec).expanduser(), list[Path]()
-    root, paths = root_of(spec), matching_images(path, others)
+    path = Path(spec).expanduser()
+    others = list[Path]()
+    root = root_of(spec)
+    paths = matching_images(path, others)
     if not paths:
         refuse_outlines([path] if path.is_file() else others)
         raise InputError(
@@ -108,7 +110,8 @@ def _told_apart(
     image_files: Files, mask_files: Files, images: Any, masks: Any
 ) -> tuple[Files, Files]:
     """One folder may hold both. Its masks then have a mark, or lie in folders named like masks."""
-    shared, root = image_files.keys() & mask_files.keys(), root_of(masks)
+    shared = image_files.keys() & mask_files.keys()
+    root = root_of(masks)
     marked = {x for x in shared if MARK.search(stem_of(x))}
     marked = marked or {
         x for x in shared if any(map(MASK_FOLDER.search, x.relative_to(root).parts[:-1]))

@@ -36,7 +36,8 @@ def read_path(path: Path, options: Options) -> Found:
     if ending == ".zip":
         return _read_directory(_unpacked(path), options)
     if ending in (".csv", ".tsv", ".txt"):
-        found, own = read_table(path, options), split_within(path.stem)
+        found = read_table(path, options)
+        own = split_within(path.stem)
         beside = [
             x.name for x in _tables(path.parent) if own and split_within(x.stem) not in (None, own)
         ]
@@ -62,7 +63,8 @@ def root_of(spec: str | os.PathLike[str]) -> Path:
 
 def listing(spec: str | os.PathLike[str]) -> Iterator[str]:
     """What decides which examples a path holds: its images' names and its tables' checksums."""
-    path, others = Path(spec).expanduser(), list[Path]()
+    path = Path(spec).expanduser()
+    others = list[Path]()
     if path.is_file():
         others.append(path)
     else:
@@ -97,7 +99,8 @@ def _read_directory(root: Path, options: Options) -> Found:
     if files := find_idx_files(root):
         refuse_columns(root, options)
         return read_idx(files, options)
-    tables, folders = _tables(root), subfolders(root)
+    tables = _tables(root)
+    folders = subfolders(root)
     if tables and not _are_classes(folders, options):
         return _read_tables(root, tables, options)
     if len(folders) == 1 and not split_within(folders[0].name) and not loose_images(root):
@@ -171,7 +174,8 @@ def _unpacked(archive: Path) -> Path:
                     f"{archive} unpacks to {size / 1e9:.1f} GB, but {folder.parent} has "
                     f"{free / 1e9:.1f} GB free. Set CAPSJAX_CACHE to another folder."
                 )
-            packed.extractall(whole := Path(scratch, "whole"))
+            whole = Path(scratch, "whole")
+            packed.extractall(whole)
             if not folder.is_dir():  # Another process may have been quicker.
                 whole.rename(folder)
     except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError) as error:

@@ -77,7 +77,8 @@ class Locator:
     """Finds the image that a cell names, by its path from the table or anywhere below it."""
 
     def __init__(self, table: Path) -> None:
-        self._folder, self._split = table.parent, split_within(table.stem)
+        self._folder = table.parent
+        self._split = split_within(table.stem)
 
     @functools.cached_property
     def images(self) -> list[Path]:

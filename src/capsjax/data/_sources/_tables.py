@@ -49,7 +49,8 @@ def read_table(table: Path, options: Options) -> Found:
     columns = read_columns(table, rows, locator, options, _value_columns(table, rows, options))
     if not columns.body:
         raise InputError(f"{table} has a header but no rows.")
-    notes, images = columns.notes(), list[Path | int]()
+    notes = columns.notes()
+    images = list[Path | int]()
     is_by_name = any(is_example_name(cell) for cell in columns.values(columns.images[0]))
     for k, (line, cells) in enumerate(columns.body):
         cell, where = cells[columns.images[0]], f"{table}, line {line}"
@@ -176,7 +177,8 @@ def _entries(columns: Columns, is_western: bool, options: Options) -> Iterator[_
             raise InputError(f"{where} has no label.")
         else:
             names = [name for cell in own for name in _names(cell, has_decimal_commas, where)]
-        if is_western and _GARBLED.search(text := " ".join(names if columns.are_flags else own)):
+        text = " ".join(names if columns.are_flags else own)
+        if is_western and _GARBLED.search(text):
             raise InputError(
                 f"{where}: the label {text!r} is garbled, because the file's encoding is not "
                 'Unicode or Western European. Save it as UTF-8 ("CSV UTF-8" in Excel).'
@@ -225,7 +227,8 @@ def _has_decimal_commas(columns: Columns) -> bool:
 def _tidy(name: str) -> str:
     if _EXPONENT.fullmatch(name) and float(name).is_integer():
         return str(int(float(name)))
-    whole = _WHOLE.fullmatch(name := normal_text(" ".join(name.split())))
+    name = normal_text(" ".join(name.split()))
+    whole = _WHOLE.fullmatch(name)
     return whole[1] if whole else name
 
 
@@ -245,7 +248,8 @@ def _pixels(columns: Columns) -> np.ndarray:
     images: list[np.ndarray] = []
     for line, cells in columns.body:
         texts = " ".join(cells[k] for k in columns.images).split()
-        where, side = f"{columns.table}, line {line}", math.isqrt(len(texts))
+        where = f"{columns.table}, line {line}"
+        side = math.isqrt(len(texts))
         if side**2 != len(texts) or (images and len(texts) != images[0].size):
             raise InputError(
                 f"{where} has {len(texts)} pixels. Every row needs as many, and they must make a "

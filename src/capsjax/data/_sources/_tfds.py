@@ -63,7 +63,8 @@ def read_tfds(spec: str, folder: Path | None) -> Found:
     if folder is None and not builder.is_prepared():
         # TFDS's own folder is read but never written: TensorFlow code cannot open this format.
         with contextlib.suppress(InputError):
-            builder = shared if (shared := _builder(tfds, name, None)).is_prepared() else builder
+            shared = _builder(tfds, name, None)
+            builder = shared if shared.is_prepared() else builder
     image_keys, label_key = _feature_keys(tfds, builder)
     if not builder.is_prepared():
         _prepare(tfds, builder, folder)
