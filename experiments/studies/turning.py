@@ -21,7 +21,7 @@ _TITLES = {
 _NAMES = [f"{size}-{model}" for size in ("all", "few") for model in _TITLES]
 _CNN: Recipe = {"preset": "cnn", "zoom": 0.1, "shift": 1, "batch_size": 32, "muon": True}
 # The steps of the oriented networks, and those that take the CNN as long.
-_STEPS = {"all": (8000, 30_000), "few": (800, 3000)}
+_STEPS = {"all": (8000, 32_000), "few": (800, 3200)}
 
 
 def _recipe(size: str, model: str) -> Recipe:

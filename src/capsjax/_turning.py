@@ -12,6 +12,9 @@ from capsjax._checks import at_least_float32, check_rank
 from capsjax._errors import InputError
 
 _COARSE_ANGLES, _NEWTON_STEPS = 360, 3
+# The harmonic that alternates from row to row has no phase, and would pull every angle towards a
+# whole number of rows. With this weight it only breaks ties.
+_ALTERNATING_WEIGHT = 1e-3
 
 
 def moves(orientations: int, mirrors: bool) -> np.ndarray:
@@ -67,7 +70,7 @@ def angle_between(poses: Array, turned: Array, *, mirrors: bool = False) -> Arra
     )
     spectrum = (after * before.conj()).sum((-3, -1))[..., None, 1:]
     harmonics = np.broadcast_to(np.arange(1.0, rows // 2 + 1), spectrum.shape)
-    spectrum *= np.where(2 * harmonics == rows, 0.5, 1)
+    spectrum *= np.where(2 * harmonics == rows, _ALTERNATING_WEIGHT, 1)
 
     def correlation(angles: Array, derivative: int = 0) -> Array:
         waves = (1j * harmonics) ** derivative * jnp.exp(1j * harmonics * angles[..., None])

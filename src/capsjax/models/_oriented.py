@@ -93,7 +93,8 @@ class OrientedCapsNet(Classifier):
         # The corners would leave the image at other angles than quarter turns.
         is_within = np.linalg.norm(places(*grid), axis=-1) <= max(grid) / 2
         if self.head == "average_pool":
-            return at_least_float32(self.classes(x[..., is_within, :, :].mean((-3, -2))))
+            kept = jnp.broadcast_to(is_within[:, :, None, None], x.shape)
+            return at_least_float32(self.classes(x.mean((-4, -3, -2), where=kept)))
         return self.classes(self.primary(x), mask=jnp.broadcast_to(is_within, x.shape[:-2]))
 
 

@@ -107,9 +107,10 @@ class OrientedConv(nnx.Module):
         kernel = self.kernel[...]
         basis = _basis(self.kernel_size, rows).astype(kernel.dtype)
         seen = [[0] if self.from_image else rows_after(move, rows) for move in rows]
-        return jnp.einsum(
-            "gbyx,bghio->yxhigo", basis, kernel[:, np.array(seen)], precision="highest"
-        )
+        # A product, since a GPU would add a gather's gradient in no fixed order.
+        picks = np.eye(kernel.shape[1], dtype=kernel.dtype)[np.array(seen)]
+        rolled = jnp.einsum("ghk,bkio->bghio", picks, kernel, precision="highest")
+        return jnp.einsum("gbyx,bghio->yxhigo", basis, rolled, precision="highest")
 
     def __call__(self, x: Array) -> Array:
         """Convolve images, or features `[..., height, width, rows, in_features]`."""
@@ -128,9 +129,9 @@ class OrientedConv(nnx.Module):
         kernel = filters.reshape(*filters.shape[:2], flat.shape[-1], -1).astype(dtype)
         y = convolve(flat, kernel, (1, 1), self.padding, dimension_numbers=("NHWC", "HWIO", "NHWC"))
         y = y.reshape(*batch, *y.shape[1:3], *filters.shape[-2:])
-        return (
-            y if self.bias is None else y + jnp.broadcast_to(self.bias[...].astype(dtype), y.shape)
-        )
+        if self.bias is None:
+            return y
+        return y + jnp.broadcast_to(self.bias[...].astype(dtype), y.shape)
 
 
 class OrientedPrimaryCapsules(nnx.Module):
