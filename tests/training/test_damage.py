@@ -87,7 +87,8 @@ NUMERIC = [
 
 @pytest.mark.parametrize("name", NUMERIC)
 def test_every_number_has_a_limit(name):
-    for value in (10**40, 1e308, float("inf"), float("nan"), -1):
+    too_low = -(10**40) if name in ("ignore_label", "background") else -1
+    for value in (10**40, 1e308, float("inf"), float("nan"), too_low):
         with pytest.raises(ValueError, match=name.replace("_", "[_ ]")):
             training.Settings(**{name: value})
 

@@ -22,7 +22,7 @@ def test_the_rate_counts_finished_steps(monkeypatch, capsys):
         monitor.finished(1)
         monitor.finished(3)
         monitor.report({"step": 3, "loss": 1.0})
-    assert "16 images/s  0:00:12 left" in capsys.readouterr().err
+    assert "16 examples/s  0:00:12 left" in capsys.readouterr().err
 
 
 def describe(**settings):

@@ -150,7 +150,7 @@ def test_every_preset_lowers_for_accelerators_without_cpu_workarounds(preset):
         assert text.count('"stablehlo.scatter"') == text.count("unique_indices = true")
         assert "tf.aliasing_output" in text or "jax.buffer_donor" in text
         assert "stablehlo.optimization_barrier" not in text
-        assert preset == "cnn" or "stride = [2, 2]" in text
+        assert preset in ("cnn", "oriented") or "stride = [2, 2]" in text
         assert ("bf16" in text) == (dtype == "bfloat16")
 
 
@@ -233,6 +233,7 @@ def test_chunks_follow_the_platform_that_is_lowered_for(routing):
 def test_the_first_host_is_the_one_that_was_started_as_number_0(monkeypatch):
     """On a TPU pod, it need not be JAX's process 0."""
     monkeypatch.setattr("jax._src.distributed.global_state.client", object())
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
     for started_as, index in ((0, 1), (1, 0)):
         monkeypatch.setattr("jax._src.distributed.global_state.process_id", started_as)
         monkeypatch.setattr(jax, "process_index", lambda index=index: index)

@@ -197,7 +197,9 @@ def _pick(parts: Mapping[str, Any], entries: Sequence[Entry]) -> Any:
 
 
 def _checksum(split: Split) -> int:
-    return zlib.crc32(tallies_of(split).tobytes(), zlib.crc32(split.labels.tobytes()))
+    checksum = zlib.crc32(split.labels.tobytes())
+    tallies = tallies_of(split)  # Masks are kept small or cropped, so their counts are added.
+    return checksum if tallies is split.labels else zlib.crc32(tallies.tobytes(), checksum)
 
 
 def _roots(source: Source) -> tuple[Path | None, Path | None]:
