@@ -1,4 +1,4 @@
-"""A first check that needs no download: two presets and every rule, on the bundled digits."""
+"""A first check that needs no download: `capsnet` and every rule, on the bundled digits."""
 
 from experiments.bench.tables import table
 from experiments.studies._lab import Lab, command
@@ -7,7 +7,7 @@ from experiments.studies._tables import Results, percent
 from experiments.studies.rules import RULES
 
 _SMALL = {"preset": "demo", "channels": 32, "types": (8, 8, 8), "steps": 500}
-_RUNS = {name: {"preset": name} for name in ("demo", "capsnet")} | {
+_RUNS = {"capsnet": {"preset": "capsnet"}} | {
     f"rule-{rule}": _SMALL | {"routing": rule} for rule in RULES
 }
 

@@ -75,7 +75,7 @@ def _train(lab: Lab, name: str, seed: int) -> Result:
             )
 
     if folder.exists():
-        raise ValueError(f"This study cannot resume. Remove {folder}, or choose other --runs.")
+        raise ValueError(f"This study cannot resume a run. Remove {folder}, or give other --runs.")
     return lab.train(f"eth80-{views}", dataset, callbacks=[measure], **recipe)[1] | {"curve": curve}
 
 

@@ -1,6 +1,7 @@
 """Every study in its quick mode. Where runs differ only in a setting, a few stand for all."""
 
 import collections
+import itertools
 import json
 import re
 import types
@@ -10,6 +11,7 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
+from PIL import Image
 
 from capsjax import data, models, training
 from experiments.studies import (
@@ -22,6 +24,7 @@ from experiments.studies import (
     iterations,
     many,
     multimnist,
+    objects,
     parts,
     report,
     residual,
@@ -172,6 +175,19 @@ def test_cells(quick):
 def test_turning(quick):
     results, rows = quick(turning, "--only", "few-upright")
     assert 0 <= results["few-upright"]["any_angle_accuracy"] <= 1 and "20 a class" in rows[0]
+
+
+def test_objects_are_tested_in_views_that_training_never_showed(quick, tmp_path):
+    for kind, number, azimuth in itertools.product((1, 2), range(1, 11), (0, 68, 90, 180, 292)):
+        (folder := tmp_path / f"eth80/{kind}/{number}").mkdir(parents=True, exist_ok=True)
+        image = Image.new("RGB", (8, 8), (kind, number, azimuth // 2))
+        image.save(folder / f"thing{number}-090-{azimuth:03}.png")
+    examples = objects._examples(tmp_path / "eth80", "azimuth")
+    seen = {name: [set(x[:, 0, 0, k]) for k in (1, 2)] for name, (x, _) in examples.items()}
+    assert seen["train"] == [set(range(1, 7)), {0, 34, 146}]
+    assert (seen["test"], seen["new"]) == ([{9, 10}, {0, 34, 146}], [{9, 10}, {45, 90}])
+    results, rows = quick(objects, "--only", "azimuth-cnn", "--data-dir", tmp_path)
+    assert f"{100 * results['azimuth-cnn-seed0']['curve'][-1]['new']:.1f}" in rows[0]
 
 
 def test_the_shipped_poses_tell_any_angle():
