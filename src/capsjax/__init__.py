@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from capsjax._functions import *  # noqa: F403
+    from capsjax.routing._table import *  # noqa: F403
 
 __version__ = "0.1.0"
 
