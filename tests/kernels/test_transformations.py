@@ -154,7 +154,7 @@ def test_native_says_why_it_cannot():
             LAYER(nn.Capsules(*map(np.float64, CHILDREN)))
         with pytest.raises(ValueError, match="lowered for tpu"):
             calls(loss, LAYER, CHILDREN, platform="tpu")
-    with pytest.raises(ValueError, match='"auto", "native" or "jax"'), capsjax.implementation("c"):
+    with pytest.raises(ValueError, match='"native", "jax" or'), capsjax.implementation("c"):
         pass
 
 
