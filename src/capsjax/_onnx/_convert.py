@@ -86,7 +86,9 @@ def _equation(graph: Graph, equation: Any, operands: Sequence[str]) -> list[str]
         return _walk(graph, equation.params[_CALLS[name]], operands)
     if name in REWRITES:
         shapes = (jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.invars)
-        rewritten = jax.make_jaxpr(functools.partial(REWRITES[name], **equation.params))(*shapes)
+        # The accuracy that is asked of a function is a hint to XLA.
+        params = {key: value for key, value in equation.params.items() if key != "accuracy"}
+        rewritten = jax.make_jaxpr(functools.partial(REWRITES[name], **params))(*shapes)
         return _walk(graph, rewritten, operands)
     try:
         if name not in OPERATIONS:
