@@ -85,4 +85,4 @@ def angle_between(poses: Array, turned: Array, *, mirrors: bool = False) -> Arra
         slope, curvature = correlation(angle, 1), correlation(angle, 2)
         angle -= (slope / jnp.where(curvature < 0, curvature, -jnp.inf)).clip(-step, step)
     degrees = jnp.degrees(angle[..., 0]) % 360
-    return jnp.where(degrees > 360 - 1e-3, 0, degrees)
+    return jnp.where(degrees > 360 - 1e-3, 0.0, degrees)

@@ -35,7 +35,7 @@ class Held:
     def biased(self, bias: Array, mask: Array) -> "Held":
         """The votes plus a bias `[J, D, own]`, for the children of a mask `[..., 1, I]`."""
         bias = jnp.tile(bias, self.values.shape[-1] // bias.shape[-1])
-        bias = jnp.where(mask[..., None, :], jnp.broadcast_to(bias, self.values.shape), 0)
+        bias = jnp.where(mask[..., None, :], jnp.broadcast_to(bias, self.values.shape), 0.0)
         return Held(self.values + bias.astype(self.values.dtype))
 
 

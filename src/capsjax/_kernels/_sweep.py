@@ -164,7 +164,7 @@ class Swept(Held):
         own, parents, _, columns = self.kernel.shape
         rows = self.poses.shape[-2]
         more_rows = jnp.moveaxis(bias, -1, 0).reshape(own, parents, rows, columns)
-        identity = jnp.where(self.mask[..., None, None], jnp.eye(rows, dtype=self.poses.dtype), 0)
+        identity = jnp.where(self.mask[..., None, None], jnp.eye(rows, dtype=self.poses.dtype), 0.0)
         return dataclasses.replace(
             self,
             values=super().biased(bias, mask).values,

@@ -23,7 +23,7 @@ _MEL_BANDS, _FRAME_SECONDS, _HOP_SECONDS = 40, 0.032, 0.01
 
 
 def _zeroed(x: Array, mask: Array) -> Array:
-    return jnp.where(mask[..., None], x, 0)
+    return jnp.where(mask[..., None], x, 0.0)
 
 
 def log_mel(samples: Array, mask: Array, sample_rate: int) -> tuple[Array, Array]:

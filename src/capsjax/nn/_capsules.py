@@ -141,8 +141,8 @@ def max_pool(
     check_children(poses, activations, grid_rank)
     scores = activations
     if (mask := expand_mask(mask, activations)) is not None:
-        poses = jnp.where(mask[..., None, None], poses, 0)
-        activations, scores = jnp.where(mask, activations, 0), jnp.where(mask, scores, -jnp.inf)
+        poses = jnp.where(mask[..., None, None], poses, 0.0)
+        activations, scores = jnp.where(mask, activations, 0.0), jnp.where(mask, scores, -jnp.inf)
     *batch, types = activations.shape[: -1 - grid_rank] + activations.shape[-1:]
     cells = (*batch, math.prod(activations.shape[len(batch) : -1]), types)
     best = scores.reshape(cells).argmax(-2, keepdims=True)

@@ -103,7 +103,7 @@ class PrimaryCapsules(nnx.Module):
         self._geometry.over(features.shape[-len(axes) : -1])
         if mask is not None:
             mask = check_mask(mask, features.shape[:-1], "..., *grid")
-            features = jnp.where(mask[..., None], features, 0)
+            features = jnp.where(mask[..., None], features, 0.0)
 
         channels = at_least_float32(self.conv(features))
         shape = (*channels.shape[:-1], self.types, *self.pose_shape)

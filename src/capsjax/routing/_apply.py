@@ -174,4 +174,4 @@ def _mean_votes(votes: Array, parent_mask: Array | None) -> Array:
         return votes.mean(-2)
     is_real = parent_mask[..., None, :, None]
     count = jnp.maximum(is_real.sum(-2), 1).astype(votes.dtype)
-    return jnp.where(is_real, votes, 0).sum(-2) / count
+    return jnp.where(is_real, votes, 0.0).sum(-2) / count

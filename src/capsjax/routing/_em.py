@@ -75,7 +75,7 @@ def _log_densities(votes: Votes, parents: _Gaussians) -> Array:
 
 def _cost_unit(votes: Votes) -> Array:
     expected_mass = votes._equal_share().sum(-1)
-    return votes.values.shape[-2] * jnp.where(expected_mass > 0, expected_mass, 1)
+    return votes.values.shape[-2] * jnp.where(expected_mass > 0, expected_mass, 1.0)
 
 
 def route_em(

@@ -87,7 +87,7 @@ def _settled(batch: Batch, dtype: Any) -> Batch:
         (children.poses, children.activations, children.coordinates, outset.start, outset.logits),
     )
     if logits is not None and children.mask is not None:
-        logits = jnp.where(children.mask[:, :, None], logits, 0)
+        logits = jnp.where(children.mask[:, :, None], logits, 0.0)
     return Batch(
         Children(poses, activations, children.mask, coordinates),
         Outset(outset.mask, *outset.applied_to((start, logits))),

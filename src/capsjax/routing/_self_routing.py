@@ -24,7 +24,7 @@ def route_self(votes: Votes, kernel: Array, bias: Array) -> RoutingResult:
     log_couplings = votes.log_softmax(logits + votes._per_pair(bias))
     shares, mass = votes.shares(log_couplings)
     available = votes.activations.sum(-1)
-    activations = mass / jnp.where(available > 1e-12, available, 1)
+    activations = mass / jnp.where(available > 1e-12, available, 1.0)
     return RoutingResult(votes.weighted_sum(shares), activations, jnp.exp(log_couplings))
 
 

@@ -28,7 +28,7 @@ def capsule_length(x: Array, axis: int | tuple[int, ...] = -1) -> Array:
     """
     squared = jnp.square(at_least_float32(x)).sum(axis)
     is_zero = squared == 0
-    return jnp.where(is_zero, 0, jnp.sqrt(jnp.where(is_zero, 1, squared)))
+    return jnp.where(is_zero, 0.0, jnp.sqrt(jnp.where(is_zero, 1.0, squared)))
 
 
 @functools.partial(jax.jit, static_argnames="axis")
@@ -59,7 +59,7 @@ def exponential_squash(x: Array, axis: int | tuple[int, ...] = -1) -> Array:
     """Efficient-CapsNet's squash, `(1 - exp(-|s|)) s / |s|`, which is the identity near zero."""
     length = jnp.expand_dims(capsule_length(x, axis), axis)
     is_small = length < 1e-6
-    safe = jnp.where(is_small, 1, length)
+    safe = jnp.where(is_small, 1.0, length)
     return x * jnp.where(is_small, 1 - length / 2, -jnp.expm1(-safe) / safe)
 
 
@@ -84,7 +84,7 @@ def with_length(poses: Array, lengths: Array) -> Array:
     flat = _flatten(poses)
     squared = total(flat**2)
     is_short = squared < 1e-18
-    factors = jnp.where(is_short, 1, lengths * jax.lax.rsqrt(jnp.where(is_short, 1, squared)))
+    factors = jnp.where(is_short, 1.0, lengths * jax.lax.rsqrt(jnp.where(is_short, 1.0, squared)))
     return _scaled(flat, factors).reshape(poses.shape)
 
 

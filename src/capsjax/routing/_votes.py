@@ -78,7 +78,7 @@ class Votes:
         """
         if self.parent_mask is None:
             return self._equal_share()
-        return jnp.where(self.parent_mask[..., None], self._equal_share(), 0)
+        return jnp.where(self.parent_mask[..., None], self._equal_share(), 0.0)
 
     def log_uniform(self) -> Float[Array, "... #J I"]:
         """The logarithm of `uniform`; minus infinity for a child or parent that is not real."""
@@ -92,7 +92,7 @@ class Votes:
         With `leaky`, one more parent with logit 0 takes a share, which is dropped.
         """
         _, weights, total = self._compete(logits, leaky)
-        return weights * self._per_pair(jnp.where(self.mask, 1 / total, 0))
+        return weights * self._per_pair(jnp.where(self.mask, 1 / total, 0.0))
 
     def log_softmax(self, logits: Float[Array, "... I"]) -> Float[Array, "... J I"]:
         """The logarithm of `softmax`; minus infinity for a child that is not real."""
@@ -110,12 +110,14 @@ class Votes:
         """
         log_weights = lax.stop_gradient(log_couplings + jnp.log(self.activations))
         top = largest(log_weights, -1)
-        top = keep(jnp.where(jnp.isneginf(top), 0, top))
+        top = keep(jnp.where(jnp.isneginf(top), 0.0, top))
         cap = jnp.where(self.activations > 0, _MAX_LOG_WEIGHT, _MAX_INACTIVE_LOG_WEIGHT)
         weights = jnp.exp(jnp.minimum(log_couplings - top, cap))
         weights = fence(weights * expand(self.activations, weights.shape))
         total = summed(weights, -1)
-        shares = weights * expand(1 / jnp.where(total > _MIN_TOTAL_WEIGHT, total, 1), weights.shape)
+        shares = weights * expand(
+            1 / jnp.where(total > _MIN_TOTAL_WEIGHT, total, 1.0), weights.shape
+        )
         mass = (total * jnp.exp(top))[..., 0]
         return self._per_pair(shares), jnp.broadcast_to(mass, self.values.shape[:-2])
 
@@ -136,7 +138,7 @@ class Votes:
         if not self._geometry.window:
             return jnp.ones_like(children)
         mass = self._equal_share().sum(-1, keepdims=True) * self._real_parents()
-        return children / jnp.where(mass > 0, mass, 1)
+        return children / jnp.where(mass > 0, mass, 1.0)
 
     def moments(
         self, shares: Float[Array, "... #J I"]
@@ -176,7 +178,7 @@ class Votes:
             overlaps = self._geometry.overlaps()
             overlaps = overlaps.repeat(self.mask.shape[-1] // overlaps.shape[-1], -1)[:, None]
             share /= overlaps.astype(share.dtype)
-        return jnp.where(self.mask, share, 0)
+        return jnp.where(self.mask, share, 0.0)
 
     def _per_pair(self, x: Array) -> Array:
         *parents, _, children = self.values.shape
@@ -184,17 +186,17 @@ class Votes:
 
     def _compete(self, logits: Array, leaky: bool) -> tuple[Array, Array, Array]:
         """Logits less each child's largest, their exponentials, and each child's total."""
-        logits = jnp.where(self.mask, fence(self._per_pair(logits)), 0)
+        logits = jnp.where(self.mask, fence(self._per_pair(logits)), 0.0)
         if self.parent_mask is not None:
             logits = jnp.where(self.parent_mask[..., None], logits, -jnp.inf)
         top = self._across(largest(lax.stop_gradient(logits), -2), largest=True)
-        top = jnp.where(self.mask, jnp.maximum(top, 0) if leaky else top, 0)
+        top = jnp.where(self.mask, jnp.maximum(top, 0) if leaky else top, 0.0)
         top = keep(fence(top))
         shifted = logits - top
         weights = jnp.exp(shifted)
         total = self._across(fence(summed(fence(weights), -2)), largest=False)
         total += jnp.exp(-top) if leaky else 0
-        return shifted, weights, keep(jnp.where(self.mask, total, 1))
+        return shifted, weights, keep(jnp.where(self.mask, total, 1.0))
 
     def _across(self, x: Array, *, largest: bool) -> Array:
         if not self._geometry.window:
