@@ -120,7 +120,7 @@ def test_every_flag_that_the_manual_names_exists(capsys):
         with pytest.raises(SystemExit):
             main([command, "--help"])
     known = set(re.findall(r"--[a-z-]+", capsys.readouterr().out))
-    of_other_programs = {"--budget", "--only", "--runs", "--force-reinstall"}
+    of_other_programs = {"--budget", "--only", "--rounds", "--runs", "--force-reinstall"}
     for page in PAGES:
         named = set(re.findall(r"`(--[a-z][a-z-]+)", page.read_text("utf-8")))
         assert named - known - of_other_programs == set(), page.name

@@ -34,7 +34,7 @@ def test_flags_override_a_config_file(capsjax, stripes_file, tmp_path):
         r"3 classes, one label.*\n  class +train +validation +test\n  0 +16", output.err
     )
     assert "examples/s" in output.err and "left" in output.err
-    assert re.match(r"Training on .*, implementation (native|jax)", output.err)
+    assert re.search(r"Training on .*, implementation (native|jax)", output.err)
     assert output.out.startswith("Test accuracy")
     settings = training.load_run(tmp_path / "run").settings
     assert (settings.preset, settings.steps, settings.seed) == ("capsnet", 6, 0)

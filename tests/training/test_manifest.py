@@ -160,8 +160,8 @@ CACHED = """
 import jax
 from capsjax.cli._cache import start_caching
 jax.config.update("jax_compilation_cache_dir", None)
-jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 start_caching()
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 print(jax.jit(lambda x: x + 1)(1), jax.config.jax_compilation_cache_max_size > 0)
 """
 
