@@ -1,7 +1,7 @@
 """Writes a JAX function of standard operations as an ONNX model, for any batch size.
 
-jax2onnx would be the usual way. It makes invalid models of several presets, and needs an older
-Orbax than the one that reads users' first runs.
+jax2onnx would be the usual way, but it needs an older Orbax than the one that reads users' first
+runs.
 """
 
 # ruff: noqa: F401
