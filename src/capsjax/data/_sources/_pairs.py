@@ -64,16 +64,11 @@ def read_pairs(images: Any, masks: Any, unmasked: str | None = None) -> Found:
         raise InputError(_way_forward(images, masks, missing, list(owners.values())))
     if missing:
         action = "left out" if unmasked == "skip" else "all background"
-        notes.append(
-            f"{len(missing):,} images have no mask of their size, and are {action}: "
-            f"{listed(missing)}."
-        )
+        notes.append(f"Images with no mask of their size are {action}: {listed(missing)}.")
     if spare := [x for x in mask_files if x not in owners]:
-        notes.append(f"Left out {len(spare):,} masks that have no image: {listed(spare)}.")
+        notes.append(f"Masks with no image are left out: {listed(spare)}.")
     if united := [image for x in pairs.values() for image, found in x.items() if len(found) > 1]:
-        notes.append(
-            f"{len(united):,} images have several masks, which are united: {listed(united)}."
-        )
+        notes.append(f"An image's several masks are united: {listed(united)}.")
     splits = {}
     for split, x in pairs.items():
         kept = {image: found for image, found in x.items() if found or unmasked != "skip"}
