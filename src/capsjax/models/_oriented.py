@@ -22,14 +22,18 @@ _FIRST_WINDOW, _WINDOW, _LARGEST_GRID = 7, 5, 8
 
 
 def _halved(x: Array) -> Array:
-    """Blur and shrink `[..., height, width, rows, channels]` evenly about its middle."""
-    for axis in (-4, -3):
+    """Blur and shrink `[..., height, width, rows, channels]` evenly about its middle.
+
+    It adds slices, because XLA cannot compile the same as a matrix product for an H100.
+    """
+    for axis in (x.ndim - 4, x.ndim - 3):
         side = x.shape[axis]
-        half = (side + 1) // 2
-        centres = 2 * (np.arange(half) - (half - 1) / 2) + (side - 1) / 2
-        weights = (2 - np.abs(np.arange(side)[:, None] - centres)).clip(min=0) / 4
-        shrunk = jnp.tensordot(x, weights.astype(x.dtype), (axis, 0), precision="highest")
-        x = jnp.moveaxis(shrunk, -1, axis)
+        taps = (1, 2, 1) if side % 2 else (1, 3, 3, 1)
+        padded = jnp.pad(x, [(1, 1) if k == axis else (0, 0) for k in range(x.ndim)])
+        x = jnp.zeros((), x.dtype)
+        for first, tap in enumerate(taps):
+            cells = jax.lax.slice_in_dim(padded, first, first + side - 1 + side % 2, 2, axis)
+            x = x + cells * (tap / sum(taps))
     return x
 
 
