@@ -20,7 +20,8 @@ def run(request):
 def test_it_reads_the_bundled_digits(run):
     found = training.evaluate(run)
     assert found.examples == 2000
-    assert found.accuracy > 0.985
+    is_blind_to_angles = run.settings.preset == "oriented"  # Upright, that costs about a point.
+    assert found.accuracy > (0.975 if is_blind_to_angles else 0.985)
 
 
 def test_it_is_the_network_of_its_study(run):
