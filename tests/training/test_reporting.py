@@ -38,7 +38,7 @@ def test_the_device_and_the_implementation_are_named():
 
 def test_an_idle_card_is_pointed_out(monkeypatch, tmp_path):
     monkeypatch.setattr(_hardware, "_NVIDIA_CARDS", tmp_path)
-    monkeypatch.setattr(type(jax.config), "values", {"jax_platforms": None})
+    monkeypatch.setattr(type(jax.config), "values", jax.config.values | {"jax_platforms": None})
     assert len(describe(preset="cnn")) == 1
     (tmp_path / "0000:01:00.0").mkdir()
     assert "[cuda12]" in describe(preset="cnn")[1]
