@@ -9,12 +9,13 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
+from PIL import Image
 
-from capsjax import nn, training
+from capsjax import data, nn, training
 from capsjax._runs import RunFolder
 from capsjax._spec import PRESETS
 from capsjax.data import _holdout, _load
-from tests.helpers import assert_close, run_python, stripes, write_folder
+from tests.helpers import TINY, assert_close, run_python, stripes, write_folder
 from tests.training import own
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -173,3 +174,17 @@ def test_a_program_that_was_cut_short_is_compiled_again_once(tmp_path):
     program.write_bytes(program.read_bytes()[:50])
     output = run_python("-c", CACHED, CAPSJAX_CACHE=str(tmp_path))
     assert "2 True" in output and "Error reading" not in output and program.stat().st_size > 50
+
+
+def test_a_jpeg_that_was_saved_again_without_loss_is_a_copy(tmp_path):
+    for split, count in (("train", 12), ("test", 4)):
+        for k, (image, label) in enumerate(zip(*stripes(), strict=True)):
+            folder = tmp_path / "data" / split / str(label)
+            folder.mkdir(parents=True, exist_ok=True)
+            if k < count:
+                Image.fromarray(image).save(folder / f"{k}.jpg", optimize=split == "test")
+    dataset = data.load(tmp_path / "data")
+    run = training.train(dataset, tmp_path / "run", progress=False, **TINY)
+    learnt = sum(int(x.stem) < 4 for x in map(Path, dataset.train.sources))
+    assert f"{learnt} test images are duplicates of train images" in dataset.describe()
+    assert f"trained on {learnt} of the 4 " in training.evaluate(run).notes[0]

@@ -92,7 +92,7 @@ def leak_notes(trained_on: Collection[str] | None, split: Split, name: str) -> l
             f"The run does not list its training examples, so some {name} examples may be among "
             "them."
         ]
-    count = sum(entry.identity in trained_on for entry in entries_of(split))
+    count = sum(any(x in trained_on for x in entry.digests) for entry in entries_of(split))
     note = (
         f"The weights were trained on {count:,} of the {len(split):,} {name} examples, or on "
         "copies of them, which flatters the figures."

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import itertools
 import json
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from capsjax.data._grid_batches import reader_of
 from capsjax.data._grids import with_grids
 from capsjax.data._labels import Labels
 from capsjax.data._masks import Masks
+from capsjax.data._pixels import Survey
 from capsjax.data._preprocessing import Preprocessing
 from capsjax.data._surveying import survey_all
 from capsjax.data._targets import Targets
@@ -41,8 +42,8 @@ class Pool:
     digests: Mapping[str, Sequence[bytes]]
     fingerprint: str
 
-    def divide(self, options: Options, learnt: Container[str] = ()) -> Dataset:
-        """Hold out the splits that the source lacks, but no example whose identity is `learnt`."""
+    def divide(self, options: Options, learnt: Collection[str] = ()) -> Dataset:
+        """Hold out the splits that the source lacks, but no example with a digest in `learnt`."""
         notes = list(self.found.notes)
         whole = self.splits["train"]
         groups = self.found.splits["train"].groups
@@ -54,7 +55,8 @@ class Pool:
             notes.append("The folds are made of the training split. The test split is left out.")
         strata = self.targets.strata(tallies_of(whole), options)
         keys = [apart, self.digests["train"]] if options.links_copies else [apart]
-        is_free = np.array([entry.identity not in learnt for entry in entries_of(whole)])
+        known = set(learnt)
+        is_free = np.array([known.isdisjoint(entry.digests) for entry in entries_of(whole)])
         try:
             rows = holdout.plan(self.splits, strata, holdout.link(*keys), is_free, options)
         except InputError:  # Nearly every image is a copy. The note on copies will say so.
@@ -91,7 +93,8 @@ def _copies(splits: Mapping[str, Split]) -> list[str]:
     notes = []
     sources = {
         name: [
-            (entry.identity, x) for entry, x in zip(entries_of(split), split.sources, strict=True)
+            (entry.decoded or entry.identity, x)
+            for entry, x in zip(entries_of(split), split.sources, strict=True)
         ]
         for name, split in splits.items()
     }
@@ -150,7 +153,7 @@ def gather(found: Found, options: Options, targets: Targets | None = None) -> Po
     for name, x in sorted(found.splits.items()):
         digest.update(f"{name}{surveys[name].checksum}".encode() + labels[name].tobytes())
         digest.update(json.dumps(x.groups).encode() if x.groups else b"")
-        entries = _entries(name, x, surveys[name].identities)
+        entries = _entries(name, x, surveys[name])
         sources = getattr(x.images, "paths", None) or [entry.row for entry in entries]
         wholes = encoded.wholes.get(name)
         reader = (
@@ -163,11 +166,18 @@ def gather(found: Found, options: Options, targets: Targets | None = None) -> Po
     return Pool(found, targets, preprocessing, splits, digests, digest.hexdigest())
 
 
-def _entries(name: str, x: Examples, identities: Sequence[bytes]) -> list[Entry]:
+def _entries(name: str, x: Examples, found: Survey) -> list[Entry]:
+    identities = [digest.hex() for digest in found.identities]
+    decoded = [
+        None if digest == identity else digest.hex()
+        for digest, identity in zip(found.digests, found.identities, strict=True)
+    ]
     rows = range(len(identities))
     places = x.places or [(name, row) for row in rows]
     files: Any = [str(path) for path in getattr(x.images, "paths", ())] or [None for _ in rows]
     masks = [tuple(map(str, paths)) for paths in getattr(x.masks, "groups", ())]
     targets = x.labels or masks or [()] * len(rows)
     groups: Any = x.groups or [None] * len(rows)
-    return [Entry(*places[k], files[k], targets[k], groups[k], identities[k].hex()) for k in rows]
+    return [
+        Entry(*places[k], files[k], targets[k], groups[k], identities[k], decoded[k]) for k in rows
+    ]

@@ -25,7 +25,13 @@ class Entry(NamedTuple):
     file: str | None
     target: tuple[str, ...]  # Its labels, or its mask's files.
     group: str | None
-    identity: str  # A digest of the image.
+    identity: str  # A digest of the image, or of its file if the pixels depend on the decoder.
+    decoded: str | None = None  # In that case, one of the pixels: a copy may be saved differently.
+
+    @property
+    def digests(self) -> set[str]:
+        """A copy of this example has one of these too."""
+        return {self.identity, self.decoded or self.identity}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

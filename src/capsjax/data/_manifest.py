@@ -81,7 +81,7 @@ class Manifest:
     @property
     def trained_on(self) -> set[str]:
         """The identities of all the examples that the run's weights have learnt from."""
-        return {entry.identity for entry in self.splits["train"]}.union(self.inherited)
+        return set(self.inherited).union(*(entry.digests for entry in self.splits["train"]))
 
     def reopen(
         self,

@@ -207,9 +207,10 @@ def new_plan(
 
 def _refuse_leaks(parent: Run, dataset: Dataset, learnt: Collection[str]) -> None:
     # Copies of the data's own training images are its fault, and are noted with the figures.
-    only_learnt = set(learnt).difference(entry.identity for entry in entries_of(dataset.train))
+    only_learnt = set(learnt).difference(*(entry.digests for entry in entries_of(dataset.train)))
     for name in ("test", "validation"):
-        count = sum(entry.identity in only_learnt for entry in entries_of(getattr(dataset, name)))
+        entries = entries_of(getattr(dataset, name))
+        count = sum(bool(entry.digests & only_learnt) for entry in entries)
         if count:
             raise InputError(
                 f"{parent.path} was trained on {count:,} of the {name} examples, so a run that "
