@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from capsjax._kernels._build import SOURCES
 from capsjax._kernels._geometry import Geometry
 from capsjax._kernels._operation import Library
 from capsjax._kernels._routing import Operands, Options, Route
@@ -24,7 +25,7 @@ UNCHECKED = "this card has not been checked; run capsjax check-device"
 
 def _open(name: str) -> ctypes.CDLL:
     chosen = os.environ.get("CAPSJAX_KERNELS")
-    path = Path(chosen or Path(__file__).parent / "native", f"{name}.so")
+    path = Path(chosen or SOURCES, f"{name}.so")
     if name == "cuda" and not chosen:
         path = cuda_library(path)
     if not path.exists():

@@ -14,8 +14,8 @@ import jaxlib
 
 import capsjax
 from capsjax._files import cache_folder, json_bytes, write_atomically
+from capsjax._kernels._build import SOURCES
 
-_SOURCES = Path(__file__).parent / "native"
 _DRIVER = Path("/proc/driver/nvidia/version")
 
 
@@ -33,7 +33,7 @@ def identity() -> dict[str, Any]:
     """All that a verdict depends on. None of it is private."""
     device = jax.local_devices()[0]
     sources = hashlib.sha256()
-    for path in sorted((*_SOURCES.glob("*.h"), *_SOURCES.glob("*.cu"))):
+    for path in sorted((*SOURCES.glob("*.h"), *SOURCES.glob("*.cu"))):
         sources.update(path.read_bytes())
     driver = re.search(r"\d+\.\d+(\.\d+)?", _DRIVER.read_text()) if _DRIVER.exists() else None
     return {
