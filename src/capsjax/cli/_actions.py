@@ -46,6 +46,7 @@ def train(
         "masks": masks,
         "data_dir": data_dir,
         "out": out,
+        "memory_budget": memory_budget,
         "memory_limit": memory_limit,
     }
     flags = {name: value for name, value in flags.items() if value is not None}
@@ -57,8 +58,7 @@ def train(
             raise InputError(f"{config}: {name} must be text, but is {options[name]!r}.")
     if tensorboard:
         options["tensorboard"] = True
-    memory_budget = options.pop("memory_budget", None) if memory_budget is None else memory_budget
-    options.pop("memory_budget", None)
+    memory_budget = options.pop("memory_budget", None)
     if memory_budget is not None:
         check_count("memory_budget", memory_budget, 1, 2**30)
 
