@@ -138,3 +138,10 @@ def test_tfds_names_the_package_that_some_systems_lack(monkeypatch):
     monkeypatch.setitem(sys.modules, "array_record", None)
     with pytest.raises(ValueError, match="array_record, which is not installed"):
         data.load("tfds:mnist")
+
+
+def test_a_turned_crop_has_no_black_corners():
+    stored = data.Preprocessing(size=(12, 12), channels=1, crop=10)
+    change = functools.partial(augment, how=Augmentation(rotate=45, zoom=0.3), preprocessing=stored)
+    keys = jax.random.split(jax.random.key(0), 8)
+    assert_close(jax.vmap(change)(keys, np.ones((8, 12, 12, 1))), np.ones((8, 10, 10, 1)))

@@ -36,7 +36,9 @@ def augment(key: Array, image: Array, how: Augmentation, preprocessing: Preproce
     if how.flip:
         image = jnp.where(jax.random.bernoulli(flip_key), image[..., ::-1, :], image)
     if how.rotate or how.zoom:
-        image = _warp(warp_key, image, how, outside)
+        # A crop is meant to lie within the scene, so it gets no black corners.
+        mode = "nearest" if preprocessing.crop else "constant"
+        image = _warp(warp_key, image, how, mode, outside)
     image = jnp.pad(image, [(how.shift, how.shift)] * len(size) + [(0, 0)], constant_values=outside)
     room = jnp.array(image.shape[:-1]) - jnp.array(size) + 1
     for axis, start in enumerate(jax.random.randint(crop_key, (len(size),), 0, room)):
@@ -49,7 +51,7 @@ def augment(key: Array, image: Array, how: Augmentation, preprocessing: Preproce
     return jnp.clip(image + (image - image.mean()) * contrast + brightness / 2, 0, 1)
 
 
-def _warp(key: Array, image: Array, how: Augmentation, outside: float) -> Array:
+def _warp(key: Array, image: Array, how: Augmentation, mode: str, outside: float) -> Array:
     """Stretch each axis, and turn in the plane of the last two."""
     order = int(jnp.issubdtype(image.dtype, jnp.floating))
     grid = image.shape[:-1]
@@ -66,7 +68,9 @@ def _warp(key: Array, image: Array, how: Augmentation, outside: float) -> Array:
         sin = jnp.sin(angle)
         places[-2:] = cos * y - sin * x, sin * y + cos * x
     source = [place + centre for place, centre in zip(places, middle, strict=True)]
-    sample = functools.partial(map_coordinates, coordinates=source, order=order, cval=outside)
+    sample = functools.partial(
+        map_coordinates, coordinates=source, order=order, mode=mode, cval=outside
+    )
     return jax.vmap(sample, -1, -1)(image)
 
 
