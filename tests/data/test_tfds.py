@@ -13,8 +13,8 @@ import tensorflow_datasets as tfds
 
 from capsjax import data, training
 from capsjax.data._sources._builtin import read_sample
-from tests.data.formats import everything, write_idx
-from tests.data.tfds_files import accept_files, needs_tensorflow, url_infos, write_smallnorb
+from tests.data.formats import everything, write_idx, write_smallnorb
+from tests.data.tfds_files import accept_files, needs_tensorflow, url_infos
 from tests.helpers import TINY
 
 RANDOM = np.random.default_rng(0)
@@ -61,33 +61,20 @@ def test_all_of_mnist_equals_its_idx_files(tmp_path):
 
 
 @needs_tensorflow
-def test_smallnorb(tmp_path, monkeypatch):
-    count = 90
-    write_smallnorb(tmp_path, count, monkeypatch)
-
-    def rows(*splits):
-        return np.concatenate([np.round(everything(x)[:, 0, 0, 0] * 255) for x in splits])
-
-    whole = data.load("tfds:smallnorb", data_dir=tmp_path)
-    assert whole.preprocessing == data.Preprocessing(
-        size=(48, 48), channels=2, crop=32, standardize=True
-    )
-    np.testing.assert_allclose(everything(whole.test).sum(-1), 1, atol=1e-5)  # Left and right.
-    assert np.array_equal(rows(whole.test) % 5, whole.test.labels)
-    for name, period, familiar in (
-        ("azimuth", 18, {15, 16, 17, 0, 1, 2}),
-        ("elevation", 9, {0, 1, 2}),
-    ):
-        split = data.load(f"tfds:smallnorb:{name}", data_dir=tmp_path)
-        assert set(rows(split.train, split.validation) % period) == familiar
-        assert set(rows(split.test) % period) == set(range(period)) - familiar
+def test_smallnorb_is_the_same_as_from_its_files(tmp_path, monkeypatch):
+    accept_files("smallnorb", write_smallnorb(tmp_path), monkeypatch)
+    for name in ("smallnorb", "smallnorb:azimuth", "smallnorb:elevation"):
+        ours, theirs = (data.load(x, data_dir=tmp_path) for x in (name, f"tfds:{name}"))
+        assert (ours.class_names, ours.preprocessing) == (theirs.class_names, theirs.preprocessing)
+        for split in ("train", "validation", "test"):
+            assert sorted_examples(getattr(ours, split)) == sorted_examples(getattr(theirs, split))
 
     run = training.train(
         "tfds:smallnorb", tmp_path / "run", data_dir=tmp_path, progress=False, **TINY
     )
     assert run.model.input_shape == (32, 32, 2)
     assert (run.settings.jitter, run.settings.shift) == (0.4, 0)
-    assert training.evaluate(run, multi_crop=True).examples == count
+    assert training.evaluate(run.path, multi_crop=True).examples == 180
 
 
 @needs_tensorflow

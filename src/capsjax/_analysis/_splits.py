@@ -81,7 +81,8 @@ def examples_for(run: Run, given: Source, split: SplitName, columns: Mapping[str
 def _chosen(dataset: Dataset, split: str, manifest: Manifest | None, is_own: bool) -> Chosen:
     examples = getattr(dataset, split)
     if not len(examples):
-        raise InputError(f"The run has no {split} split. Give --split validation, or other --data.")
+        other = "validation" if split == "test" else "test"
+        raise InputError(f"The run has no {split} split. Give --split {other}, or other --data.")
     return Chosen(examples, None if manifest is None else manifest.trained_on, is_own)
 
 

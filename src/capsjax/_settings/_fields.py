@@ -87,9 +87,9 @@ class Settings:
     crop_size: int | None = None
     """With masks, train on crops of this side and predict in tiles. It also cuts large arrays."""
     validation_share: float | None = None
-    """The share of the images to hold out for validation, if the data has no such split."""
+    """The share of the images to hold out for validation; 0 for none, to keep the last weights."""
     test_share: float | None = None
-    """The same for testing; 0 for no test split."""
+    """The same for testing; 0 for no test split. Both are for data that lacks that split."""
     folds: int | None = _within(2, 100)
     """Cross-validate: train this many runs, each tested on its own fold of the training split."""
     steps: int | None = _within(1, _STEPS)

@@ -50,6 +50,19 @@ _BOLDER = {"learning_rate": 2e-2, "weight_decay": 0.05}
 _LONG: dict[str, Any] = {"muon": True, "weight_decay": 0.01, "loss": "margin"}
 # Fashion-MNIST's clothes are centred and upright, and fill the image.
 _UPRIGHT: dict[str, Any] = {"shift": 1, "rotate": 0.0, "zoom": 0.0}
+_TOYS: dict[str, Any] = {
+    "epochs": None,
+    "steps": 12_000,
+    "muon": True,
+    "learning_rate": 1.5e-2,
+    "capsule_rate_factor": 0.3,
+    "weight_decay": 0.1,
+    "loss": "spread",
+    "shift": 0,
+    "rotate": 15.0,
+    "zoom": 0.2,
+    "jitter": 0.1,
+}
 
 PRESETS = {
     "demo": Preset("MatrixCapsNet", _SMALL | {"epochs": None, "steps": 1500, "shift": 1}),
@@ -62,6 +75,7 @@ PRESETS = {
             | {"learning_rate": 8e-3, "batch_size": 64, "epochs": 19, "rotate": 8.0, "zoom": 0.1},
             "affine_mnist": _LONG | {"learning_rate": 1.5e-2, "epochs": 1.1, "shift": 0},
             "fashion_mnist": {"epochs": 6, "shift": 0},
+            "smallnorb": _TOYS,
         },
     ),
     "matrix": Preset(

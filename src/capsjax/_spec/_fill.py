@@ -129,8 +129,11 @@ def resolve_settings(given: Values, inherited: Values, code: Code, dataset: Data
         unusable.add("rotate")
     for setting in sorted(name for name in unusable if given.get(name)):
         raise InputError(f"{setting} has no meaning for this data and task. Leave it out.")
+    for setting in ("select_by", "patience"):
+        if setting in given and not len(dataset.validation):
+            raise InputError(f"{setting} needs a validation split, but validation_share is 0.")
 
-    name = source.data if source.is_named else ""
+    name = source.recipe_name
     is_digits = bool(name) and (not name.startswith("tfds:") or "mnist" in name)
     is_own = not is_digits and not dataset.preprocessing.standardize
     recipe = dict((preset.off_digits if is_own else preset.tuned.get(name)) or {})
@@ -141,14 +144,16 @@ def resolve_settings(given: Values, inherited: Values, code: Code, dataset: Data
         recipe |= _for_arrays(stored, code)
     if dataset.preprocessing.crop is not None or dataset.preprocessing.tiles:
         recipe["shift"] = 0  # The random crop shifts already.
-    if name.startswith("tfds:smallnorb"):
-        recipe["jitter"] = 0.4
+    if name == "smallnorb":
+        recipe.setdefault("jitter", 0.4)
     values = {
         "standardize": is_own,
         "select_by": task.weighted_metric if "class_weights" in asked else task.metric,
         "loss": None if code.loss else task.losses[0],
     }
     values |= given_in(fill(given, inherited, code, task_name, recipe))
+    if not len(dataset.validation):
+        values["patience"] = None  # The run of `init_from` may have passed one on.
     for setting, known in (("loss", task.losses), ("select_by", task.selectable)):
         if values[setting] not in (None, *known):
             raise InputError(

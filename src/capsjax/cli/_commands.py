@@ -38,8 +38,8 @@ def train(
     """Train a network, or resume the run in --out.
 
     Args:
-        data: sample (the bundled digits), mnist, fashion_mnist, multimnist, affine_mnist,
-            tfds:NAME, a folder, or a CSV, TSV, .npz or .zip file.
+        data: sample (the bundled digits), mnist, fashion_mnist, smallnorb, multimnist,
+            affine_mnist, tfds:NAME, a folder, or a CSV, TSV, .npz or .zip file.
         masks: For segmentation: a folder or quoted pattern of masks, named like the images.
         data_dir: A folder with a named set's files, in place of downloading them.
         out: The run folder.

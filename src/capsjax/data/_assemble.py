@@ -57,10 +57,11 @@ class Pool:
         keys = [apart, self.digests["train"]] if options.links_copies else [apart]
         known = set(learnt)
         is_free = np.array([known.isdisjoint(entry.digests) for entry in entries_of(whole)])
+        names = np.array(groups) if self.found.has_own_groups else None
         try:
-            rows = holdout.plan(self.splits, strata, holdout.link(*keys), is_free, options)
+            rows = holdout.plan(self.splits, strata, holdout.link(*keys), is_free, options, names)
         except InputError:  # Nearly every image is a copy. The note on copies will say so.
-            rows = holdout.plan(self.splits, strata, holdout.link(apart), is_free, options)
+            rows = holdout.plan(self.splits, strata, holdout.link(apart), is_free, options, names)
 
         origins = dict.fromkeys(
             SPLITS, f"held out from training{', in whole groups' if groups else ''}"
@@ -152,7 +153,8 @@ def gather(found: Found, options: Options, targets: Targets | None = None) -> Po
     splits = {}
     for name, x in sorted(found.splits.items()):
         digest.update(f"{name}{surveys[name].checksum}".encode() + labels[name].tobytes())
-        digest.update(json.dumps(x.groups).encode() if x.groups else b"")
+        if x.groups and not found.has_own_groups:
+            digest.update(json.dumps(x.groups).encode())
         entries = _entries(name, x, surveys[name])
         sources = getattr(x.images, "paths", None) or [entry.row for entry in entries]
         wholes = encoded.wholes.get(name)

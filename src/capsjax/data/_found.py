@@ -97,6 +97,9 @@ class Found:
     preprocessing: Preprocessing | None = None
     notes: Sequence[str] = ()  # What was left out, or read in a way that could surprise.
     axes: str | None = None  # Of the images, if the source says what they are.
+    # Whether the set itself fixes its groups. The first of each class by name are then held out,
+    # in whatever order the examples come.
+    has_own_groups: bool = False
 
     @property
     def has_masks(self) -> bool:

@@ -36,10 +36,12 @@ def plan(
     units: np.ndarray,
     is_free: np.ndarray,
     options: Options,
+    names: np.ndarray | None,
 ) -> dict[str, np.ndarray]:
     """The training rows that go to each split that is not given.
 
-    A unit's rows stay together, and stay in training unless all of them are free.
+    A unit's rows stay together, and stay in training unless all of them are free. With `names`,
+    the rows with the first names are held out, and otherwise random ones.
     """
     total = len(classes)
     rows = np.flatnonzero(~np.isin(units, units[~is_free]))
@@ -53,21 +55,26 @@ def plan(
             held = np.zeros(len(rows), bool)
         else:
             wanted = min(_SHARE * total, _MOST) if share is None else share * total
-            held = _hold_out(classes[rows], units[rows], wanted / max(len(rows), 1))
+            if names is None:  # NumPy never changes this stream.
+                order = np.random.RandomState(0).permutation(len(rows))
+            else:
+                order = np.argsort(names[rows])
+            held = _hold_out(classes[rows], units[rows], wanted / max(len(rows), 1), order)
         found[name], rows = rows[held], rows[~held]
     return found | {
         "train": np.setdiff1d(np.arange(total), np.concatenate([rows[:0], *found.values()]))
     }
 
 
-def _hold_out(classes: np.ndarray, units: np.ndarray, share: float) -> np.ndarray:
-    """Mark the same share of each class, as nearly as whole units allow."""
+def _hold_out(
+    classes: np.ndarray, units: np.ndarray, share: float, order: np.ndarray
+) -> np.ndarray:
+    """Mark the same share of each class, as nearly as whole units allow, trying rows in order."""
     left = np.bincount(classes).tolist()
     quotas = [min(n - 1, max(1, round(share * n))) for n in left]
     taken = [0] * len(left)
     held = np.zeros(len(classes), bool)
     members = collections.defaultdict(list)
-    order = np.random.RandomState(0).permutation(len(classes))  # NumPy never changes this stream.
     for row in order.tolist():
         members[int(units[row])].append(row)
     for rows in members.values():

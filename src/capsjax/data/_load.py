@@ -17,7 +17,7 @@ from capsjax.data._mask_values import as_mask_value
 from capsjax.data._pages import are_stacks, with_pages
 from capsjax.data._preprocessing import MAX_LENGTH, Preprocessing
 from capsjax.data._source import NAMES, Source
-from capsjax.data._sources import _generated
+from capsjax.data._sources import _generated, _smallnorb
 from capsjax.data._sources._arrays import read_objects
 from capsjax.data._sources._builtin import read_published, read_sample
 from capsjax.data._sources._pairs import read_pairs
@@ -54,10 +54,10 @@ def load(
     """Load labelled images, check every one, and hold out the splits that are missing.
 
     Args:
-        data: A name (`sample`, `mnist`, `fashion_mnist`, `multimnist`, `affine_mnist`,
-            `tfds:NAME`); the path of a folder, or of a CSV, TSV, `.npz` or `.zip` file;
-            `(images, labels)`; a source of `(image, label)` with `__len__` and `__getitem__`; or
-            a dictionary of the last two with the keys `train`, `val` and `test`.
+        data: A name (`sample`, `mnist`, `fashion_mnist`, `smallnorb`, `multimnist`,
+            `affine_mnist`, `tfds:NAME`); the path of a folder, or of a CSV, TSV, `.npz` or `.zip`
+            file; `(images, labels)`; a source of `(image, label)` with `__len__` and `__getitem__`;
+            or a dictionary of the last two with the keys `train`, `val` and `test`.
         data_dir: A folder with a named set's files, in place of downloading them.
         image_size: One side, or the height and width. By default the commonest size, which is
             scaled down to a longer side of 48 if it exceeds 64; with masks, to at most 256.
@@ -71,6 +71,7 @@ def load(
         group_column: Its column of patients or other groups, each of which stays in one split.
         pixel_range: The values of black and white; by default chosen from the training images.
         validation_share: The share to hold out for validation; by default 0.1, up to 5,000 images.
+            With 0 there is no validation split, and a run keeps its last weights.
         test_share: The same for testing; 0 for no test split.
         group_pattern: A regular expression on each file's path, such as `r"(patient\\d+)"`. Files
             whose first group is the same stay in one split.
@@ -165,10 +166,10 @@ def make_options(**given: Any) -> Options:
             raise InputError(f"Give {' or '.join(pair)}, not both.")
     shares = [given.get(name, 0.1) for name in ("validation_share", "test_share")]
     are_numbers = all(isinstance(x, Real) for x in shares)
-    if not (are_numbers and shares[0] > 0 and shares[1] >= 0 and sum(shares) < 1):
+    if not (are_numbers and min(shares) >= 0 and 0 < sum(shares) < 1):
         raise InputError(
-            "validation_share must be above 0, test_share 0 or more, and their sum below 1, but "
-            f"they are {shares[0]!r} and {shares[1]!r}."
+            "validation_share and test_share must be 0 or more, and their sum above 0 and below 1, "
+            f"but they are {shares[0]!r} and {shares[1]!r}."
         )
     return Options(**given)
 
@@ -221,8 +222,8 @@ def _read(source: Source, options: Options) -> Found:
     folder = None if source.data_dir is None else Path(source.data_dir).expanduser()
     if folder is not None and (not source.is_named or data == "sample"):
         raise InputError(
-            "--data-dir goes with --data mnist, fashion_mnist, multimnist, affine_mnist or "
-            f"tfds:NAME. For data of your own, use --data {folder}"
+            "--data-dir goes with --data mnist, fashion_mnist, smallnorb, multimnist, "
+            f"affine_mnist or tfds:NAME. For data of your own, use --data {folder}"
         )
     are_alike = not source.is_named and source.is_path == isinstance(masks, str | os.PathLike)
     if masks is not None and not are_alike:
@@ -242,6 +243,8 @@ def _read(source: Source, options: Options) -> Found:
             return read_tfds(data.removeprefix("tfds:"), folder)
         if folder is not None and not folder.is_dir():
             raise InputError(f"--data-dir {folder} is not a folder.")
+        if data in _smallnorb.NAMES:
+            return _smallnorb.read_smallnorb(data.partition(":")[2], folder)
         return read_sample() if data == "sample" else read_published(data, folder)
 
     path = Path(data).expanduser()

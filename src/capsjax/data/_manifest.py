@@ -101,7 +101,8 @@ class Manifest:
             if about(dataset).fingerprint != self.fingerprint:
                 raise ChangedError("it is another set")
             return dataset
-        wanted = [name for name in splits if self.splits[name]] or ["validation"]
+        held_out = "validation" if self.splits["validation"] else "test"
+        wanted = [name for name in splits if self.splits[name]] or [held_out]
         if relabel or not self._has_files_in(source):
             found = self._arranged(find(source, options), wanted)
         else:

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from capsjax.data._sources import _smallnorb as smallnorb
 from capsjax.data._sources._builtin import PUBLISHED
 
 GENERATED = ("multimnist", "multimnist:sample", "affine_mnist", "affine_mnist:sample")
-NAMES = ("sample", *PUBLISHED, *GENERATED)
+NAMES = ("sample", *PUBLISHED, *smallnorb.NAMES, *GENERATED)
 
 
 class Place(NamedTuple):
@@ -34,6 +35,13 @@ class Source:
     def is_named(self) -> bool:
         """Whether it is a known set. A name wins over a file; write `./mnist` for a folder."""
         return isinstance(self.data, str) and (self.data in NAMES or self.data.startswith("tfds:"))
+
+    @property
+    def recipe_name(self) -> str:
+        """The named set whose training recipes suit it; empty for a user's own data."""
+        if not self.is_named:
+            return ""
+        return "smallnorb" if self.data.removeprefix("tfds:") in smallnorb.NAMES else self.data
 
     @property
     def is_generated(self) -> bool:

@@ -103,20 +103,20 @@ class Trainer:
                 in_flight.append((step, loss))
                 wait_for_steps(0 if step == start + 1 else _STEPS_IN_FLIGHT)
                 monitor.advance(step)
-                validates = step % settings.checkpoint_every == 0 or step == settings.steps
-                logs = validates or step % settings.log_every == 0
+                saves = step % settings.checkpoint_every == 0 or step == settings.steps
+                logs = saves or step % settings.log_every == 0
                 if logs:
                     wait_for_steps(0)
-                    state = self._log(state, step, dataset.validation if validates else None)
+                    state = self._log(state, step, dataset.validation if saves else None)
                 # Hosts must stop at the same step, so they ask each other when they log.
                 asks = logs or jax.process_count() == 1
                 number = devices.on_any_host(max(signals, default=0)) if asks else 0
                 if number:
-                    if not validates:
+                    if not saves:
                         self._save(state, step, {})
                     devices.on_first_host(self.writer.wait)
                     raise Stopped(number, step)
-                if validates and step < settings.steps and self.is_over(step, state.best):
+                if saves and step < settings.steps and self.is_over(step, state.best):
                     monitor.say(
                         f"Stopping early: {settings.patience} validation(s) without a gain."
                     )
@@ -124,7 +124,7 @@ class Trainer:
             devices.on_first_host(self.writer.wait)
 
     def best(self) -> State:
-        """The best checkpoint by validation."""
+        """The best checkpoint by validation, or the last if there is no validation split."""
         checkpoints = self.folder.checkpoints
         return self._shared(
             devices.on_first_host(lambda: checkpoints.restore(checkpoints.best(), self.like))
@@ -149,8 +149,9 @@ class Trainer:
         if self.task.assesses_apart:
             summaries = self._assess(best, split)
             tested |= self.task.metrics(summaries, split.labels)
-            validated = self._assess(best, dataset.validation) if count else summaries
-            figures |= self.task.metrics(validated, dataset.validation.labels)
+            if len(dataset.validation):
+                validated = self._assess(best, dataset.validation) if count else summaries
+                figures |= self.task.metrics(validated, dataset.validation.labels)
         warnings = [*about["leaks"], *self.task.verdict(summaries, split.labels)]
         if last == self.settings.steps:
             selected = self.settings.select_by
@@ -181,14 +182,15 @@ class Trainer:
         return devices.from_first_host(blank)
 
     def _log(self, state: State, step: int, validation: Split | None) -> State:
-        """Write a row of metrics, and the checkpoint that goes with a validation."""
+        """Write a row of metrics. Given the validation split, even if empty, save a checkpoint."""
         loss, score, steps = np.asarray(state.totals).tolist()
         self._check_finite([loss], step)
         row = {"step": step, "loss": loss / steps, self.task.metric: score / steps}
         if self.rate_at is not None:
             row["learning_rate"] = float(self.rate_at(step - 1))
         state = state._replace(totals=devices.replicate(self.mesh, np.zeros(3, np.float32)))
-        if validation is not None:
+        figures = {}
+        if validation is not None and len(validation):
             figures = {
                 k: x for k, x in self._measure(state, validation)[0].items() if x is not None
             }

@@ -134,12 +134,8 @@ def _dataset(request: Request, stored: StoredData) -> Dataset:
 
 
 def _is_as_stored(dataset: Dataset, stored: StoredData) -> bool:
-    if vars(dataset.preprocessing) != vars(stored.spec.preprocessing):
+    if stored.manifest is None or vars(dataset.preprocessing) != vars(stored.spec.preprocessing):
         return False
-    if stored.manifest is None:
-        return (
-            dataclasses.replace(about(dataset).options, progress=True) == stored.spec.data.options
-        )
     return all(
         [x.identity for x in entries_of(getattr(dataset, name))]
         == [x.identity for x in stored.manifest.splits[name]]

@@ -56,15 +56,17 @@ def read_as_then(spec: RunSpec, source: Source) -> Dataset:
 
 
 def _with_old_files(found: Found) -> Found:
-    """Pillow read the TIFFs, and an image had only its first mask."""
+    """Pillow read the TIFFs, and an image had only its first mask, and named sets had no groups."""
     splits = dict(found.splits)
     for name, x in found.splits.items():
+        if found.has_own_groups:
+            splits[name] = dataclasses.replace(x, groups=None)
         if isinstance(x.images, ImageFiles):
             masks = x.masks and MaskFiles([group[:1] for group in x.masks.groups], by_pillow=True)
             splits[name] = dataclasses.replace(
                 x, images=ImageFiles(x.images.paths, by_pillow=True), masks=masks
             )
-    return dataclasses.replace(found, splits=splits)
+    return dataclasses.replace(found, splits=splits, has_own_groups=False)
 
 
 def _simpler_readings(source: Source, options: Options) -> Iterator[Found]:

@@ -84,7 +84,7 @@ def read_published(name: str, folder: Path | None) -> Found:
         prefix, role, *_ = file.split("-")
         key = (split_name(prefix) or prefix, role)
         if local is None:
-            path = _download(published.url, f"{file}.gz", packed_hash, cache_folder() / name)
+            path = download(published.url, f"{file}.gz", packed_hash, cache_folder() / name)
         elif key in local:
             path = local[key]
         else:
@@ -101,7 +101,8 @@ def read_published(name: str, folder: Path | None) -> Found:
     return read_objects(splits, published.class_names.split(","))
 
 
-def _download(url: str, file: str, sha256: str, folder: Path) -> Path:
+def download(url: str, file: str, sha256: str, folder: Path) -> Path:
+    """The path of a published file in `folder`, where it is put unless it is there and whole."""
     import pooch
 
     downloader = pooch.HTTPDownloader(timeout=NETWORK_TIMEOUT)
@@ -112,6 +113,6 @@ def _download(url: str, file: str, sha256: str, folder: Path) -> Path:
     except OSError as error:
         cause = type(error).__name__
     raise OSError(
-        f"Could not download {url}{file} ({cause}). Check the network, or put the four files in "
+        f"Could not download {url}{file} ({cause}). Check the network, or put the set's files in "
         "a folder and name it with --data-dir."
     )

@@ -18,15 +18,14 @@ from capsjax._files import cache_folder
 from capsjax._text import listed
 from capsjax.data._found import Examples, Found, split_name
 from capsjax.data._preprocessing import Preprocessing
+from capsjax.data._sources import _smallnorb as smallnorb
 from capsjax.data._sources._builtin import NETWORK_TIMEOUT
 
 _PREPROCESSING = {
-    "smallnorb": Preprocessing(size=(48, 48), channels=2, crop=32, standardize=True),
     "cifar10": Preprocessing(size=(32, 32), channels=3, crop=24, standardize=True),
     "svhn_cropped": Preprocessing(size=(32, 32), channels=3, standardize=True),
 }
-# The views to train on; the test set keeps all the others. Azimuths are in steps of 20 degrees.
-_FAMILIAR_VIEWS = {"azimuth": (15, 16, 17, 0, 1, 2), "elevation": (0, 1, 2)}
+_NORB_FEATURES = ("label_category", "instance", "label_elevation", "label_azimuth")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,8 +39,10 @@ class _Images:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: int) -> np.ndarray:
-        record = self.source[self.rows[index]]
+    def __getitem__(self, index: int | np.ndarray) -> Any:
+        if np.ndim(index):
+            return dataclasses.replace(self, rows=np.take(self.rows, index).tolist())
+        record = self.source[self.rows[int(index)]]
         return np.concatenate([np.atleast_3d(record[key]) for key in self.keys], -1)
 
 
@@ -56,9 +57,7 @@ def read_tfds(spec: str, folder: Path | None) -> Found:
         )
     import tensorflow_datasets as tfds
 
-    name, _, views = spec.rpartition(":")
-    if name != "smallnorb" or views not in _FAMILIAR_VIEWS:
-        name, views = spec, ""
+    name, _, views = spec.partition(":") if spec in smallnorb.NAMES else (spec, "", "")
     builder = _builder(tfds, name, folder or cache_folder() / "tfds")
     if folder is None and not builder.is_prepared():
         # TFDS's own folder is read but never written: TensorFlow code cannot open this format.
@@ -69,8 +68,11 @@ def read_tfds(spec: str, folder: Path | None) -> Found:
     if not builder.is_prepared():
         _prepare(tfds, builder, folder)
 
-    names = [name.strip() for name in builder.info.features[label_key].names]
     undecoded = dict.fromkeys(image_keys, tfds.decode.SkipDecoding())
+    if builder.name == "smallnorb":
+        pairs = {x: _stereo_pairs(builder, x, undecoded) for x in ("train", "test")}
+        return smallnorb.examples_of(pairs, views)
+    names = [name.strip() for name in builder.info.features[label_key].names]
     splits, unused = {}, []
     for word in builder.info.splits:
         if (split := split_name(word)) is None or split in splits:
@@ -80,8 +82,7 @@ def read_tfds(spec: str, folder: Path | None) -> Found:
         rows, labels = [], []
         for row in range(len(source)):
             record = source[row]
-            is_familiar = views and record[f"label_{views}"] in _FAMILIAR_VIEWS[views]
-            if record[label_key] >= 0 and (not views or is_familiar == (split == "train")):
+            if record[label_key] >= 0:
                 rows.append(row)
                 labels.append((names[record[label_key]],))
         if rows:  # Some sets keep their test labels secret.
@@ -94,6 +95,15 @@ def read_tfds(spec: str, folder: Path | None) -> Found:
         raise InputError(f"tfds:{name} gives two classes the same name.")
     notes = [f"Left out the splits {listed(unused)}."] if unused else []
     return Found(splits, names, _PREPROCESSING.get(builder.name), notes).without_unused_classes()
+
+
+def _stereo_pairs(builder: Any, split: str, undecoded: dict[str, Any]) -> smallnorb.StereoPairs:
+    source = builder.as_data_source(split, decoders=undecoded)
+    rows = range(len(source))
+    records = (source[row] for row in rows)
+    table = np.array([[record[key] for key in _NORB_FEATURES] for record in records])
+    images = _Images(builder.as_data_source(split), rows, list(undecoded))
+    return smallnorb.StereoPairs(images, *table.T)
 
 
 def _builder(tfds: Any, name: str, folder: Path | None) -> Any:
