@@ -90,7 +90,7 @@ class Lab:
         record = folder.with_suffix(".json")
         known = json.loads(record.read_text()) if record.exists() else {}
         if (folder / "result.json").exists() and known:
-            run = training.load_run(folder)
+            run = training.load_run(folder, model=settings.get("model"))
         else:
             known = {"seconds": 0, "cpu_seconds": 0} | known | origin()
             wall = time.perf_counter() - known["seconds"]
@@ -119,8 +119,9 @@ class Lab:
 
     def run_folder(self, name: str, settings: dict[str, Any]) -> Path:
         """Where the run of some settings on a set is kept."""
-        key = hashlib.sha256(json.dumps([name, settings], sort_keys=True).encode()).hexdigest()
-        return self.runs / f"{settings['preset']}-{key[:10]}"
+        text = json.dumps([name, settings], sort_keys=True, default=lambda model: model.__name__)
+        key = hashlib.sha256(text.encode()).hexdigest()
+        return self.runs / f"{settings.get('preset') or 'model'}-{key[:10]}"
 
     def folder(self, study: str) -> Path:
         """Where a study's results go."""

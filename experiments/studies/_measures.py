@@ -59,11 +59,12 @@ def entropy(run: training.Run, dataset: data.Dataset) -> Result:
 
 
 def matched_cnn(
-    lab: Lab, name: str, capsules: Result, first_steps: int
+    lab: Lab, name: str, capsules: Result, first_steps: int, recipe: Recipe | None = None
 ) -> tuple[training.Run, Result]:
     """The CNN, trained just long enough to match another run's validation accuracy."""
     common: Recipe = {"preset": "cnn", "seed": capsules["seed"]}
     common |= {key: capsules["settings"][key] for key in ("image_size", "shift", "muon")}
+    common |= recipe or {}
     tries: list[tuple[training.Run, Result]] = []
 
     def gap(result: Result) -> float:
@@ -72,7 +73,7 @@ def matched_cnn(
 
     steps = first_steps
     for _ in range(1 if lab.budget == "quick" else _MATCHING_TRIES):
-        tries.append(lab.train(name, **common, **short(steps)))
+        tries.append(lab.train(name, **common | short(steps)))
         if abs(last := gap(tries[-1][1])) < math.log(_MATCHED):
             break
         # Early in training, the error falls roughly as one over the steps.

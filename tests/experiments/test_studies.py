@@ -37,7 +37,6 @@ from experiments.studies import (
 from experiments.studies._lab import RESULTS, Lab, command
 from experiments.studies._measures import matched_cnn, thinned
 from experiments.studies._tables import read, spread
-from tests.data.tfds_files import needs_tensorflow, write_smallnorb
 from tests.helpers import read_back, stripes
 
 pytestmark = pytest.mark.whole
@@ -203,14 +202,27 @@ def test_thinning_the_training_images_leaves_the_other_splits_alone():
     assert read_back(first, "validation", "test") == read_back(whole, "validation", "test")
 
 
-@needs_tensorflow
-def test_smallnorb(quick, tmp_path, monkeypatch):
-    (tmp_path / "tfds").mkdir()
-    write_smallnorb(tmp_path / "tfds", 90, monkeypatch)
-    results, rows = quick(smallnorb, "--only", "azimuth", "--data-dir", tmp_path)
-    assert [x["test_examples"] for x in results.values()] == [60, 60]
-    assert 0 <= results["azimuth"]["multi_crop_accuracy"] <= 1
-    assert len(rows) == 2
+def write_norb_copy(root):
+    """Flat JPEG pairs of two objects a class. Row n is as bright as n / 30, its azimuth's step."""
+    for split, toys in (("train", (4, 9)), ("test", (0, 5))):
+        (root / split).mkdir(parents=True)
+        for row in (x for x in range(540) if x % 30 < 10):
+            for eye, level in (("lt", 10 * (row // 30)), ("rt", 20 * (row % 10))):
+                name = f"{row:06}_toy_{toys[row // 5 % 2]:02}_{eye}.jpg"
+                Image.new("L", (96, 96), level).save(root / split / name)
+
+
+def test_smallnorb(quick, runs, tmp_path):
+    write_norb_copy(tmp_path / "smallnorb")
+    results, _ = quick(smallnorb, "--only", "azimuth", "cnn-seed0", "--data-dir", tmp_path)
+    examples = {name: x["test_examples"] for name, x in results.items()}
+    assert examples == {"azimuth": 60, "azimuth-cnn": 60, "cnn-seed0": 180}
+    assert results["cnn-seed0"]["parameters"] == 66_693
+    folder = runs / "test-objects" / "smallnorb"
+    seen = data.load("smallnorb:azimuth", data_dir=folder, validation_share=0).train
+    left, right = np.round(25.5 * seen.images(range(len(seen)))[:, 0, 0]).T
+    assert set(left) == {15, 16, 17, 0, 1, 2}
+    assert np.array_equal(right / 2, 5 + seen.labels)
 
 
 def test_an_unknown_run_is_named(quick):
