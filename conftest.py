@@ -27,7 +27,7 @@ import jax  # noqa: E402
 import jaxtyping  # noqa: E402
 
 # The modules whose annotations have shapes.
-jaxtyping.install_import_hook("capsjax.routing._votes", "beartype.beartype")
+jaxtyping.install_import_hook("capsjax._core._votes", "beartype.beartype")
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=15, database=None

@@ -18,9 +18,7 @@ class CapsuleHead(linen.Module):
         activations = linen.sigmoid(linen.Dense(1)(tokens))[..., 0]
         beta_u = self.param("beta_u", linen.initializers.zeros, self.classes)
         beta_a = self.param("beta_a", linen.initializers.zeros, self.classes)
-        return capsjax.em_routing(
-            votes, activations, beta_u, beta_a, inverse_temperature=0.2, variance_floor=1.0
-        ).activations
+        return capsjax.em_routing(votes, activations, beta_u, beta_a).activations
 
 
 head = CapsuleHead(classes=3)

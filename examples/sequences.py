@@ -18,8 +18,8 @@ class SequenceClassifier(nnx.Module):
         self.classes = nn.ClassCapsules(4, 2, grid_rank=1, coordinate_addition=False, rngs=rngs)
 
     def __call__(self, tokens: jax.Array, mask: jax.Array) -> nn.Capsules:
-        phrases = self.phrases(self.primary(self.embed(tokens)), mask=mask)
-        return self.classes(phrases, mask=self.phrases.output_mask(mask))
+        words = self.primary(self.embed(tokens), mask=mask)  # The capsules carry it from here.
+        return self.classes(self.phrases(words))
 
 
 random = np.random.default_rng(0)

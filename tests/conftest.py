@@ -6,7 +6,12 @@ from capsjax import training
 from tests.helpers import TINY, stripes, write_folder
 
 # Scripts that the tests run in processes of their own.
-collect_ignore = ["routing/sharded.py", "training/four_devices.py", "training/interrupted.py"]
+collect_ignore = [
+    "routing/sharded.py",
+    "routing/ungathered.py",
+    "training/four_devices.py",
+    "training/interrupted.py",
+]
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 

@@ -116,13 +116,14 @@ def em(
     beta_u,
     beta_a,
     lambdas=None,
-    floor=1e-4,
+    floor=2,
     unit=lambda j: 1,
     extras=None,
     damped=False,
 ):
-    lambdas = [0.01 * (1 - 0.95 ** (t + 1)) for t in range(3)] if lambdas is None else lambdas
     scores, history = dict.fromkeys(votes, 0.0), []
+    follows_sizes, uniform = lambdas is None, softmax(scores)
+    lambdas = [2 / 3, 4 / 3, 2] if follows_sizes else lambdas
     for lam in lambdas:
         log_couplings, means, variances, logits = log_softmax(scores), {}, {}, {}
         for j, children in children_by_parent(votes).items():
@@ -132,6 +133,8 @@ def em(
             variances[j] = spread + floor
             cost = sum((beta_u[j[1]] + math.log(math.sqrt(v))) * mass for v in variances[j])
             logits[j] = lam * (beta_a[j[1]] - cost / unit(j))
+            if follows_sizes:
+                logits[j] /= len(spread) * sum(uniform[i, j] for i in children)
         for i, j in votes:
             scores[i, j] = log_expit(logits[j])
             for vote, mean, v in zip(votes[i, j], means[j], variances[j], strict=True):

@@ -47,10 +47,11 @@ def test_a_jax_that_lacks_a_name_costs_only_speed():
 import jax, numpy as np
 del jax.interpreters.batching.primitive_batchers
 import capsjax
-print(jax.grad(lambda x: capsjax.uniform_routing(x).activations.sum())(np.ones((3, 1, 1))).sum())
+votes = np.ones((3, 1, 1)) / 3
+print(jax.grad(lambda x: capsjax.uniform_routing(x).activations.sum())(votes).sum())
 """
     *_, notice, gradient = run_python("-c", code).splitlines()
-    assert "slower with this version of JAX" in notice and float(gradient) == pytest.approx(0.18)
+    assert "slower with this version of JAX" in notice and float(gradient) == pytest.approx(1.5)
 
 
 def test_the_kernel_needs_no_cxx_library_of_the_system():

@@ -46,6 +46,12 @@ class Faulty(nn.Routing):
                 poses -= poses.mean(-2, keepdims=True)
             case "start" if votes.start is not None:
                 poses += 0 * votes.start
+            case "zeros":
+                poses *= 0
+            case "inactive":
+                return poses, 0 * poses[..., 0], couplings
+            case "six entries":
+                poses = poses @ jnp.eye(6)
             case "logits":
                 return poses, poses.sum(-1), couplings
         return poses, jax.nn.sigmoid(poses.sum(-1)), couplings
@@ -63,6 +69,9 @@ COUNTER = itertools.count()
         ("axis", 'couplings sum to 1".*softmax over the children'),
         ("leak", "couplings sum to 1.*leaky = True"),
         ("windows", r"overlapping windows.*jax\.nn\.softmax.*\nThe sums run from 2 to 3"),
+        ("zeros", "depend on the votes.*\nOther children give the same poses"),
+        ("inactive", "depend on the votes.*\nEvery activation is 0"),
+        ("six entries", "it raised TypeError"),
         ("first", "the order of the children"),
         ("batch", "batch mates"),
         ("mean", "masked equals removed"),
@@ -78,6 +87,10 @@ COUNTER = itertools.count()
 def test_a_fault_is_named(fault, message):
     with pytest.raises(AssertionError, match=f"Faulty fails .*{message}"):
         testing.check_routing(Faulty(fault))
+
+
+def test_a_rule_may_need_poses_of_one_shape():
+    testing.check_routing(Faulty("six entries"), pose_shape=(2, 3))
 
 
 def test_a_rule_may_say_that_it_leaks():

@@ -17,7 +17,7 @@ from capsjax import routing
 from experiments.bench import shapes
 from experiments.bench.processes import in_new_process, take_turns
 from experiments.bench.tables import render
-from experiments.bench.workloads import COMPARED, SEGMENTING, TORCH, Work, operations
+from experiments.bench.workloads import COMPARED, FROM_TORCH, SEGMENTING, TORCH, Work, operations
 
 Part = Literal[
     "shapes",
@@ -70,7 +70,7 @@ def compare(
     rows = {}
     for work, contenders in works.items():
         print(work.name, file=sys.stderr)
-        names = [name for name in contenders if has_torch or name not in TORCH]
+        names = [name for name in contenders if has_torch or name not in (*TORCH, FROM_TORCH)]
         entries = {name: (name, work) for name in names}
         results = take_turns(entries, platform, rounds, same=True, together=together)
         print({k: round(x["median_seconds"], 3) for k, x in results.items()}, file=sys.stderr)

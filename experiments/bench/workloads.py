@@ -42,11 +42,12 @@ MATRIX_SIZES = {"matrix-small": (64, (8, 16, 16)), "matrix": (32, (32, 32, 32))}
 
 OURS = ("capsjax", "capsjax, JAX equations")
 TORCH = ("PyTorch eager", "torch.compile")
+FROM_TORCH = "capsjax, called from PyTorch"
 EVERYONE = (*OURS, "plain JAX", *TORCH)
 
 # Each piece of work, and who does it.
 COMPARED = {
-    Work("layer", 32): EVERYONE,
+    Work("layer", 32): (*EVERYONE, FROM_TORCH),
     Work("layer", 32, rule="DynamicRouting"): OURS,
     Work("matrix-small", 32): EVERYONE,
     Work("matrix-small", 32, side=48): OURS,

@@ -1,6 +1,6 @@
 """Capsule networks for JAX.
 
-This module holds the pure functions, which need little more than JAX. Layers are in `capsjax.nn`,
+This module holds the pure functions and the rules, which need no Flax. Layers are in `capsjax.nn`,
 networks in `capsjax.models`, data in `capsjax.data` and the training loop in `capsjax.training`.
 Everything loads on first use, so that the command line can answer at once.
 """
@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from capsjax._functions import *  # noqa: F403
-    from capsjax.routing._table import *  # noqa: F403
 
 __version__ = "0.1.0"
 

@@ -1,7 +1,9 @@
 """Checks of arrays that run at trace time and say what to change."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
@@ -25,18 +27,13 @@ def check_shape(name: str, x: Array, expected: Sequence[int], axes: str) -> None
         )
 
 
-def check_mask(mask: Array, expected: Sequence[int], axes: str) -> Array:
-    """Return a mask as booleans, after checking its shape."""
-    check_shape("mask", mask, expected, axes)
-    return mask.astype(bool)
-
-
 def broadcast(
-    name: str, x: Array | None, lead: Sequence[int], last: Sequence[int], axes: str
-) -> Array | None:
+    name: str, x: ArrayLike | None, lead: Sequence[int], last: Sequence[int], axes: str
+) -> Any:
     """Give an optional argument the leading axes `lead`. Its `last` axes must be there in full."""
     if x is None:
         return None
+    x = jnp.asarray(x)
     shape = (*lead, *last)
     own_lead = x.shape[: -len(last)]
     pairs = zip(reversed(own_lead), reversed(lead), strict=False)
@@ -44,6 +41,40 @@ def broadcast(
     if not fits or x.shape[-len(last) :] != tuple(last):
         check_shape(name, x, shape, f"..., {axes}")
     return jnp.broadcast_to(x, shape)
+
+
+def broadcast_mask(
+    name: str, mask: ArrayLike | None, lead: Sequence[int], last: Sequence[int], axes: str
+) -> Any:
+    """`broadcast` for a mask, which comes back as booleans."""
+    return None if mask is None else as_mask(name, broadcast(name, mask, lead, last, axes))
+
+
+def as_mask(name: str, mask: ArrayLike) -> Array:
+    """A mask as booleans. Floats are refused: one of 0 and -inf would be read as its opposite."""
+    mask = jnp.asarray(mask)
+    if not jnp.isdtype(mask.dtype, ("bool", "integral")):
+        raise InputError(
+            f"Expected {name} as booleans or as integers 0 and 1, but received {mask.dtype}. For "
+            f"an attention mask of 0 and -inf, give `{name} == 0`."
+        )
+    return mask.astype(bool)
+
+
+def check_params(owner: str, params: Any, expected: Any) -> None:
+    """Require a tree of parameters with the names and shapes of another."""
+
+    def shapes(tree: Any) -> dict[str, tuple[int, ...]]:
+        leaves = jax.tree.leaves_with_path(tree)
+        return {
+            jax.tree_util.keystr(k, simple=True, separator="."): jnp.shape(x) for k, x in leaves
+        }
+
+    if shapes(params) != shapes(expected):
+        raise InputError(
+            f"Expected params for {owner} with the names and shapes {shapes(expected)}, but "
+            f"received {shapes(params)}."
+        )
 
 
 def at_least_float32(x: ArrayLike) -> Array:

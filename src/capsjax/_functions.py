@@ -1,30 +1,79 @@
 """The names of the module `capsjax` itself."""
 
-from typing import TYPE_CHECKING
-
+from capsjax._core import Votes, capsule_length, squash
 from capsjax._kernels import chunking, implementation
+from capsjax._layers import (
+    Capsules,
+    conv_em_routing,
+    route_class,
+    route_conv,
+    route_dense,
+    route_sequence,
+)
 from capsjax._turning import angle_between
 from capsjax.losses import margin_loss, reconstruction_loss, spread_loss, spread_margin
-from capsjax.routing import FUNCTIONS as _FUNCTIONS
-from capsjax.routing import EMResult, RoutingResult, Votes, capsule_length, route, squash
-
-if TYPE_CHECKING:
-    from capsjax.routing._table import *  # noqa: F403
-globals().update(_FUNCTIONS)
+from capsjax.routing import (
+    DynamicRouting,
+    EMResult,
+    EMRouting,
+    HeinsenRouting,
+    InvertedAttentionRouting,
+    LayerShape,
+    Routing,
+    RoutingResult,
+    SelfAttentionRouting,
+    SelfRouting,
+    UniformRouting,
+    VariationalBayesRouting,
+    dynamic_routing,
+    em_routing,
+    heinsen_routing,
+    init_sequence,
+    inverted_attention_routing,
+    route,
+    self_attention_routing,
+    self_routing,
+    uniform_routing,
+    variational_bayes_routing,
+)
 
 __all__ = [
+    "Capsules",
+    "DynamicRouting",
     "EMResult",
+    "EMRouting",
+    "HeinsenRouting",
+    "InvertedAttentionRouting",
+    "LayerShape",
+    "Routing",
     "RoutingResult",
+    "SelfAttentionRouting",
+    "SelfRouting",
+    "UniformRouting",
+    "VariationalBayesRouting",
     "Votes",
     "angle_between",
     "capsule_length",
     "chunking",
+    "conv_em_routing",
+    "dynamic_routing",
+    "em_routing",
+    "heinsen_routing",
     "implementation",
+    "init_sequence",
+    "inverted_attention_routing",
     "margin_loss",
     "reconstruction_loss",
     "route",
+    "route_class",
+    "route_conv",
+    "route_dense",
+    "route_sequence",
+    "self_attention_routing",
+    "self_routing",
     "spread_loss",
     "spread_margin",
     "squash",
+    "uniform_routing",
+    "variational_bayes_routing",
 ]
-__all__ += _FUNCTIONS

@@ -19,6 +19,7 @@ RULES = {
     "dynamic": nn.DynamicRouting(),
     "leaky": nn.DynamicRouting(iterations=4, leaky=True, use_bias=False),
     "uniform": nn.UniformRouting(),
+    "em-default": nn.EMRouting.paper(),
 }
 
 
@@ -123,6 +124,8 @@ def _route_example(case, kernel, params, poses, activations, mask):
         lambdas, dim = np.linspace(0, 4, rule.iterations + 1)[1:], case.pose[0] * case.pose[2]
         options = {"unit": lambda j: dim * mass[j], "damped": rule.iterations > 1}
         found = reference.em(votes, activations, **params, lambdas=lambdas, floor=1, **options)
+    elif rule.inverse_temperature is None:
+        found = reference.em(votes, activations, **params)
     else:
         found = reference.em(votes, activations, **params, lambdas=[0.05] * 3, floor=0.01)
     pairs = (*out, *case.window) if case.kind == "conv" else case.grid

@@ -4,7 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from capsjax._kernels import Geometry, Operands, Options, Route, load_library
+from capsjax._core import Geometry
+from capsjax._kernels import Operands, Options, Route, load_library
 
 pytestmark = pytest.mark.usefixtures("native")
 

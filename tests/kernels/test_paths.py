@@ -10,8 +10,7 @@ import pytest
 
 import capsjax
 from capsjax import nn
-from capsjax.routing import _flat
-from capsjax.routing._paths import Choice, Path
+from capsjax._kernels import _table
 from tests.helpers import assert_close, weigh
 from tests.kernels.cases import Case
 
@@ -29,23 +28,27 @@ WINDOWS = Case("em", "conv", (4, 3), (2, 2), (1, 1), "SAME", types=5, masked=Tru
 TOKENS = Case("dynamic", "class", (40,), pose=(1, 48, 24), masked=True)
 WIDE = Case("dynamic", "dense", types=21, pose=(1, 19, 35), batch=5, masked=True)
 PATHS = [
-    (Path.REMADE, WINDOWS, nn.SelfAttentionRouting()),
-    (Path.STORED, WIDE, nn.DynamicRouting()),
-    (Path.STORED, dataclasses.replace(WINDOWS, pose=(3, 9, 7)), nn.EMRouting()),
-    (Path.GIVEN, TOKENS, nn.EMRouting()),
-    (Path.GIVEN, Case("em", "conv", (7,), (3,), (2,), "SAME", 1, pose=(1, 200, 5)), nn.EMRouting()),
-    (Path.FACTORED, TOKENS, nn.DynamicRouting()),
-    (Path.FACTORED, TOKENS, nn.InvertedAttentionRouting()),
-    (Path.SWEPT, WINDOWS, nn.HeinsenRouting(iterations=2)),
-    (Path.SWEPT, WINDOWS, nn.InvertedAttentionRouting()),
-    (Path.HELD, TOKENS, ReadsValues()),
+    ("native-remade", WINDOWS, nn.SelfAttentionRouting()),
+    ("native-stored", WIDE, nn.DynamicRouting()),
+    ("native-stored", dataclasses.replace(WINDOWS, pose=(3, 9, 7)), nn.EMRouting()),
+    ("native-product", TOKENS, nn.EMRouting()),
+    (
+        "native-product",
+        Case("em", "conv", (7,), (3,), (2,), "SAME", 1, pose=(1, 200, 5)),
+        nn.EMRouting(),
+    ),
+    ("factored", TOKENS, nn.DynamicRouting()),
+    ("factored", TOKENS, nn.InvertedAttentionRouting()),
+    ("swept", WINDOWS, nn.HeinsenRouting(iterations=2)),
+    ("swept", WINDOWS, nn.InvertedAttentionRouting()),
+    ("held", TOKENS, ReadsValues()),
 ]
 
 
 def everything(layer, children, mask):
     def function(layer, children):
         results = layer(children, mask=mask, return_couplings=True)
-        return weigh(results), results
+        return weigh(results), (*results[0], results[1])
 
     return jax.jit(jax.grad(function, (0, 1), has_aux=True))(layer, children)
 
@@ -55,8 +58,8 @@ def test_a_path_is_taken_and_agrees(path, case, rule, native, caplog, monkeypatc
     layer = case.layer(routing=rule)
     with caplog.at_level(logging.DEBUG, "capsjax"):
         found = everything(layer, *case.inputs())
-    assert f"{path.value}, because" in caplog.text
-    monkeypatch.setattr(_flat, "choose", lambda *_: Choice(Path.HELD, "it is the reference"))
+    assert f"The path {path} routes" in caplog.text
+    monkeypatch.setattr(_table, "TABLE", _table.TABLE[-1:])
     with capsjax.chunking(2**22 + 1):  # Another setting, so that it is traced again.
         assert_close(found, everything(layer, *case.inputs()), 5e-4)
 

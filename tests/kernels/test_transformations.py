@@ -62,7 +62,7 @@ ON_THE_KERNEL = {
 ON_THE_EQUATIONS = {
     "jvp": lambda w, x: jax.jvp(lambda w, x: w(x), (w, x), (w, x)),
     "jacfwd": jax.jacfwd(
-        lambda w, x: w(x._replace(activations=x.activations * CHILDREN.activations)).activations, 1
+        lambda w, x: w(x.replace(activations=x.activations * CHILDREN.activations)).activations, 1
     ),
     "forward over reverse": lambda w, x: jax.jvp(grad(loss), (w, x), (w, x)),
     "reverse over reverse": grad(lambda w, x: weigh(grad(loss)(w, x))),

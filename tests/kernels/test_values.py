@@ -25,6 +25,7 @@ CASES = [
     Case("em", "conv", (3,), (2,), (1,), types=2, parents=18, batch=1),
     Case("em", "dense", types=1, parents=2),
     Case("em-paper", "dense", types=5, parents=1),
+    Case("em-default", "conv", (4,), (3,), (1,), "SAME", types=3, masked=True),
     Case("em", "conv", (6,), (2,), (3,), types=1, parents=2),  # Cells that no window holds.
     Case("dynamic", "dense", types=3, parents=2, pose=(1, 8, 16), batch=35),  # Several per task.
     Case("dynamic", "conv", (3,), (2,), (1,), "SAME", pose=(1, 8, 8), masked=True),
@@ -84,7 +85,7 @@ SMALL = Case("em", "conv", (3, 2), (2, 2), (1, 1), "SAME", types=3, masked=True)
 def test_a_pass_that_keeps_nothing_matches_numpy(rule, implementation):
     case = dataclasses.replace(SMALL, rule=rule)
     layer, (children, mask) = case.layer(), case.inputs()
-    assert_close(layer(children, mask=mask), by_numpy(case, layer, children, mask)[:2], 1e-4)
+    assert_close(tuple(layer(children, mask=mask)), by_numpy(case, layer, children, mask)[:2], 1e-4)
 
 
 def test_an_empty_batch_gives_empty_results_and_zero_gradients(implementation):
@@ -110,10 +111,12 @@ def test_a_tight_cluster_far_from_zero_keeps_its_variance(implementation):
     poses = (1000 + 0.05 * random.standard_normal((5, 7, 4, 4))).astype(np.float32)
     kernel = np.broadcast_to(np.eye(4, dtype=np.float32), (3, 7, 2, 4, 4))
     activations, beta = np.ones((5, 7), np.float32), np.zeros(2, np.float32)
-    found = capsjax.conv_em_routing(poses, activations, kernel, beta, beta, iterations=1)
+    found = capsjax.conv_em_routing(
+        poses, activations, kernel, beta, beta, iterations=1, variance_floor=1e-4
+    )
     votes, out, _ = reference.conv_problem(poses, kernel, (1,), "VALID")
     extras = {}
-    reference.em(votes, activations, beta, beta, lambdas=[0.0005], extras=extras)
+    reference.em(votes, activations, beta, beta, lambdas=[0.0005], floor=1e-4, extras=extras)
     want = reference.as_array(extras["variances"], out)
     np.testing.assert_allclose(found.variances.reshape(want.shape), want, rtol=1e-3)
 
@@ -124,8 +127,9 @@ def test_a_parent_whose_couplings_all_underflow_still_has_a_mean(implementation)
     sizes = np.array([1e-2, 1e2], np.float32)[:, None, None]
     kernel = np.broadcast_to(sizes * np.eye(4, dtype=np.float32), (1, 6, 2, 4, 4))
     activations, beta = np.ones((1, 6), np.float32), np.zeros(2, np.float32)
-    found = capsjax.conv_em_routing(poses, activations, kernel, beta, beta, iterations=2)
+    options = {"inverse_temperature": [5e-4, 9.75e-4], "variance_floor": 1e-4}
+    found = capsjax.conv_em_routing(poses, activations, kernel, beta, beta, iterations=2, **options)
     votes, out, _ = reference.conv_problem(poses, kernel, (1,), "VALID")
-    means, _, couplings = reference.em(votes, activations, beta, beta, lambdas=[5e-4, 9.75e-4])
+    means, _, couplings = reference.em(votes, activations, beta, beta, [5e-4, 9.75e-4], 1e-4)
     assert max(x for (_, parent), x in couplings.items() if parent[1] == 1) < 1e-50
     assert_close(found.poses.reshape(1, 2, 16), reference.as_array(means, out), 2e-3)

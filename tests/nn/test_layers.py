@@ -40,11 +40,12 @@ def test_one_and_three_grid_axes(shape, window, out):
     assert np.isfinite(classes.poses).all()
 
 
-def test_unnormalised_em_is_the_pure_function():
-    rule = nn.EMRouting(normalize=False, variance_floor=1e-4)
+@pytest.mark.parametrize("options", [{}, {"normalize": True}])
+def test_an_em_layer_is_the_pure_function(options):
+    rule = nn.EMRouting.paper(**options)
     layer = build(lambda rngs: nn.ConvCapsules(2, 3, 2, pose_shape=(2, 3), routing=rule, rngs=rngs))
-    children, zeros = random_capsules(2, 5, 2), np.zeros(3)
-    pure = capsjax.conv_em_routing(*children, layer.kernel[...], zeros, zeros)
+    children = random_capsules(2, 5, 2)
+    pure = capsjax.conv_em_routing(*children, layer.kernel[...], **layer.params, **options)
     assert_close(layer(children), (pure.poses, pure.activations), 1e-4)
 
 
@@ -87,7 +88,7 @@ def test_the_decoder_keeps_the_label_or_else_the_most_active():
     capsules = nn.Capsules(random_capsules(2).poses, np.array([0.9, 0.2]))
 
     def slots_used(labels):
-        grads = jax.grad(lambda p: weigh(decoder(capsules._replace(poses=p), labels)))(
+        grads = jax.grad(lambda p: weigh(decoder(capsules.replace(poses=p), labels)))(
             capsules.poses
         )
         return np.any(grads != 0, axis=(1, 2)).tolist()
@@ -110,7 +111,7 @@ def test_bfloat16_votes_have_float32_statistics():
         build(lambda rngs, dtype=dtype: nn.ConvCapsules(4, 3, 3, dtype=dtype, rngs=rngs))(children)
         for dtype in (None, jnp.bfloat16)
     )
-    assert rough.poses.dtype == rough.activations.dtype == jnp.float32
+    assert (rough.poses.dtype, rough.activations.dtype) == (jnp.bfloat16, jnp.float32)
     assert 1e-5 < np.abs(rough.poses - exact.poses).max() < 0.05
 
 

@@ -64,6 +64,29 @@ def test_the_check_finds_an_ordinary_convolution_an_uneven_stride_and_no_mirrors
         check_equivariance(lambda x: oriented(x).max(-2), IMAGES, mirrors=True)
 
 
+def test_the_symmetry_travels_through_sequential_beside_a_mask():
+    rngs = nnx.Rngs(0)
+    options = {"pose_shape": (4, 4), "routing": nn.DynamicRouting(), "rngs": rngs}
+    stem = nnx.Sequential(
+        nn.OrientedConv(2, 2, 3, orientations=4, from_image=True, rngs=rngs),
+        nn.OrientedPrimaryCapsules(2, 2, columns=4, orientations=4, rngs=rngs),
+    )
+    head = shaken(
+        nnx.Sequential(nn.ConvCapsules(2, 2, (1, 1), **options), nn.ClassCapsules(2, 3, **options))
+    )
+
+    def model(inputs):
+        capsules = stem(inputs[0]).replace(mask=inputs[1])
+        return capsules, head(capsules)
+
+    check_equivariance(model, (IMAGES, RANDOM.random((2, 5, 5)) < 0.7))
+
+
+def test_a_constant_proves_nothing():
+    with pytest.raises(AssertionError, match="do not depend on the input"):
+        check_equivariance(lambda x: np.ones((len(x), 3)), IMAGES)
+
+
 def test_what_cannot_turn_is_refused_or_warned_of():
     rngs = nnx.Rngs(0)
     capsules = nn.OrientedPrimaryCapsules(1, 2, rngs=rngs)(np.ones((3, 3, 8, 1), np.float32))

@@ -82,7 +82,9 @@ def test_padding_equals_masked_cells(sum_window):
         for x in ([(3, 1)], "VALID")
     )
     children, mask = random_capsules(8, 2, pose_shape=(4, 4)), np.abs(np.arange(8) - 4.5) < 2
-    assert_close(padded(nn.Capsules(*(x[3:7] for x in children))), plain(children, mask=mask))
+    assert_close(
+        padded(nn.Capsules(*(x[3:7] for x in children))), tuple(plain(children, mask=mask))
+    )
 
 
 @pytest.mark.parametrize("padding", [-1, (1, 1, 1), [(1, 2, 3), 1], 0.5])

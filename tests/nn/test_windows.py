@@ -7,7 +7,7 @@ from flax import nnx
 from jax import lax
 
 import capsjax
-from capsjax import nn
+from capsjax import nn, routing
 from tests import reference
 from tests.helpers import RULES, assert_close, assert_finite, random_capsules, rule_name, weigh
 
@@ -68,6 +68,40 @@ def test_a_causal_parent_sees_its_window_and_nothing_later():
     betas = {name: x.get_value() for name, x in layer.routing_params.items()}
     poses = reference.em(votes, last.activations, **betas, lambdas=[0.3] * 3, floor=0.1)[0]
     assert_close(parents.poses[6:].reshape(1, 3, 4), reference.as_array(poses, out), 1e-4)
+
+
+PEERS = {
+    "dynamic": lambda votes, x, params: reference.dynamic(votes, 3),
+    "em": lambda votes, x, params: reference.em(votes, x.activations, **params),
+    "inverted-attention": lambda votes, x, params: reference.inverted_attention(votes, **params),
+}
+
+
+@pytest.mark.parametrize("name", PEERS)
+def test_windows_that_do_not_compete_are_each_the_papers_problem(name):
+    rule = routing.RULES[name].paper()
+    layer = make(nn.ConvCapsules, (3, 2), (2, 1), padding="SAME", compete=False, routing=rule)
+    children = random_capsules(4, 3, 2)
+    votes, out, _ = reference.conv_problem(children.poses, layer.kernel.get_value(), (2, 1), "SAME")
+    params = {name: x.get_value() for name, x in layer.routing_params.items()}
+    parents = layer(children)
+    for position in np.ndindex(*out):
+        window = {(i, j): vote for (i, j), vote in votes.items() if j[0] == position}
+        poses, activations, _ = PEERS[name](window, children, params)
+        assert_close(parents.poses[position].reshape(3, 4), reference.as_array(poses), 1e-4)
+        assert_close(parents.activations[position], reference.as_array(activations), 1e-4)
+
+
+def test_assigning_an_option_has_its_effect_or_is_refused():
+    layer, children = make(nn.ConvCapsules, 2), random_capsules(6, 2)
+    layer.strides = 2
+    assert_close(layer(children), make(nn.ConvCapsules, 2, 2)(children))
+    primary = nn.PrimaryCapsules(1, 1, 1, rngs=nnx.Rngs(0))
+    for owner, name in ((layer, "kernel_size"), (primary, "strides")):
+        with pytest.raises(AttributeError):
+            setattr(owner, name, 3)
+    with pytest.raises(ValueError, match="cannot compete"):
+        make(nn.ConvCapsules, 2, padding="CAUSAL", compete=True)
 
 
 def test_primary_capsules_dilate_and_pad_as_flax_does():

@@ -37,7 +37,7 @@ for function in (convolution, dense):
 
 
 def by_function(votes, parent_mask):
-    return capsjax.dynamic_routing(votes, parent_mask=parent_mask).poses
+    return capsjax.dynamic_routing(votes, parent_mask=parent_mask > 0).poses
 
 
 def by_layer(poses, kernel):

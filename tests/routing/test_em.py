@@ -67,8 +67,8 @@ def test_tight_clusters_far_apart_are_accurate_in_float32():
     votes, *rest = dense_inputs(children=40)
     votes = np.float32(0.02 * votes + 100 * np.arange(-1, 2)[:, None])
     extras = {}
-    reference.em(reference.dense_problem(votes), *rest, extras=extras)
-    variances = em_routing(votes, *rest).variances
+    reference.em(reference.dense_problem(votes), *rest, [1e-3] * 3, 1e-4, extras=extras)
+    variances = em_routing(votes, *rest, inverse_temperature=1e-3, variance_floor=1e-4).variances
     np.testing.assert_allclose(variances, reference.as_array(extras["variances"]), rtol=5e-3)
 
 
@@ -76,8 +76,8 @@ def test_a_parent_whose_couplings_all_underflow_keeps_its_pose():
     random = np.random.default_rng(0)
     votes = random.standard_normal((6, 2, 32)) * np.array([1e-3, 30])[:, None]
     rest = np.ones(6), np.zeros(2), np.zeros(2)
-    poses, _, couplings = reference.em(reference.dense_problem(votes), *rest, [0.01, 0.01])
-    result = em_routing(votes, *rest, iterations=2, inverse_temperature=0.01)
+    poses, _, couplings = reference.em(reference.dense_problem(votes), *rest, [0.01, 0.01], 1e-4)
+    result = em_routing(votes, *rest, iterations=2, inverse_temperature=0.01, variance_floor=1e-4)
     assert max(value for (_, j), value in couplings.items() if j[1] == 1) < 1e-60
     assert_close(result.poses, reference.as_array(poses), 1e-3)
 

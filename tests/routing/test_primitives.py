@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from capsjax import chunking
-from capsjax._kernels import contract, expand, fence
+from capsjax._core import contract, expand, fence
 from tests.helpers import assert_close, run_python, weigh
 
 
@@ -51,3 +51,8 @@ def test_importing_is_light():
 @pytest.mark.whole
 def test_two_devices_give_the_one_device_values_and_gradients():
     assert "all equal" in run_python("-m", "tests.routing.sharded", devices=2)
+
+
+@pytest.mark.whole
+def test_a_sharded_batch_is_not_gathered():
+    assert "none gathered" in run_python("-m", "tests.routing.ungathered", devices=4)

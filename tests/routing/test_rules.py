@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import capsjax
-from capsjax.routing import _functions
+from capsjax.routing import _given
 from tests import reference
 from tests.helpers import assert_close, assert_finite, assert_gradient_matches_differences, weigh
 
@@ -231,8 +231,8 @@ def test_half_precision_is_widened(rule):
 
 def test_does_not_retrace(rule):
     """New values of every argument reuse the program; a new shape shows that traces are counted."""
-    traces, check = [], _functions.check_rank
-    with mock.patch.object(_functions, "check_rank", lambda *args: traces.append(check(*args))):
+    traces, check = [], _given.check_rank
+    with mock.patch.object(_given, "check_rank", lambda *args: traces.append(check(*args))):
         counts = []
         for seed, children in ((0, 11), (1, 11), (0, 12)):
             rule.function.trace(**rule.inputs(seed, i=children))

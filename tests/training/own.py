@@ -8,6 +8,7 @@ import optax
 import pytest
 from flax import nnx
 
+import capsjax
 from capsjax import nn, training
 
 
@@ -34,6 +35,19 @@ class Linear(nnx.Module):
 
     def __call__(self, images):
         return self.classes(images.mean((-2, -1)))
+
+
+class RowsVote(nnx.Module):
+    """Each row of an image votes, and `em_routing` routes with some options."""
+
+    def __init__(self, input_shape, num_classes, *, rngs, **options):
+        self.votes = nnx.LinearGeneral(input_shape[1], (num_classes, 2), rngs=rngs)
+        self.betas = nnx.Param(jax.numpy.zeros((2, num_classes)))
+        self.options = tuple(options.items())
+
+    def __call__(self, images):
+        votes, activations = self.votes(images[..., 0]), images.mean((-2, -1))
+        return capsjax.em_routing(votes, activations, *self.betas[...], **dict(self.options)).logits
 
 
 @dataclasses.dataclass(frozen=True)

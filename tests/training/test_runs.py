@@ -1,3 +1,4 @@
+import functools
 import json
 import shutil
 import signal
@@ -12,6 +13,7 @@ from capsjax import training
 from capsjax._runs import Network, RunFolder, arrays_of
 from capsjax._spec import Code
 from tests.helpers import TINY, assert_close, finish, flags, run_python, start_python, stripes
+from tests.training import own
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SETTINGS = TINY | {"steps": 12, "log_every": 2, "checkpoint_every": 4}
@@ -124,7 +126,14 @@ def test_a_moved_run_gives_identical_outputs_in_a_new_process(tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    ["run-format-1", "run-format-1-undamped", "run-format-2", "run-format-3", "run-format-4"],
+    [
+        "run-format-1",
+        "run-format-1-undamped",
+        "run-format-2",
+        "run-format-3",
+        "run-format-4",
+        "run-format-5",
+    ],
 )
 def test_every_format_opens_and_resumes(name, tmp_path):
     """Each fixture was stopped at step 4 of 6. It stands for users' runs: never regenerate it."""
@@ -143,6 +152,33 @@ def test_every_format_opens_and_resumes(name, tmp_path):
     assert (tmp_path / "run/config.json").read_bytes() == (
         FIXTURES / name / "config.json"
     ).read_bytes()
+
+
+def test_a_stored_rule_keeps_the_lambda_that_was_its_default():
+    """Its rule was `EMRouting(normalize=False)`."""
+    expected = json.loads((FIXTURES / "run-format-4-unnormalized.json").read_text())
+    found = training.predict(FIXTURES / "run-format-4-unnormalized", FIXTURES / "run-format-1.png")
+    assert_close(found[0].activations, expected["activations"])
+
+
+@pytest.mark.parametrize("has_outputs", [True, False])
+def test_an_own_model_that_leant_on_old_defaults_opens_once_they_are_passed(has_outputs, tmp_path):
+    folder = shutil.copytree(FIXTURES / "run-format-4-own-em", tmp_path / "run")
+    if not has_outputs:  # As in format 3.
+        config = json.loads((folder / "config.json").read_text())
+        del config["model"]["outputs"]
+        (folder / "config.json").write_text(json.dumps(config))
+    expected = json.loads((FIXTURES / "run-format-4-own-em.json").read_text())
+    with pytest.raises(ValueError, match=r"variance_floor=1e-4.*inverse_temperature=\[0.01 \* "):
+        training.load_run(folder, model=own.RowsVote)
+    lambdas = tuple(0.01 * (1 - 0.95 ** (t + 1)) for t in range(3))
+    model = functools.partial(own.RowsVote, variance_floor=1e-4, inverse_temperature=lambdas)
+    run = training.load_run(folder, model=model, checkpoint="latest")
+    found = training.predict(run, FIXTURES / "run-format-1.png")[0]
+    assert_close(found.activations, expected["activations"])
+    source = FIXTURES / "run-format-1.npz"
+    training.train(source, folder, model=model, progress=False, **expected["settings"])
+    assert_close([x["loss"] for x in RunFolder(folder).read_metrics()], expected["losses"], 1e-4)
 
 
 @pytest.mark.parametrize("model", [None, {"routing": 3}, {"routing": {"name": "em"}}])

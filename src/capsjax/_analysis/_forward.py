@@ -42,7 +42,7 @@ class Forward:
             return lax.map(lambda x: self.task.activations(see(x)), jnp.stack(views)).mean(0)
         output = see(views[0])
         if self.wanted == "poses":
-            return output.poses
+            return output.poses.astype(jnp.float32)
         activations = self.task.activations(output)
         if self.wanted == "activations":
             return activations

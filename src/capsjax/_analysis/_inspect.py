@@ -23,7 +23,7 @@ from capsjax._turning import angle_between
 from capsjax.data import Preprocessing
 from capsjax.data._internal import Source, crops, read_inputs
 from capsjax.models._internal import primary_extent
-from capsjax.nn._internal import MirroredCapsules, OrientedCapsules, geometry_of, layers_of
+from capsjax.nn._internal import geometry_of, layers_of
 
 Pictures = dict[str, Image.Image]  # By their files' names.
 
@@ -89,7 +89,7 @@ def inspect(
         ranked = np.argsort(-activations, -1)
         pictures = _decodings(run, pixels, output, ranked, notes)
         pictures |= _routing(run, pixels, calls, ranked, labels, notes)
-    if isinstance(output, OrientedCapsules) and output.activations.ndim == 2:
+    if isinstance(output, nn.Capsules) and output.symmetry and output.activations.ndim == 2:
         pictures["turns.png"] = _turns(run, np.asarray(pixels[0]))
     if not pictures and run.preprocessing.is_array:
         captions = [f"predicted: {run.class_names[k]}" for k in activations.argmax(-1)]
@@ -131,7 +131,7 @@ def _turns(run: Run, image: np.ndarray) -> Image.Image:
     output = _traced(run.model, images, run.preprocessing)[0]
     best = int(output.activations[0].argmax())
     poses = output.poses[:, best]
-    has_mirrors = isinstance(output, MirroredCapsules)
+    has_mirrors = output.symmetry == "turns and mirrors"
     angles = np.asarray(angle_between(poses[0], poses, mirrors=has_mirrors))
     return plots.plot_turns(
         images, _ANGLES, angles, output.activations[:, best], run.class_names[best]
@@ -210,8 +210,9 @@ def coupling_entropies(model: Any, inputs: Any) -> list[float]:
 def _per_child(call: _Call, values: np.ndarray) -> np.ndarray:
     """Sum `[n, *out, *window, B, x]` over the windows that hold each child: `[n, *grid, B, x]`."""
     *lead, types = call.children.activations.shape
-    batch, grid = lead[: -call.layer.grid_rank], lead[-call.layer.grid_rank :]
-    cells = geometry_of(call.layer).over(grid).cells().ravel()
+    geometry = geometry_of(call.layer)
+    batch, grid = lead[: -geometry.rank], lead[-geometry.rank :]
+    cells = geometry.over(grid).cells().ravel()
     count = math.prod(batch)
     sums = np.zeros((math.prod(grid) + 1, count, types, values.shape[-1]))
     np.add.at(sums, cells, values.reshape(count, len(cells), types, -1).swapaxes(0, 1))

@@ -3,12 +3,31 @@
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from capsjax._kernels._contract import contract, fence
-from capsjax._kernels._geometry import Geometry
-from capsjax._kernels._patches import patches
+from capsjax._core import (
+    Batch,
+    Geometry,
+    Weights,
+    contract,
+    fence,
+    patches,
+    window_poses,
+    zero_unless,
+)
 
 # With more columns than this, a matrix product is faster than a sum that XLA fuses.
 MOST_SMALL_COLUMNS = 8
+
+
+def with_coordinates(weights: Weights, batch: Batch) -> tuple[Array, Array]:
+    """The kernel and the poses, with one more row and column whose product adds the coordinates."""
+    kernel, poses, column = weights.kernel, batch.poses, batch.coordinates
+    if weights.coordinates is not None:
+        column = zero_unless(batch.mask, jnp.broadcast_to(weights.coordinates, poses.shape[:-1]))
+    if column is None:
+        return kernel, poses
+    last_column = jnp.eye(kernel.shape[-1], dtype=kernel.dtype)[-1]
+    row = jnp.broadcast_to(last_column, kernel[..., :1, :].shape)
+    return jnp.concatenate([kernel, row], -2), jnp.concatenate([poses, column[..., None]], -1)
 
 
 def cast(kernel: Array, poses: Array, geometry: Geometry) -> Array:
@@ -20,12 +39,6 @@ def cast(kernel: Array, poses: Array, geometry: Geometry) -> Array:
     windows = windows.reshape(*lead, positions, children // own, own, rows, columns)
     votes = jnp.einsum("...ipq,ijqr->...ijpr", windows, kernel, precision="highest")
     return votes.reshape(*lead, positions, children, parents, rows * out_columns)
-
-
-def window_poses(poses: Array, geometry: Geometry) -> Array:
-    """Turn one example's `[cells, types, P, Q]` into `[N, P * Q, I]`."""
-    planes = jnp.moveaxis(poses.reshape(*poses.shape[:2], poses.shape[2] * poses.shape[3]), -1, 0)
-    return fence(patches(fence(planes), geometry).swapaxes(0, 1))
 
 
 def cast_children_last(kernel: Array, poses: Array, geometry: Geometry) -> Array:

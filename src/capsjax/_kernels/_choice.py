@@ -11,12 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from capsjax._core import Problem, chosen, has_primitives
 from capsjax._errors import InputError
 from capsjax._kernels._chunks import Chunking
 from capsjax._kernels._libraries import load_library
 from capsjax._kernels._operation import Library
-from capsjax._kernels._primitives import has_primitives
-from capsjax._kernels._standard import chosen
 
 Implementation = Literal["auto", "native", "jax", "standard"]
 
@@ -58,6 +57,11 @@ def is_demanded() -> bool:
 def is_declined() -> bool:
     """Whether the JAX equations were asked for."""
     return chosen.value == "jax" or not has_primitives()
+
+
+def library_of(problem: Problem) -> Library | str:
+    """The library for a routing problem, or why there is none."""
+    return find_library(problem.dtype, (problem.examples, problem.positions, problem.children))
 
 
 def find_library(dtype: DTypeLike, sizes: Sequence[Any]) -> Library | str:

@@ -3,23 +3,24 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array
 
+from capsjax._core import KEPT, is_standard
 from capsjax._errors import InputError, check_count
-from capsjax._kernels._standard import is_standard
+from capsjax._kernels._partitioning import may_be_partitioned
 
 # Bytes of votes held at once. A CPU is fastest when they stay in its cache; an accelerator
 # needs large chunks to keep busy.
 _BUDGETS = {"cpu": 4 << 20, "gpu": 256 << 20, "tpu": 512 << 20}
 
-_STATISTIC = "capsjax_statistic"
+Mapped = Callable[[Any, Any], Any]
 
 _budget = jax.make_user_context(None)
 _platform = jax.make_user_context(None)
@@ -64,6 +65,12 @@ class Chunking:
         """The settings for the function being traced."""
         return cls(_budget.value, _platform.value)
 
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """Make these the current settings again."""
+        with _budget(self.budget), _platform(self.platform):
+            yield
+
     @property
     def expected_platform(self) -> str:
         """Where the function will run, unless it is lowered for somewhere else."""
@@ -80,27 +87,17 @@ def memory_budget() -> int:
     return settings.budget_on(settings.expected_platform)
 
 
-def keep(x: Array) -> Array:
-    """Have the backward pass keep a small value that takes a pass over the votes to recompute."""
-    return x if is_standard() else checkpoint_name(x, _STATISTIC)
-
-
-def map_in_chunks(
-    function: Callable[[Any, Any], Any],
-    shared: Any,
-    examples: Any,
-    example_bytes: int,
-    settings: Chunking,
-) -> Any:
+def map_in_chunks(function: Mapped, shared: Any, examples: Any, example_bytes: int) -> Any:
     """Map `function(shared, example)` over the leading axis of `examples`.
 
     The backward pass recomputes a chunk's votes, so no more than one chunk's ever exist.
     """
+    settings = Chunking.current()
     if is_standard() and settings.budget is None:
         return jax.vmap(function, in_axes=(None, 0))(shared, examples)
     chunk = jax.checkpoint(
         jax.vmap(function, in_axes=(None, 0)),
-        policy=jax.checkpoint_policies.save_only_these_names(_STATISTIC),
+        policy=jax.checkpoint_policies.save_only_these_names(KEPT),
         prevent_cse=False,
     )
     if jax.export.is_symbolic_dim(example_bytes):
@@ -109,7 +106,7 @@ def map_in_chunks(
 
     @functools.cache  # Platforms with chunks of one size share a branch, which is traced once.
     def in_chunks_of(size: int) -> Callable[[], Any]:
-        return lambda: map_chunks(chunk, shared, examples, size)
+        return functools.partial(chunked(chunk, examples, size), shared, examples)
 
     def on(platform: str) -> Callable[[], Any]:
         size = settings.budget_on(platform) // example_bytes
@@ -119,60 +116,74 @@ def map_in_chunks(
     return lax.platform_dependent(**others, default=on("gpu")) if others else on("gpu")()
 
 
-def unsharded(tree: Any, batch_rank: int = 0) -> Any:
-    """Gather explicitly sharded arrays along all but their first `batch_rank` axes."""
-
-    def gather(x: Array) -> Array:
-        sharding = jax.typeof(x).sharding
-        if all(axis is None for axis in sharding.spec[batch_rank:]):
-            return x
-        return jax.reshard(x, sharding.update(spec=jax.P(*sharding.spec[:batch_rank])))
-
-    return jax.tree.map(gather, tree)
-
-
-def _per_device(function: Callable[[Any, Any], Any], shared: Any, examples: Any) -> Any:
-    """Apply `function(shared, examples)`, to each device's share if the batch is sharded."""
+def chunked(function: Mapped, examples: Any, size: int | None) -> Mapped:
+    """Have `function(shared, examples)` see at most `size` examples at a time on each device."""
+    is_symbolic = jax.export.is_symbolic_dim(jax.tree.leaves(examples)[0].shape[0])
+    if size is not None:
+        function = functools.partial(_loop_of_any_length if is_symbolic else _loop, function, size)
     shardings = (jax.typeof(x).sharding for x in jax.tree.leaves(examples))
     sharding = next((x for x in shardings if x.spec and x.spec[0] is not None), None)
     if sharding is None:
-        return function(shared, examples)
+        return function
+    # Under an explicit mesh, each device loops over its own share.
     split = jax.P(sharding.spec[0])
     mapped = jax.shard_map(function, mesh=sharding.mesh, in_specs=(jax.P(), split), out_specs=split)
-    return mapped(shared, jax.reshard(examples, sharding.update(spec=split)))
+    return lambda shared, batch: mapped(shared, jax.reshard(batch, sharding.update(spec=split)))
 
 
-def map_chunks(
-    function: Callable[[Any, Any], Any], shared: Any, examples: Any, size: int | None
-) -> Any:
-    """Apply `function(shared, chunk)` to at most `size` examples at a time; join the results."""
-    # A loop over a sharded axis would gather it; let each device loop over its own share.
-    return _per_device(functools.partial(_loop, function, size), shared, examples)
+def _shares(examples: Any, size: int) -> tuple[int, int]:
+    """The shares that an automatic mesh may cut the batch into, and a chunk's size in each."""
+    leaves = jax.tree.leaves(examples)
+    if not may_be_partitioned():
+        return 1, size
+    mesh = max((jax.typeof(x).sharding.mesh for x in leaves), key=lambda mesh: mesh.size)
+    if not mesh.empty:
+        devices = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
+        return math.gcd(len(leaves[0]), devices), size
+    # Only jit's `in_shardings` can still spread it. Allow for that within one device's budget.
+    shares = math.gcd(len(leaves[0]), jax.device_count())
+    return (shares, size // shares) if size >= shares else (1, size)
 
 
-def _loop(function: Callable[[Any, Any], Any], size: Any, shared: Any, examples: Any) -> Any:
-    batch = jax.tree.leaves(examples)[0].shape[0]
-    if size is None or (isinstance(batch, int) and 0 < batch <= size):
+def _loop(function: Mapped, size: int, shared: Any, examples: Any) -> Any:
+    """A loop over a sharded axis would gather it, so each chunk has a part of every share."""
+    shares, size = _shares(examples, size)
+    length = len(jax.tree.leaves(examples)[0]) // shares
+    if 0 < length <= size:
         return function(shared, examples)
-    if isinstance(batch, int):
-        count = -(-batch // size)
-        size = -(-batch // max(count, 1))  # Equal chunks need the least padding.
-    else:  # The batch size is symbolic in an export.
-        size = jax.core.min_dim(size, batch)
-        count = jax.core.max_dim((batch + size - 1) // size, 1)
+    count = -(-length // size)
+    size = -(-length // max(count, 1))  # Equal chunks need the least padding.
 
     def split_up(x: Array) -> Array:
+        rest = x.shape[1:]
+        x = x.reshape(shares, length, *rest)
         # The last example fills the last chunk. On zeros, a rule's gradient might be NaN.
-        if not isinstance(batch, int):
-            x = x.take(jnp.arange(count * size), 0, mode="clip")
-        elif spare := count * size - batch:
-            x = jnp.concatenate([x, jnp.broadcast_to(x[-1:], (spare, *x.shape[1:]))])
-        return x.reshape(count, size, *x.shape[1:])
+        if spare := count * size - length:
+            x = jnp.concatenate([x, jnp.broadcast_to(x[:, -1:], (shares, spare, *rest))], 1)
+        x = x.reshape(shares, count, size, *rest).swapaxes(0, 1)
+        return x.reshape(count, shares * size, *rest)
 
     def join(x: Array) -> Array:
-        x = x.reshape(count * size, *x.shape[2:])
-        # JAX cannot prove that a slice of symbolic length fits.
-        return x[:batch] if isinstance(batch, int) else x.take(jnp.arange(batch), 0, mode="clip")
+        rest = x.shape[2:]
+        x = x.reshape(count, shares, size, *rest).swapaxes(0, 1)
+        return x.reshape(shares, count * size, *rest)[:, :length].reshape(shares * length, *rest)
 
-    chunks = lax.map(lambda part: function(shared, part), jax.tree.map(split_up, examples))
+    chunks = lax.map(functools.partial(function, shared), jax.tree.map(split_up, examples))
+    return jax.tree.map(join, chunks)
+
+
+def _loop_of_any_length(function: Mapped, most: int, shared: Any, examples: Any) -> Any:
+    """The same for an export, whose batch size is symbolic."""
+    batch = jax.tree.leaves(examples)[0].shape[0]
+    size = jax.core.min_dim(most, batch)
+    count = jax.core.max_dim((batch + size - 1) // size, 1)
+
+    def split_up(x: Array) -> Array:
+        return x.take(jnp.arange(count * size), 0, mode="clip").reshape(count, size, *x.shape[1:])
+
+    def join(x: Array) -> Array:
+        # JAX cannot prove that a slice of symbolic length fits.
+        return x.reshape(count * size, *x.shape[2:]).take(jnp.arange(batch), 0, mode="clip")
+
+    chunks = lax.map(functools.partial(function, shared), jax.tree.map(split_up, examples))
     return jax.tree.map(join, chunks)

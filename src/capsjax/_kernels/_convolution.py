@@ -11,11 +11,10 @@ from typing import Any
 from jax import lax
 from jaxtyping import Array
 
+from capsjax._core import Geometry, is_standard
 from capsjax._kernels import _fourier
 from capsjax._kernels._chunks import Chunking
 from capsjax._kernels._direct import convolve_planes, library_for
-from capsjax._kernels._geometry import Geometry
-from capsjax._kernels._standard import is_standard
 
 
 def _geometry_of(

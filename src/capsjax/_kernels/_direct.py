@@ -13,8 +13,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from capsjax._core import Geometry
 from capsjax._kernels._choice import find_library
-from capsjax._kernels._geometry import Geometry
 from capsjax._kernels._operation import Arrays, Library, Operation, Shape
 
 _MOST_FLOATS = 2**29 - 1  # Of one example's input or output, whose offsets are 32-bit integers.

@@ -11,8 +11,7 @@ import functools
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from capsjax._kernels._chunks import keep
-from capsjax._kernels._held import Held
+from capsjax._core import Held, keep
 
 _einsum = functools.partial(jnp.einsum, precision="highest")
 

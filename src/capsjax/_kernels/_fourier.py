@@ -14,8 +14,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from capsjax._kernels._contract import fence
-from capsjax._kernels._geometry import Geometry
+from capsjax._core import Geometry, fence
 
 # The transform's matrices are dense in the number of cells, so it suits small grids only.
 _MOST_CELLS = 400

@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from capsjax._core import Geometry
 from capsjax._kernels._build import SOURCES
-from capsjax._kernels._geometry import Geometry
 from capsjax._kernels._operation import Library
 from capsjax._kernels._routing import Operands, Options, Route
 from capsjax._kernels._verdict import identity, read_verdict, verdict_folder

@@ -16,16 +16,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from capsjax._errors import InputError
-from capsjax._kernels._chunks import keep, map_chunks
-from capsjax._kernels._contract import vary_alike
-from capsjax._kernels._primitives import (
+from capsjax._core import (
     Zero,
     define,
     instantiate_zeros,
     is_undefined,
+    keep,
     lower_fun,
+    vary_alike,
 )
+from capsjax._errors import InputError
+from capsjax._kernels._chunks import chunked
+from capsjax._kernels._partitioning import may_be_partitioned, partitioned
 
 Shape = tuple[Any, ...]
 Arrays = Sequence[Any]
@@ -118,7 +120,8 @@ class Operation(abc.ABC):
             return [y[0] for y in use(*(y[None] for y in (*shared, *examples)))]
 
         size = self.examples_at_once([jax.ShapeDtypeStruct((1, *y.shape), y.dtype) for y in x])
-        return map_chunks(apply, x[: self.shared], x[self.shared :], size)
+        shared, examples = x[: self.shared], x[self.shared :]
+        return chunked(apply, examples, size)(shared, examples)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,6 +160,13 @@ class _Pass:
             return self.operation.backward(x, kept, rest)
         return self.operation.forward(x, keep=self.kind == "keep")
 
+    def natively_on_each_device(self, *args: Array) -> Arrays:
+        shared = self.operation.shared
+        results = [True] * len(self.shapes(*args))
+        if self.kind == "backward":
+            results = [k >= shared for k in self.operation.moving]
+        return partitioned(self.natively, [k >= shared for k in range(len(args))], results)(*args)
+
     def in_jax(self, *args: Array) -> list[Array]:
         operation = self.operation
         x, _, rest = self.split(args)
@@ -186,7 +196,8 @@ class _Pass:
     def __call__(self, *args: Array) -> list[Array]:
         if _is_sharded(args):
             return self.in_jax(*args)
-        return _primitive.bind(*vary_alike(args), use=self)
+        primitive = _partitioned_primitive if may_be_partitioned() else _primitive
+        return primitive.bind(*vary_alike(args), use=self)
 
 
 def _emptied(like: Array, rank: int) -> Array:
@@ -271,7 +282,7 @@ def _drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
     return [True] * len(equation.invars), equation
 
 
-def _lower(context: Any, *args: Any, use: _Pass) -> Any:
+def _lower(is_partitioned: bool, context: Any, *args: Any, use: _Pass) -> Any:
     module = context.module_context
     platforms = tuple(module.platforms)
     is_native = use.kind != "tangent" and not module.lowering_parameters.for_export
@@ -279,26 +290,35 @@ def _lower(context: Any, *args: Any, use: _Pass) -> Any:
         is_native = False
         if use.is_demanded:
             raise NoKernelError(f"this program is being lowered for {' and '.join(platforms)}")
-    return lower_fun(use.natively if is_native else use.in_jax)(context, *args)
+    natively = use.natively_on_each_device if is_partitioned else use.natively
+    return lower_fun(natively if is_native else use.in_jax)(context, *args)
 
 
 @functools.partial(jax.jit, static_argnames="use")
 def _compiled(*args: Array, use: _Pass) -> list[Array]:
-    return _primitive.bind(*args, use=use)
+    return use(*args)
 
 
 def _run(*args: Array, use: _Pass) -> list[Array]:
-    with jax.disable_jit(False):
+    # On finding a NaN, jit would call this again without end. The next operation reports it.
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         return _compiled(*args, use=use)
 
 
-_primitive = define(
-    "capsjax_native",
-    run=_run,
-    abstract=_abstract,
-    jvp=_jvp,
-    transpose=_transpose,
-    batch=_batch,
-    drop_unused=_drop_unused,
-    lowerings={None: _lower},
-)
+def _define(name: str, *, is_partitioned: bool) -> Any:
+    return define(
+        name,
+        run=_run,
+        abstract=_abstract,
+        jvp=_jvp,
+        transpose=_transpose,
+        batch=_batch,
+        drop_unused=_drop_unused,
+        lowerings={None: functools.partial(_lower, is_partitioned)},
+        is_partitioned=is_partitioned,
+    )
+
+
+_primitive = _define("capsjax_native", is_partitioned=False)
+# Apart, because a program that holds this one can only be lowered for devices that are at hand.
+_partitioned_primitive = _define("capsjax_partitioned_native", is_partitioned=True)

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from jaxtyping import Array
 
+from capsjax._core import Geometry
 from capsjax._kernels._chunks import memory_budget
-from capsjax._kernels._geometry import Geometry
 from capsjax._kernels._operation import Arrays, Library, Operation, Shape
 
 _MOST_GPU_CHILDREN = 2304
@@ -50,7 +50,8 @@ class Options(NamedTuple):
     rule: str
     accumulates: bool = True  # Whether an iteration adds to the last one's scores.
     leaky: bool = False
-    relative_cost: bool = False
+    relative_cost: bool = False  # Whether EM's cost is divided by the scale.
+    relative_beta: bool = False  # Whether its beta_a is too.
     stop_gradient: bool = False
     bfloat16: bool = False
 
@@ -60,7 +61,9 @@ class Options(NamedTuple):
         return RULES[self.rule].uses_activations
 
 
-def obstacle(library: Library, rule: str, pose: tuple[int, int, int], children: int) -> str | None:
+def size_obstacle(
+    library: Library, rule: str, pose: tuple[int, int, int], children: int
+) -> str | None:
     """Why a library cannot route votes that are `(rows, columns, out_columns)` products.
 
     Given votes count as one row, no columns, and the entries for all parents.
@@ -94,8 +97,8 @@ class Operands(NamedTuple):
     first_logits: Array  # [E, N, J, I or 0]
 
 
-class Parents(NamedTuple):
-    """A layer's output, with the axis E first."""
+class Results(NamedTuple):
+    """The kernel's output, with the axis E first."""
 
     poses: Any  # [N, J, D]
     logits: Any  # [N, J], of EM.
@@ -105,7 +108,7 @@ class Parents(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Route(Operation):
-    """Maps `Operands` to `Parents`, as the hashable function `equations` does."""
+    """Maps `Operands` to `Results`, as the hashable function `equations` does."""
 
     options: Options
     geometry: Geometry
@@ -148,7 +151,7 @@ class Route(Operation):
 
     def needing(self, used: Sequence[bool]) -> Self:
         # Couplings are a sixteenth of all the votes, so do not make them for nobody.
-        return dataclasses.replace(self, couplings=self.couplings and Parents(*used[:4]).couplings)
+        return dataclasses.replace(self, couplings=self.couplings and Results(*used[:4]).couplings)
 
     def examples_at_once(self, x: Arrays) -> int | None:
         # A GPU works on all of a call's examples at once, in memory that the budget bounds.

@@ -11,10 +11,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from capsjax._core import Geometry, Held, keep
 from capsjax._kernels._casting import cast_children_last
-from capsjax._kernels._chunks import keep
-from capsjax._kernels._geometry import Geometry
-from capsjax._kernels._held import Held
 from capsjax._kernels._operation import Arrays, Library, Operation, Shape
 
 

@@ -21,7 +21,7 @@ from capsjax._tasks import TASKS
 from capsjax._text import warn
 from capsjax.data._internal import Entry, Manifest
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 _RESULT_KEYS = {"preset", "data", "test_examples", "best_step", "steps", "parameters"}
 

@@ -12,8 +12,10 @@ from flax import nnx
 from capsjax import nn
 from capsjax._errors import InputError
 from capsjax._runs._arrays import Arrays, Skeleton, arrays_of
+from capsjax._runs._migrations import takes_changed_default
 from capsjax._runs._probes import outputs_on_made_up_input, traits_of
 from capsjax._spec import Code, RuleSpec, RunSpec, describe_rule, differences
+from capsjax.data._internal import apply_model
 from capsjax.models._internal import BLUEPRINTS, standardize_inputs
 from capsjax.routing import RULES
 
@@ -76,9 +78,20 @@ class Network:
             reason = reason or "; ".join(
                 differences(stored.routing or {}, describe_rule(self._code.routing))
             )
+        elif stored.advice and takes_changed_default(self.template, self._traced()):
+            reason = reason or "this one takes a default that it did not have then"
         if reason:
             name = "model" if self._code.model else "routing"
-            raise InputError(f"{self._where} was trained with another {name}=: {reason}.")
+            advice = "" if changed else stored.advice
+            message = f"{self._where} was trained with another {name}=: {reason}. {advice}"
+            raise InputError(message.rstrip())
+
+    def _traced(self) -> Any:
+        def apply(arrays: Arrays, images: jax.Array) -> Any:
+            return apply_model(self.skeleton.fill(arrays), images, self.preprocessing)
+
+        images = jax.ShapeDtypeStruct((1, *self.input_shape), jnp.float32)
+        return jax.make_jaxpr(apply)(self.shapes, images)
 
     def _traits(self) -> dict[str, Any]:
         return traits_of(self.template if self._code.model else self._code.routing)

@@ -13,6 +13,7 @@ from capsjax._runs._arrays import Arrays, Skeleton
 from capsjax._spec import describe_rule
 from capsjax.data import Preprocessing
 from capsjax.data._internal import apply_model
+from capsjax.nn import Capsules
 from capsjax.nn._internal import RoutedLayer
 
 _KEPT_VALUES = 24
@@ -37,12 +38,9 @@ def outputs_on_made_up_input(
         evaluating, training = skeleton.fill(arrays), skeleton.fill(arrays)
         training.train()
         training.set_attributes(nnx.BatchNorm, axis_name=None, raise_if_not_found=False)
-        outputs = (
-            x.ravel().astype(jnp.float32)
-            for x in jax.tree.leaves(
-                [apply_model(x, images, preprocessing) for x in (evaluating, training)]
-            )
-        )
+        found = [apply_model(x, images, preprocessing) for x in (evaluating, training)]
+        found = [tuple(x) if isinstance(x, Capsules) else x for x in found]  # Without a mask.
+        outputs = (x.ravel().astype(jnp.float32) for x in jax.tree.leaves(found))
         return jnp.concatenate([x[:: -(-x.size // _KEPT_VALUES)] for x in outputs if x.size])
 
     arrays = {name: made_up(shapes[name]) for name in sorted(shapes)}

@@ -31,6 +31,7 @@ class ModelSpec:
         class_name: The class of a user's own.
         traits: The plain numbers in a user's code, which can say how other code differs.
         outputs: What a user's code gave for made-up weights and images, which shows that it does.
+        advice: What to tell a user whose code gives other outputs than that.
     """
 
     network: str | None
@@ -40,6 +41,7 @@ class ModelSpec:
     class_name: str | None = None
     traits: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     outputs: tuple[float, ...] | None = None
+    advice: str = ""
 
     @property
     def has_own_rule(self) -> bool:

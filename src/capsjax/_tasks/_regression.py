@@ -195,7 +195,7 @@ class Regression(Task):
         return labels[:, 0].argsort()[np.unique(np.linspace(0, len(labels) - 1, _SHOWN, dtype=int))]
 
     def exported(self, output: Any) -> dict[str, Array]:
-        poses = {"poses": output.poses} if isinstance(output, Capsules) else {}
+        poses = {"poses": at_least_float32(output.poses)} if isinstance(output, Capsules) else {}
         return {"values": self.activations(output), **poses}
 
     def answers(self, images: Any, labels: Any, activations: np.ndarray) -> dict[str, Image.Image]:

@@ -153,7 +153,7 @@ class Task(abc.ABC):
     def exported(self, output: Any) -> dict[str, Array]:
         """What an export returns."""
         if isinstance(output, Capsules):
-            return output._asdict()
+            return {"poses": at_least_float32(output.poses), "activations": output.activations}
         return {"activations": self.activations(output), "logits": output}
 
     def description(self) -> dict[str, Any]:

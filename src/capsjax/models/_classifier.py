@@ -8,7 +8,7 @@ from flax import nnx
 from jaxtyping import Array
 
 from capsjax import nn
-from capsjax._checks import check_shape
+from capsjax._checks import at_least_float32, check_shape
 from capsjax._errors import InputError, check_count, per_axis
 from capsjax.nn._internal import trace
 
@@ -50,7 +50,10 @@ class Network(nnx.Module):
                 jnp.broadcast_to(jnp.array(x, jnp.float32), images.shape) for x in self._standardize
             )
             images = (images - mean) / deviation
-        return self._forward(images, **options)
+        output = self._forward(images, **options)
+        if isinstance(output, nn.Capsules):  # Losses and answers are not to round the poses again.
+            return output.replace(poses=at_least_float32(output.poses))
+        return output
 
     def _check(self, images: Array) -> None:
         raise NotImplementedError

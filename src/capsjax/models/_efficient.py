@@ -9,10 +9,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from capsjax import nn
+from capsjax._core import capsule_length, exponential_squash
 from capsjax.models._blueprint import Blueprint
 from capsjax.models._classifier import Classifier
 from capsjax.nn._internal import make_conv
-from capsjax.routing import capsule_length, exponential_squash
 
 _SELF_ATTENTION = nn.SelfAttentionRouting()
 _STACK = ((5, 1), (3, 1), (3, 1), (3, 2))

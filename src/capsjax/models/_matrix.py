@@ -83,6 +83,8 @@ class MatrixCapsNet(Classifier):
             return self.classes(
                 nn.Capsules(poses[..., None, None, :, :, :], activations[..., None, None, :])
             )
+        if not self.classes.coordinate_addition:
+            return self.classes(capsules)
         size, step = receptive_field(self._stack)
         centres = np.moveaxis(np.indices(self._grid), 0, -1) * step + size / 2
         return self.classes(capsules, coordinates=jnp.asarray(centres / self.input_shape[:2]))

@@ -12,11 +12,11 @@ from jaxtyping import Array
 
 from capsjax import nn
 from capsjax._checks import at_least_float32, check_rank, check_shape
+from capsjax._core import capsule_length, squash
 from capsjax._errors import InputError, check_count
 from capsjax.models._blueprint import Blueprint
 from capsjax.models._classifier import Network
 from capsjax.nn._internal import make_conv
-from capsjax.routing import capsule_length, squash
 
 _DYNAMIC = nn.DynamicRouting()
 # A layer's own first values suit a few layers. Thirteen saturate the squash and learn slowly.
@@ -122,7 +122,8 @@ class SegCaps(Network):
 
     def _forward(self, images: Array) -> nn.Capsules:
         poses = squash(at_least_float32(jax.nn.relu(self.conv(images))))[..., None, None, :]
-        outputs = [nn.Capsules(poses, capsule_length(poses, axis=(-2, -1)))]
+        lengths = capsule_length(poses, axis=(-2, -1))
+        outputs = [nn.Capsules(poses.astype(self.classes.dtype or poses.dtype), lengths)]
         for layer, (_, _, _, _, *skip) in zip(self.layers, _LAYERS, strict=True):
             capsules = layer(outputs[-1])
             for appended in (outputs[number - 1] for number in skip):

@@ -1,20 +1,24 @@
 """Capsule layers for Flax NNX, and the routing rules that they take."""
 
-from typing import TYPE_CHECKING
-
-from capsjax.nn._capsules import Capsules, add_skip, concatenate, max_pool
+from capsjax._layers import Capsules, add_skip, concatenate, max_pool
 from capsjax.nn._decoder import Decoder
 from capsjax.nn._oriented import OrientedConv, OrientedPrimaryCapsules
 from capsjax.nn._primary import PrimaryCapsules
 from capsjax.nn._routed import ClassCapsules, DenseCapsules
 from capsjax.nn._sequence import SequenceCapsules
 from capsjax.nn._windowed import ConvCapsules, ConvTransposeCapsules
-from capsjax.routing import RULES as _RULES
-from capsjax.routing import LayerShape, Routing
-
-if TYPE_CHECKING:
-    from capsjax.routing._table import *  # noqa: F403
-globals().update({rule.__name__: rule for rule in _RULES.values()})
+from capsjax.routing import (
+    DynamicRouting,
+    EMRouting,
+    HeinsenRouting,
+    InvertedAttentionRouting,
+    LayerShape,
+    Routing,
+    SelfAttentionRouting,
+    SelfRouting,
+    UniformRouting,
+    VariationalBayesRouting,
+)
 
 __all__ = [
     "Capsules",
@@ -23,14 +27,21 @@ __all__ = [
     "ConvTransposeCapsules",
     "Decoder",
     "DenseCapsules",
+    "DynamicRouting",
+    "EMRouting",
+    "HeinsenRouting",
+    "InvertedAttentionRouting",
     "LayerShape",
     "OrientedConv",
     "OrientedPrimaryCapsules",
     "PrimaryCapsules",
     "Routing",
+    "SelfAttentionRouting",
+    "SelfRouting",
     "SequenceCapsules",
+    "UniformRouting",
+    "VariationalBayesRouting",
     "add_skip",
     "concatenate",
     "max_pool",
 ]
-__all__ += [rule.__name__ for rule in _RULES.values()]

@@ -12,11 +12,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike
 
 from capsjax._checks import at_least_float32
+from capsjax._core import zero_unless
 from capsjax._draws import lecun_normal
 from capsjax._errors import check_count, per_axis
+from capsjax._layers import Capsules, check_capsules, mask_of
 from capsjax.losses import _targets
-from capsjax.nn._capsules import Capsules, gathered
-from capsjax.routing import check_children
 
 
 class Decoder(nnx.Module):
@@ -75,15 +75,12 @@ class Decoder(nnx.Module):
             labels: The capsule to keep, as class ids `[...]` or 0/1 `[..., classes]`; by default
                 the most active. `each` draws several classes apart.
         """
-        if not isinstance(capsules, tuple):  # nnx.Sequential has spread them.
-            capsules = gathered(capsules, labels)
-            labels = None
-        poses, activations = capsules
-        check_children(poses, activations, 0, self.capsule_shape)
+        check_capsules(capsules, 0, self.capsule_shape)
+        poses, activations = zero_unless(mask_of(capsules, 0), tuple(capsules))
         keep = _targets(
             at_least_float32(activations), activations.argmax(-1) if labels is None else labels
         )
-        x = poses * keep[..., None, None]
+        x = at_least_float32(poses) * keep[..., None, None]
         x = x.reshape(*poses.shape[:-3], math.prod(self.capsule_shape))
         for layer in self.layers[:-1]:
             x = jax.nn.relu(layer(x))

@@ -13,8 +13,8 @@ from capsjax._checks import at_least_float32, check_rank, check_shape
 from capsjax._draws import he_normal
 from capsjax._errors import InputError, check_count
 from capsjax._kernels import convolve
+from capsjax._layers import Capsules
 from capsjax._turning import moves, places, rows_after
-from capsjax.nn._capsules import Capsules, MirroredCapsules, OrientedCapsules
 
 _RING_WIDTH, _OUTER_RING_WIDTH, _MOST_HARMONIC = 0.6, 0.45, 4
 
@@ -147,7 +147,7 @@ class OrientedPrimaryCapsules(nnx.Module):
         columns: Those of a pose, 3 or more.
         orientations: As in the convolutions below.
         mirrors: Likewise.
-        dtype: The precision of the convolution. The capsules are float32 or wider.
+        dtype: The precision of the convolution and of the poses. Activations are float32 or wider.
         param_dtype: The precision of the parameters.
         rngs: The source of random first values.
 
@@ -192,8 +192,9 @@ class OrientedPrimaryCapsules(nnx.Module):
         positions = jnp.broadcast_to(
             positions[:, :, None].astype(channels.dtype), (*channels.shape[:-1], 2)
         )
-        kind = MirroredCapsules if self.conv.mirrors else OrientedCapsules
-        return kind(
-            jnp.concatenate([channels[..., 1:], positions], -1),
+        poses = jnp.concatenate([channels[..., 1:], positions], -1)
+        return Capsules(
+            poses.astype(self.conv.dtype or poses.dtype),
             jax.nn.sigmoid(channels[..., 0].mean(-1)),
+            symmetry="turns and mirrors" if self.conv.mirrors else "turns",
         )

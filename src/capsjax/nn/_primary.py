@@ -10,12 +10,12 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from capsjax._checks import at_least_float32, check_mask, check_rank, check_shape
+from capsjax._checks import at_least_float32, broadcast_mask, check_rank, check_shape
+from capsjax._core import Geometry, Padding, capsule_length, squash, zero_unless
 from capsjax._draws import lecun_normal
 from capsjax._errors import InputError, check_count, per_axis
-from capsjax.nn._capsules import Capsules
+from capsjax._layers import Capsules, output_mask
 from capsjax.nn._convolution import make_conv
-from capsjax.routing import Geometry, Padding, capsule_length, output_mask, squash
 
 
 class PrimaryCapsules(nnx.Module):
@@ -33,7 +33,7 @@ class PrimaryCapsules(nnx.Module):
             `"length"` squashes the pose and takes its length, as CapsNet does.
         use_bias: Whether the convolution has a bias.
         kernel_init: The convolution's initialiser.
-        dtype: The precision of the convolution. The capsules are float32 or wider.
+        dtype: The precision of the convolution and of the poses. Activations are float32 or wider.
         param_dtype: The precision of the parameters.
         precision: As in `jax.lax.conv_general_dilated`.
         rngs: The source of random first values.
@@ -65,19 +65,16 @@ class PrimaryCapsules(nnx.Module):
         if activation not in ("sigmoid", "length"):
             raise InputError(f'activation must be "sigmoid" or "length", but is {activation!r}.')
         geometry = Geometry.sliding(kernel_size, strides, padding, kernel_dilation)
-        self._geometry = geometry
         check_count("in_features", in_features)
         check_count("types", types)
         rows, columns = per_axis("pose_shape", pose_shape, 2)
         self.types, self.pose_shape, self.activation = types, (rows, columns), activation
-        self.kernel_size = geometry.window
-        self.strides = geometry.strides
-        self.padding = geometry.padding
+        self._geometry = geometry
         self.conv = make_conv(
             in_features,
             types * (rows * columns + (activation == "sigmoid")),
             geometry.window,
-            self.strides,
+            geometry.strides,
             padding=geometry.padding,
             kernel_dilation=geometry.dilation,
             use_bias=use_bias,
@@ -88,31 +85,49 @@ class PrimaryCapsules(nnx.Module):
             rngs=rngs,
         )
 
+    @property
+    def kernel_size(self) -> tuple[int, ...]:
+        """The window."""
+        return self._geometry.window
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """The window's steps."""
+        return self._geometry.strides
+
+    @property
+    def padding(self) -> Padding:
+        """The grid's padding."""
+        return self._geometry.padding
+
     def __call__(self, features: Array, *, mask: Array | None = None) -> Capsules:
         """Turn `[..., *grid, in_features]` into `[..., *out, types]` capsules.
 
         Args:
             features: The feature map.
             mask: `[..., *grid]`, True for a real cell. The others count as zeros, like the padding
-                of `"SAME"`.
+                of `"SAME"`, and the capsules of a window with no real cell are masked.
         """
         axes = (*["grid"] * len(self.kernel_size), "in_features")
         check_rank("features", features, axes)
         expected = (*features.shape[:-1], self.conv.in_features)
         check_shape("features", features, expected, ", ".join(("...", *axes)))
-        self._geometry.over(features.shape[-len(axes) : -1])
-        if mask is not None:
-            mask = check_mask(mask, features.shape[:-1], "..., *grid")
-            features = jnp.where(mask[..., None], features, 0.0)
+        lead, grid = features.shape[: -len(axes)], features.shape[-len(axes) : -1]
+        self._geometry.over(grid)
+        mask = broadcast_mask("mask", mask, lead, grid, "*grid")
 
-        channels = at_least_float32(self.conv(features))
+        channels = at_least_float32(self.conv(zero_unless(mask, features)))
         shape = (*channels.shape[:-1], self.types, *self.pose_shape)
         if self.activation == "sigmoid":
             poses, logits = jnp.split(channels, [channels.shape[-1] - self.types], axis=-1)
-            return Capsules(poses.reshape(shape), jax.nn.sigmoid(logits))
-        poses = squash(channels.reshape(shape), axis=(-2, -1))
-        return Capsules(poses, capsule_length(poses, axis=(-2, -1)))
+            poses, activations = poses.reshape(shape), jax.nn.sigmoid(logits)
+        else:
+            poses = squash(channels.reshape(shape), axis=(-2, -1))
+            activations = capsule_length(poses, axis=(-2, -1))
+        if mask is not None:
+            mask = self.output_mask(mask)[..., None].repeat(self.types, -1)
+        return Capsules(poses.astype(self.conv.dtype or poses.dtype), activations, mask)
 
     def output_mask(self, mask: Array) -> Array:
-        """Turn a mask `[..., *grid]` into the next layer's: the windows with a real cell."""
+        """Turn a mask `[..., *grid]` into that of the output: the windows with a real cell."""
         return output_mask(self._geometry, mask)

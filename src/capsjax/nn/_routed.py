@@ -1,41 +1,48 @@
 """The routed layers whose parents see every child, and what all routed layers share."""
 
-import math
-import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from capsjax._checks import broadcast, check_rank
+from capsjax._core import Geometry
 from capsjax._errors import InputError, check_count, per_axis
-from capsjax.nn._capsules import Capsules, OrientedCapsules, gathered, kind_of
-from capsjax.routing import (
-    RULES,
-    Children,
-    Geometry,
-    LayerShape,
-    Request,
-    Routing,
-    Weights,
-    alike_in_all_rows,
-    apply_rule,
-    check_children,
-    check_rule,
-    expand_mask,
+from capsjax._layers import (
+    Capsules,
+    check_capsules,
     init_layer,
+    layer_shape,
+    route_class,
+    route_dense,
 )
+from capsjax.routing import EMRouting, Routing, check_rule
 
 Initializer: TypeAlias = Callable[..., Array]
-# `Capsules`, or with `return_couplings=True` a pair of them and the couplings.
+# `Capsules`, or with `return_couplings` or `return_all` a pair of them and what was asked for.
 Output: TypeAlias = Any
 
-EM: Routing = RULES["em"]()
+EM = EMRouting()
+
+
+class MaskOptions(TypedDict, total=False):
+    """The options of every routed layer's call. `capsjax.route_dense` describes them."""
+
+    mask: Array | None
+    parent_mask: Array | None
+    pair_mask: Array | None
+    return_couplings: bool
+    return_all: bool
+
+
+class CallOptions(MaskOptions, total=False):
+    """Those of a layer that takes a rule."""
+
+    start: Array | None
+    key: Array | None
 
 
 class RoutedLayer(nnx.Module):
@@ -43,7 +50,6 @@ class RoutedLayer(nnx.Module):
 
     def __init__(
         self,
-        geometry: Geometry,
         types: int,
         parents: int,
         pose_shape: tuple[int, int],
@@ -55,24 +61,17 @@ class RoutedLayer(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         check_rule(routing)
+        geometry = self._geometry
         rows, columns = per_axis("pose_shape", pose_shape, 2)
         out_columns = columns if out_columns is None else out_columns
         check_count("The number of child types", types)
         check_count("The number of parent types", parents)
         check_count("out_columns", out_columns)
-        window = geometry.window
-        sizes = LayerShape(
-            own_weights=types * (1 if geometry.summed else math.prod(window)),
-            parents=parents,
-            rows=rows,
-            in_columns=columns,
-            out_columns=out_columns,
-            shared=geometry.is_shared,
-        )
+        sizes = layer_shape(geometry, types, parents, (rows, columns), out_columns)
         if kernel_init is None:
             kernel = init_layer(routing, rngs.params(), sizes, geometry)
         else:
-            slots = (*window, 1 if geometry.summed else types)
+            slots = (*geometry.window, 1 if geometry.summed else types)
             kernel = kernel_init(rngs.params(), (*slots, *sizes.kernel[1:]), param_dtype)
         self.kernel = nnx.Param(kernel.astype(param_dtype))
         params = routing.init(rngs.params(), sizes)
@@ -91,42 +90,22 @@ class RoutedLayer(nnx.Module):
         )
         self.routing = routing
         self.pose_shape = (rows, columns)
-        self.grid_rank = geometry.rank
         self.dtype = dtype
-        self._geometry = nnx.static(geometry)
         self._types = types
 
-    def _children(self, capsules: Any, activations: Array | None, mask: Array | None) -> Children:
-        """Check the input, and give the mask one flag per capsule."""
-        poses, activations = gathered(capsules, activations)
-        check_children(poses, activations, self.grid_rank, (self._types, *self.pose_shape))
-        return Children(poses, activations, expand_mask(mask, activations))
-
-    def _route(
-        self,
-        kind: type[Capsules],
-        children: Children,
-        couplings: bool,
-        parent_mask: Array | None,
-        start: Array | None,
-        coordinates: Array | None = None,
-    ) -> Output:
+    @property
+    def params(self) -> Any:
+        """The rule's parameters, as the pure functions take them."""
         tree, names = self._param_layout
-        params = jax.tree.unflatten(tree, [self.routing_params[name][...] for name in names])
-        if kind is not Capsules:
-            if math.prod(self._geometry.window) > 1 or any(x > 1 for x in self._geometry.strides):
-                raise InputError(
-                    "A window of capsules does not turn with the image. Route oriented capsules "
-                    "with ClassCapsules or DenseCapsules, or with a window of one cell."
-                )
-            params = alike_in_all_rows(self.routing, params, self.pose_shape[0])
-        weights = Weights(self.kernel[...], params, coordinates)
-        request = Request(self.dtype, couplings=couplings)
-        found = apply_rule(
-            self.routing, self._geometry, request, weights, children, parent_mask, start
-        )
-        parents = kind(found.poses, found.activations)
-        return (parents, found.couplings) if couplings else parents
+        return jax.tree.unflatten(tree, [self.routing_params[name][...] for name in names])
+
+    @property
+    def _geometry(self) -> Geometry:
+        return Geometry()
+
+    def _checked(self, capsules: Capsules) -> Capsules:
+        check_capsules(capsules, self._geometry.rank, (self._types, *self.pose_shape))
+        return capsules
 
 
 def geometry_of(layer: RoutedLayer) -> Geometry:
@@ -163,32 +142,24 @@ class DenseCapsules(RoutedLayer):
         rngs: nnx.Rngs,
     ) -> None:
         super().__init__(
-            Geometry(), in_capsules, out_capsules,
+            in_capsules, out_capsules,
             pose_shape, out_columns, routing, kernel_init, dtype, param_dtype, rngs,
         )  # fmt: skip
 
-    def __call__(
-        self,
-        capsules: Capsules,
-        activations: Array | None = None,
-        *,
-        mask: Array | None = None,
-        parent_mask: Array | None = None,
-        start: Array | None = None,
-        return_couplings: bool = False,
-    ) -> Output:
-        """Route `[..., I]` capsules to `[..., J]`.
+    def __call__(self, capsules: Capsules, **options: Unpack[CallOptions]) -> Output:
+        """Route `[..., I]` capsules to `[..., J]` with `capsjax.route_dense`.
 
-        Args:
-            capsules: The children.
-            activations: As in `ConvCapsules`.
-            mask: `[..., I]`, True for a real child.
-            parent_mask: `[..., J]`, True for a real parent. The others take no share, and are 0.
-            start: `[..., J, rows, out_columns]`, the parents' first poses, if the rule iterates.
-            return_couplings: Also return the couplings, `[..., I, J]`.
+        The options are its `mask`, `parent_mask`, `pair_mask`, `start`, `key`, `return_couplings`
+        and `return_all`.
         """
-        children = self._children(capsules, activations, mask)
-        return self._route(kind_of(capsules), children, return_couplings, parent_mask, start)
+        return route_dense(
+            self.routing,
+            self._checked(capsules),
+            self.kernel[...],
+            self.params,
+            dtype=self.dtype,
+            **options,
+        )
 
 
 class ClassCapsules(RoutedLayer):
@@ -225,8 +196,9 @@ class ClassCapsules(RoutedLayer):
         rngs: nnx.Rngs,
     ) -> None:
         check_count("grid_rank", grid_rank)
+        self.grid_rank = grid_rank
         super().__init__(
-            Geometry(grid_rank), in_types, num_classes,
+            in_types, num_classes,
             pose_shape, out_columns, routing, kernel_init, dtype, param_dtype, rngs,
         )  # fmt: skip
         if coordinate_addition and self.pose_shape[0] < grid_rank:
@@ -236,59 +208,30 @@ class ClassCapsules(RoutedLayer):
             )
         self.coordinate_addition = coordinate_addition
 
+    @property
+    def _geometry(self) -> Geometry:
+        return Geometry(self.grid_rank)
+
     def __call__(
         self,
         capsules: Capsules,
-        activations: Array | None = None,
         *,
-        mask: Array | None = None,
-        parent_mask: Array | None = None,
-        start: Array | None = None,
         coordinates: Array | None = None,
-        return_couplings: bool = False,
+        **options: Unpack[CallOptions],
     ) -> Output:
-        """Route `[..., *grid, B]` capsules to `[..., J]`.
+        """Route `[..., *grid, B]` capsules to `[..., J]` with `capsjax.route_class`.
 
-        Args:
-            capsules: The children.
-            activations: As in `ConvCapsules`.
-            mask: `[..., *grid]` or `[..., *grid, B]`, True for a real child.
-            parent_mask: `[..., J]`, True for a real parent. The others take no share, and are 0.
-            start: `[..., J, rows, out_columns]`, the parents' first poses, if the rule iterates.
-            coordinates: `[*grid, axes]`, or `[..., *grid, axes]` for each example, with no more
-                axes than a pose has rows. By default, the cells' centres, between 0 and 1.
-            return_couplings: Also return the couplings, `[..., *grid, B, J]`.
+        The options are its `coordinates`, `mask`, `parent_mask`, `pair_mask`, `start`, `key`,
+        `return_couplings` and `return_all`.
         """
-        children = self._children(capsules, activations, mask)
-        if isinstance(capsules, OrientedCapsules):  # Their poses hold their positions.
-            if coordinates is not None:
-                raise InputError("Oriented capsules take no coordinates, which would not turn.")
-            return self._route(kind_of(capsules), children, return_couplings, parent_mask, start)
-        if not self.coordinate_addition:
-            if coordinates is not None:
-                warnings.warn(
-                    "With coordinate_addition=False, coordinates are unused.", stacklevel=2
-                )
-            return self._route(kind_of(capsules), children, return_couplings, parent_mask, start)
-        column = self._column_of(coordinates, children.activations.shape[:-1])
-        if column.ndim == self.grid_rank + 1:
-            return self._route(
-                kind_of(capsules), children, return_couplings, parent_mask, start, column
-            )
-        per_child = jnp.broadcast_to(column[..., None, :], children.poses.shape[:-1])
-        children = children._replace(coordinates=per_child)
-        return self._route(kind_of(capsules), children, return_couplings, parent_mask, start)
-
-    def _column_of(self, coordinates: Any, cells: tuple[int, ...]) -> Array:
-        """Check the coordinates, and give them an entry for each row of a pose."""
-        lead, grid, rows = cells[: -self.grid_rank], cells[-self.grid_rank :], self.pose_shape[0]
-        if coordinates is None:
-            coordinates = (np.moveaxis(np.indices(grid), 0, -1) + 0.5) / grid
-        coordinates = jnp.asarray(coordinates)
-        check_rank("coordinates", coordinates, (*["grid"] * self.grid_rank, "axes"))
-        axes = coordinates.shape[-1]
-        if axes > rows:
-            raise InputError(f"The coordinates have {axes} axes, but a pose has only {rows} rows.")
-        lead = () if coordinates.ndim == self.grid_rank + 1 else lead
-        coordinates = broadcast("coordinates", coordinates, lead, (*grid, axes), "*grid, axes")
-        return jnp.pad(coordinates, [(0, 0)] * (coordinates.ndim - 1) + [(0, rows - axes)])
+        return route_class(
+            self.routing,
+            self._checked(capsules),
+            self.kernel[...],
+            self.params,
+            grid_rank=self.grid_rank,
+            coordinate_addition=self.coordinate_addition,
+            coordinates=coordinates,
+            dtype=self.dtype,
+            **options,
+        )

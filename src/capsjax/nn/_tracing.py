@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from flax import nnx
 
-from capsjax.nn._capsules import gathered
 from capsjax.nn._oriented import OrientedPrimaryCapsules
 from capsjax.nn._primary import PrimaryCapsules
 from capsjax.nn._routed import RoutedLayer
@@ -63,8 +62,12 @@ def _recording(kind: Any) -> type:
             output = kind.__call__(self, *args, **options)
             calls.append({names[id(self)]: Call(output)})
             return output
+        children = args[0] if args else options["capsules"]
+        if options.get("return_all"):
+            output, found = kind.__call__(self, *args, **options)
+            calls.append({names[id(self)]: Call(output, children, found["couplings"])})
+            return output, found
         output, couplings = kind.__call__(self, *args, **options | {"return_couplings": True})
-        children = gathered(*(*args, None)[:2]) if args else options["capsules"]
         calls.append({names[id(self)]: Call(output, children, couplings)})
         return (output, couplings) if options.get("return_couplings") else output
 

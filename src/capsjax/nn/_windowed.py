@@ -1,16 +1,17 @@
 """The routed layers whose parents each see a window of the grid."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, Unpack
 
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from capsjax.nn._capsules import Capsules, kind_of
-from capsjax.nn._routed import EM, Initializer, Output, RoutedLayer
-from capsjax.routing import Geometry, Padding, Routing, output_mask
+from capsjax._core import Geometry, Padding
+from capsjax._layers import Capsules, output_mask, route_conv
+from capsjax.nn._routed import EM, CallOptions, Initializer, Output, RoutedLayer
+from capsjax.routing import Routing
 
 
 class ConvCapsules(RoutedLayer):
@@ -22,18 +23,17 @@ class ConvCapsules(RoutedLayer):
         in_types: The child types, B.
         out_types: The parent types, C.
         kernel_size: The window, with 1 to 3 axes. As in Flax, one integer means one axis.
-        strides: One integer, or one per axis.
-        padding: `"VALID"`, `"SAME"`, one number, a number or a pair for each axis, or on one axis
-            `"CAUSAL"`. Padding is not a child. Causal windows do not compete, since that would let
-            later children reach earlier parents: a child's couplings sum to 1 in each window.
-        kernel_dilation: The step between the cells of a window; one integer, or one per axis.
-        sum_window: Vote as SegCaps does. All child types share one kernel, and each type casts
-            one vote: the sum over its window. Each position is routed alone. It is far cheaper.
+        strides: As in `capsjax.route_conv`, like the next four.
+        padding: `"VALID"`, `"SAME"`, `"CAUSAL"` or numbers.
+        kernel_dilation: The step between the cells of a window.
+        sum_window: Vote as SegCaps does, with the sum over a window.
+        compete: False routes each window alone.
         pose_shape: The rows and columns of a child's pose; `(1, n)` for vectors.
         out_columns: The columns of a parent's pose; by default a child's.
         routing: The rule.
         kernel_init: Replaces the rule's own initialiser.
-        dtype: The precision of the votes. Routing statistics and results are float32 or wider.
+        dtype: The precision of the votes and of the parents' poses. Routing statistics and
+            activations are float32 or wider.
         param_dtype: The precision of the parameters.
         rngs: The source of random first values.
 
@@ -55,6 +55,7 @@ class ConvCapsules(RoutedLayer):
         padding: Padding = "VALID",
         kernel_dilation: int | Sequence[int] = 1,
         sum_window: bool = False,
+        compete: bool | None = None,
         pose_shape: tuple[int, int] = (4, 4),
         out_columns: int | None = None,
         routing: Routing = EM,
@@ -63,47 +64,58 @@ class ConvCapsules(RoutedLayer):
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
     ) -> None:
-        geometry = Geometry.sliding(
-            kernel_size,
-            strides,
-            padding,
-            kernel_dilation,
-            transposed=self._transposed,
-            summed=sum_window,
-        )
-        self.kernel_size = geometry.window
+        geometry = Geometry.sliding(kernel_size, strides, padding, kernel_dilation)
+        self._window = geometry.window
         self.strides = geometry.strides
         self.padding = geometry.padding
+        self.kernel_dilation = geometry.dilation
+        self.sum_window = sum_window
+        self.compete = compete
         super().__init__(
-            geometry, in_types, out_types,
+            in_types, out_types,
             pose_shape, out_columns, routing, kernel_init, dtype, param_dtype, rngs,
         )  # fmt: skip
 
-    def __call__(
-        self,
-        capsules: Capsules,
-        activations: Array | None = None,
-        *,
-        mask: Array | None = None,
-        start: Array | None = None,
-        return_couplings: bool = False,
-    ) -> Output:
-        """Route `[..., *grid, B]` capsules to `[..., *out, C]`.
+    @property
+    def kernel_size(self) -> tuple[int, ...]:
+        """The window."""
+        return self._window
 
-        Args:
-            capsules: The children.
-            activations: Only for `nnx.Sequential`, which passes the children as two arguments.
-            mask: `[..., *grid]` or `[..., *grid, B]`, True for a real child.
-            start: `[..., *out, C, rows, out_columns]`, the parents' first poses, if the rule
-                iterates.
-            return_couplings: Also return the couplings, `[..., *out, *window, B, C]`; with
-                `sum_window`, `[..., *out, B, C]`.
+    @property
+    def _geometry(self) -> Geometry:
+        return Geometry.sliding(
+            self._window,
+            self.strides,
+            self.padding,
+            self.kernel_dilation,
+            transposed=self._transposed,
+            summed=self.sum_window,
+            compete=self.compete,
+        )
+
+    def __call__(self, capsules: Capsules, **options: Unpack[CallOptions]) -> Output:
+        """Route `[..., *grid, B]` capsules to `[..., *out, C]` with `capsjax.route_conv`.
+
+        The options are its `mask`, `parent_mask`, `pair_mask`, `start`, `key`, `return_couplings`
+        and `return_all`.
         """
-        children = self._children(capsules, activations, mask)
-        return self._route(kind_of(capsules), children, return_couplings, None, start)
+        return route_conv(
+            self.routing,
+            self._checked(capsules),
+            self.kernel[...],
+            self.params,
+            strides=self.strides,
+            padding=self.padding,
+            kernel_dilation=self.kernel_dilation,
+            transposed=self._transposed,
+            sum_window=self.sum_window,
+            compete=self.compete,
+            dtype=self.dtype,
+            **options,
+        )
 
     def output_mask(self, mask: Array) -> Array:
-        """Turn a mask `[..., *grid]` into the next layer's: the windows with a real child."""
+        """Turn a mask `[..., *grid]` into that of the output: the windows with a real child."""
         return output_mask(self._geometry, mask)
 
 

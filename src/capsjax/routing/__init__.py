@@ -1,41 +1,73 @@
-"""Routing in pure JAX, for capsjax's own layers. The public names are in `capsjax` and `nn`."""
+"""The routing rules: each file has one paper's equations, as a function and as a `Routing`.
 
-from capsjax._kernels import Geometry, Padding
-from capsjax.routing._apply import apply_rule, check_rule, init_layer, route
-from capsjax.routing._dynamic import RoutingResult
-from capsjax.routing._em import EMResult
-from capsjax.routing._layer import check_children, expand_mask, output_mask
-from capsjax.routing._problem import Children, Request, Weights
-from capsjax.routing._rule import LayerShape, Routing, alike_in_all_rows
-from capsjax.routing._sequence import init_sequence, route_sequence
-from capsjax.routing._table import FUNCTIONS, RULES
-from capsjax.routing._vectors import capsule_length, exponential_squash, squash
-from capsjax.routing._votes import Votes
+Start with `_dynamic.py` and `_em.py`. The public names are in `capsjax`.
+"""
+
+from typing import Any
+
+from capsjax.routing._dynamic import (
+    DynamicRouting,
+    UniformRouting,
+    dynamic_routing,
+    uniform_routing,
+)
+from capsjax.routing._em import PAPER_FLOOR, EMRouting, em_params, em_routing
+from capsjax.routing._given import EMResult, RoutingResult, example_keys, route
+from capsjax.routing._heinsen import HeinsenRouting, heinsen_routing
+from capsjax.routing._inverted_attention import InvertedAttentionRouting, inverted_attention_routing
+from capsjax.routing._rule import (
+    LayerShape,
+    Routing,
+    alike_in_all_rows,
+    check_rule,
+    checked_params,
+)
+from capsjax.routing._self_attention import SelfAttentionRouting, self_attention_routing
+from capsjax.routing._self_routing import SelfRouting, self_routing
+from capsjax.routing._sequence import init_sequence, sequence_routing
+from capsjax.routing._variational import VariationalBayesRouting, variational_bayes_routing
+
+# Every built-in rule, by the name that `--routing` takes.
+RULES: dict[str, Any] = {
+    "uniform": UniformRouting,
+    "dynamic": DynamicRouting,
+    "em": EMRouting,
+    "variational-bayes": VariationalBayesRouting,
+    "self-attention": SelfAttentionRouting,
+    "inverted-attention": InvertedAttentionRouting,
+    "self": SelfRouting,
+    "heinsen": HeinsenRouting,
+}
 
 __all__ = [
-    "FUNCTIONS",
+    "PAPER_FLOOR",
     "RULES",
-    "Children",
+    "DynamicRouting",
     "EMResult",
-    "Geometry",
+    "EMRouting",
+    "HeinsenRouting",
+    "InvertedAttentionRouting",
     "LayerShape",
-    "Padding",
-    "Request",
     "Routing",
     "RoutingResult",
-    "Votes",
-    "Weights",
+    "SelfAttentionRouting",
+    "SelfRouting",
+    "UniformRouting",
+    "VariationalBayesRouting",
     "alike_in_all_rows",
-    "apply_rule",
-    "capsule_length",
-    "check_children",
     "check_rule",
-    "expand_mask",
-    "exponential_squash",
-    "init_layer",
+    "checked_params",
+    "dynamic_routing",
+    "em_params",
+    "em_routing",
+    "example_keys",
+    "heinsen_routing",
     "init_sequence",
-    "output_mask",
+    "inverted_attention_routing",
     "route",
-    "route_sequence",
-    "squash",
+    "self_attention_routing",
+    "self_routing",
+    "sequence_routing",
+    "uniform_routing",
+    "variational_bayes_routing",
 ]

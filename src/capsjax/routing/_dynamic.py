@@ -4,108 +4,17 @@ import dataclasses
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from capsjax._checks import check_shape
-from capsjax._kernels import Options, Parents
-from capsjax.routing._functions import Given, route_arrays
-from capsjax.routing._iterate import check_iterations, iterate
-from capsjax.routing._problem import Fusable
-from capsjax.routing._rule import Fused, Iterative, LayerShape, Params, Summing
-from capsjax.routing._vectors import capsule_length, squash
-from capsjax.routing._votes import Votes
-
-
-class RoutingResult(NamedTuple):
-    """The parents that a rule made.
-
-    Attributes:
-        poses: `[..., J, D]`.
-        activations: `[..., J]`.
-        couplings: `[..., I, J]`, the ones that made the parents.
-    """
-
-    poses: Array
-    activations: Array
-    couplings: Array
-
-
-jax.export.register_namedtuple_serialization(RoutingResult, serialized_name="capsjax.RoutingResult")
-
-
-def route_dynamic(
-    votes: Votes, bias: Array | None, *, iterations: int, leaky: bool, stop_gradient: bool
-) -> RoutingResult:
-    """The equations of `dynamic_routing`."""
-
-    def to_parents(_: Array, logits: Array) -> tuple[Array, Array]:
-        # R_i = softmax(b_i), which with one iteration is known
-        is_uniform = iterations == 1 and not leaky and votes.start is votes._logits is None
-        couplings = votes.uniform() if is_uniform else votes.softmax(logits, leaky=leaky)
-        total = votes.weighted_sum(couplings) * votes.sum_scale()  # s_j = sum_i R_ij V_ij
-        if bias is not None:
-            total += jnp.broadcast_to(bias, total.shape).astype(total.dtype)
-        return squash(total), couplings  # v_j = squash(s_j)
-
-    def to_logits(logits: Array, parents: tuple[Array, Array]) -> Array:
-        return logits + votes.agreement(parents[0])  # b_ij += V_ij . v_j
-
-    (poses, couplings), _ = iterate(
-        votes,
-        jnp.zeros_like(votes.activations) if votes._logits is None else votes._logits,
-        to_parents,
-        to_logits,
-        with_poses=lambda parents, poses: (poses, parents[1]),
-        iterations=iterations,
-        stop_gradient=stop_gradient,
-    )
-    return RoutingResult(poses, capsule_length(poses), couplings)
-
-
-@dataclasses.dataclass(frozen=True)
-class Dynamic(Fusable):
-    """Dynamic routing as a rule that the native kernel knows. Its parameter is the bias or None."""
-
-    iterations: int
-    leaky: bool = False
-    stop_gradient: bool = False
-    has_logits: bool = False
-
-    def __call__(self, votes: Votes, bias: Array | None) -> Parents:
-        poses, _, couplings = route_dynamic(
-            votes,
-            bias,
-            iterations=self.iterations,
-            leaky=self.leaky,
-            stop_gradient=self.stop_gradient,
-        )
-        return Parents(poses, None, None, couplings)
-
-    def finish(self, parents: Parents) -> tuple[Array, Array]:
-        return parents.poses, capsule_length(parents.poses)
-
-    @property
-    def options(self) -> Options:
-        rule = "primed" if self.has_logits else "dynamic"
-        return Options(rule, leaky=self.leaky, stop_gradient=self.stop_gradient)
-
-    def pack(self, bias: Array | None, parents: int, dim: int, children: int) -> Array:
-        # To the kernel, loading the logits is one more iteration.
-        iterations = self.iterations + 1 if self.has_logits else self.iterations
-        return jnp.broadcast_to(0 if bias is None else bias, (iterations, parents, dim))
-
-    def unpack(self, params: Array) -> Array:
-        return params[0]
-
-
-def route_finished(rule: Fusable, params: Any, given: Given) -> RoutingResult:
-    """A public function's result, for a rule that ignores the children's activations."""
-    parents = route_arrays(rule, params, given)
-    return RoutingResult(*rule.finish(parents), parents.couplings)
+from capsjax._core import Batch, Parents, Votes, capsule_length, squash
+from capsjax.routing._given import RoutingResult, route_given, sizes_of
+from capsjax.routing._iterate import iterate
+from capsjax.routing._rule import Iterative, LayerShape, Params, Summing
 
 
 @functools.partial(jax.jit, static_argnames=("iterations", "leaky", "stop_gradient"))
@@ -117,6 +26,7 @@ def dynamic_routing(
     logits: Array | None = None,
     mask: Array | None = None,
     parent_mask: Array | None = None,
+    pair_mask: Array | None = None,
     start: Array | None = None,
     leaky: bool = False,
     stop_gradient: bool = False,
@@ -136,8 +46,10 @@ def dynamic_routing(
         iterations: How often the parents are computed.
         bias: `[J, D]`. Not in the paper, but in its authors' code.
         logits: `[..., I, J]`. Random ones part parents that get the same votes, as in MIND.
+            A child whose logits are all -inf is masked.
         mask: `[..., I]`, True for a real child. Other children have no effect.
         parent_mask: `[..., J]`, True for a real parent. The others take no share, and are zeros.
+        pair_mask: `[..., I, J]`, True where a child may vote for a parent.
         start: `[..., J, D]`, poses whose agreement with the votes is added to the first logits.
         leaky: Add a parent with logit 0 and drop its share, so a child may choose none.
         stop_gradient: Treat the couplings as constants when differentiating.
@@ -153,17 +65,85 @@ def dynamic_routing(
     References:
         Sabour, Frosst and Hinton 2017, Dynamic Routing Between Capsules.
     """
-    given = Given(votes, mask=mask, parent_mask=parent_mask, start=start, logits=logits)
+    rule = DynamicRouting.paper(iterations=iterations, leaky=leaky, stop_gradient=stop_gradient)
+    given = Batch(
+        votes=votes,
+        mask=mask,
+        parent_mask=parent_mask,
+        pair_mask=pair_mask,
+        start=start,
+        logits=logits,
+    )
+    params = {}
     if bias is not None:
-        check_shape("bias", bias, given.sizes[1:], "parents, dim")
-    check_iterations(iterations)
-    rule = Dynamic(iterations, leaky, stop_gradient, has_logits=logits is not None)
-    return route_finished(rule, bias, given)
+        check_shape("bias", bias, sizes_of(given)[1:], "parents, dim")
+        params["bias"] = bias
+    return RoutingResult(*route_given(rule, params, given))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DynamicRouting(Iterative, Summing):
+    """`capsjax.dynamic_routing`, with scaling and a bias. Its parameter is `bias`, `[J, D]`.
+
+    Attributes:
+        iterations: How often the parents are computed.
+        stop_gradient: Treat the couplings as constants when differentiating.
+        normalize: Two departures. A child votes with its pose scaled to its activation. In a
+            convolutional or class layer, the sum of votes is multiplied by `Votes.sum_scale`.
+        use_bias: Learn a bias per parent type, as the authors' code does.
+        leaky: Let a child choose no parent.
+    """
+
+    use_bias: bool = True
+    leaky: bool = False
+
+    _paper: ClassVar[Mapping[str, Any]] = {"normalize": False, "use_bias": False}
+    _entry_axes: ClassVar[Mapping[str, int]] = {"bias": 1}
+
+    def route(self, votes: Votes, params: Params) -> Parents:
+        # With one iteration from equal logits, the softmax is known.
+        is_uniform = (
+            self.iterations == 1 and not self.leaky and votes.start is votes._logits is None
+        )
+
+        def to_parents(_: Array, logits: Array) -> tuple[Array, Array]:
+            # R_i = softmax(b_i)
+            couplings = votes.uniform() if is_uniform else votes.softmax(logits, leaky=self.leaky)
+            total = votes.weighted_sum(couplings) * self._sum_scale(votes)  # s_j = sum_i R_ij V_ij
+            if "bias" in params:
+                total += jnp.broadcast_to(params["bias"], total.shape).astype(total.dtype)
+            return squash(total), couplings  # v_j = squash(s_j)
+
+        def to_logits(logits: Array, parents: tuple[Array, Array]) -> Array:
+            return logits + votes.agreement(parents[0])  # b_ij += V_ij . v_j
+
+        (poses, couplings), _ = iterate(
+            votes,
+            jnp.zeros_like(votes.activations) if votes._logits is None else votes._logits,
+            to_parents,
+            to_logits,
+            with_poses=lambda parents, poses: (poses, parents[1]),
+            iterations=self.iterations,
+            stop_gradient=self.stop_gradient,
+        )
+        return Parents(poses, capsule_length(poses), couplings)
+
+    def init(self, key: Array, shape: LayerShape) -> dict[str, Array]:
+        # Squash is flat at zero. A bias of length 0.5 starts every parent where it has a slope.
+        bias = jnp.full((shape.parents, shape.dim), 0.5 / math.sqrt(shape.dim))
+        return {"bias": bias} if self.use_bias else {}
+
+    def _default_params(self, shape: LayerShape) -> Params:
+        return jax.tree.map(jnp.zeros_like, super()._default_params(shape))
 
 
 @jax.jit
 def uniform_routing(
-    votes: Array, *, mask: Array | None = None, parent_mask: Array | None = None
+    votes: Array,
+    *,
+    mask: Array | None = None,
+    parent_mask: Array | None = None,
+    pair_mask: Array | None = None,
 ) -> RoutingResult:
     """Share every child equally among its parents: the control for any claim about routing.
 
@@ -173,6 +153,7 @@ def uniform_routing(
         votes: `[..., I, J, D]`.
         mask: `[..., I]`, True for a real child.
         parent_mask: `[..., J]`, True for a real parent. The others take no share, and are zeros.
+        pair_mask: `[..., I, J]`, True where a child may vote for a parent.
 
     Returns:
         The poses, their lengths as activations, and the couplings.
@@ -184,41 +165,22 @@ def uniform_routing(
     References:
         Paik, Kwak and Kim 2019, arXiv 1907.13327.
     """
-    return route_finished(
-        Dynamic(iterations=1), None, Given(votes, mask=mask, parent_mask=parent_mask)
-    )
+    given = Batch(votes=votes, mask=mask, parent_mask=parent_mask, pair_mask=pair_mask)
+    return RoutingResult(*route_given(UniformRouting.paper(), {}, given))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class UniformRouting(Fused, Summing):
-    """No routing: `capsjax.uniform_routing`, the control in any comparison."""
-
-    _longest_vote = _longest_shared_vote = math.inf  # Nothing here responds to a vote's length.
-
-    def _fusable(self, params: Params) -> tuple[Dynamic, Any]:
-        return Dynamic(iterations=1), None
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class DynamicRouting(Iterative, Fused, Summing):
-    """`capsjax.dynamic_routing`. A child votes with its pose scaled to its activation.
+class UniformRouting(Summing):
+    """No routing: `capsjax.uniform_routing`, the control in any comparison.
 
     Attributes:
-        iterations: How often the parents are computed.
-        stop_gradient: Treat the couplings as constants when differentiating.
-        use_bias: Learn a bias per parent type, as the authors' code does.
-        leaky: Let a child choose no parent.
+        normalize: As in `DynamicRouting`.
     """
 
-    use_bias: bool = True
-    leaky: bool = False
+    _paper: ClassVar[Mapping[str, Any]] = {"normalize": False}
+    _longest_vote = _longest_shared_vote = math.inf  # Nothing here responds to a vote's length.
 
-    _entry_axes: ClassVar[Mapping[str, int]] = {"bias": 1}
-
-    def init(self, key: Array, shape: LayerShape) -> dict[str, Array]:
-        # Squash is flat at zero. A bias of length 0.5 starts every parent where it has a slope.
-        bias = jnp.full((shape.parents, shape.dim), 0.5 / math.sqrt(shape.dim))
-        return {"bias": bias} if self.use_bias else {}
-
-    def _fusable(self, params: Params) -> tuple[Dynamic, Any]:
-        return Dynamic(self.iterations, self.leaky, self.stop_gradient), params.get("bias")
+    def route(self, votes: Votes, params: Params) -> Parents:
+        couplings = votes.uniform()
+        poses = squash(votes.weighted_sum(couplings) * self._sum_scale(votes))
+        return Parents(poses, capsule_length(poses), couplings)

@@ -10,65 +10,16 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from capsjax._checks import check_shape
+from capsjax._core import Batch, Parents, Votes, total
 from capsjax._errors import InputError
-from capsjax._kernels import total
-from capsjax.routing._em import EMResult
-from capsjax.routing._functions import Given, route_votes
+from capsjax.routing._given import EMResult, gaussians_of, route_given, sizes_of
 from capsjax.routing._iterate import iterate
-from capsjax.routing._rule import Averaging, Iterative, LayerShape, Params, Routed
-from capsjax.routing._votes import Votes
+from capsjax.routing._rule import Averaging, Iterative, LayerShape, Params
 
 _EPSILON = 1e-5
 
 
-class _Gaussians(NamedTuple):
-    means: Array
-    variances: Array
-    logits: Array
-
-
-def _m_step(
-    votes: Votes, log_couplings: Array, beta_use: Array, beta_ignore: Array, floor: float
-) -> _Gaussians:
-    used = jnp.exp(log_couplings) * votes._per_pair(votes.activations)  # U_ij = f_i R_ij
-    logits = total(beta_use * used - beta_ignore * (votes._per_pair(votes.activations) - used))
-    shares, mass = votes.shares(log_couplings)
-    mean, variance = votes.moments(shares)
-    whole = (mass / (mass + _EPSILON))[..., None]  # The sum of w_ij = U_ij / (sum_i U_ij + eps).
-    means = whole * mean
-    return _Gaussians(means, whole * (variance + (mean - means) ** 2) + floor, logits)
-
-
-def _e_step(votes: Votes, parents: _Gaussians) -> Array:
-    peak = jax.nn.log_sigmoid(parents.logits) - total(jnp.log(parents.variances)) / 2
-    distance = votes.distance(parents.means, 0.5 / parents.variances)
-    return votes.log_softmax(votes._per_pair(peak[..., None]) - distance)
-
-
-def route_heinsen(
-    votes: Votes,
-    beta_use: Array,
-    beta_ignore: Array,
-    *,
-    iterations: int,
-    stop_gradient: bool,
-    variance_floor: float = _EPSILON,
-) -> EMResult:
-    """The equations of `heinsen_routing`, with the betas as `[J, I]`."""
-    use, ignore = (votes._per_pair(x.astype(votes.values.dtype)) for x in (beta_use, beta_ignore))
-    (means, variances, logits), log_couplings = iterate(
-        votes,
-        votes.log_uniform(),
-        lambda _, log_r: _m_step(votes, log_r, use, ignore, variance_floor),
-        lambda _, parents: _e_step(votes, parents),
-        with_poses=lambda parents, poses: parents._replace(means=poses),
-        iterations=iterations,
-        stop_gradient=stop_gradient,
-    )
-    return EMResult(means, jax.nn.sigmoid(logits), logits, variances, jnp.exp(log_couplings))
-
-
-@functools.partial(jax.jit, static_argnames=("iterations", "stop_gradient"))
+@functools.partial(jax.jit, static_argnames=("iterations", "variance_floor", "stop_gradient"))
 def heinsen_routing(
     votes: Array,
     activations: Array,
@@ -76,8 +27,10 @@ def heinsen_routing(
     beta_ignore: Array,
     *,
     iterations: int = 3,
+    variance_floor: float = _EPSILON,
     mask: Array | None = None,
     parent_mask: Array | None = None,
+    pair_mask: Array | None = None,
     start: Array | None = None,
     stop_gradient: bool = False,
 ) -> EMResult:
@@ -97,8 +50,10 @@ def heinsen_routing(
         beta_use: `[I, J]`, what a parent gains from using a child.
         beta_ignore: `[I, J]`, what it loses from ignoring one.
         iterations: How often the parents are computed.
+        variance_floor: The eps in the variance. With 1, this is `HeinsenRouting()`.
         mask: `[..., I]`, True for a real child.
         parent_mask: `[..., J]`, True for a real parent. The others take no share, and are zeros.
+        pair_mask: `[..., I, J]`, True where a child may vote for a parent.
         start: `[..., J, D]`, poses from which the first couplings are found.
         stop_gradient: Treat the couplings as constants when differentiating.
 
@@ -113,38 +68,87 @@ def heinsen_routing(
     References:
         Heinsen 2019, An Algorithm for Routing Capsules in All Domains.
     """
-    given = Given(votes, activations, mask, parent_mask, start)
-    pairs = given.sizes[:2]
+    rule = HeinsenRouting(
+        iterations=iterations, variance_floor=variance_floor, stop_gradient=stop_gradient
+    )
+    given = Batch(
+        votes=votes,
+        activations=activations,
+        mask=mask,
+        parent_mask=parent_mask,
+        pair_mask=pair_mask,
+        start=start,
+    )
+    pairs = sizes_of(given)[:2]
     check_shape("beta_use", beta_use, pairs, "children, parents")
     check_shape("beta_ignore", beta_ignore, pairs, "children, parents")
+    params = {"beta_use": beta_use.T, "beta_ignore": beta_ignore.T}
+    return gaussians_of(route_given(rule, params, given))
 
-    def route(votes: Votes, betas: Any) -> EMResult:
-        return route_heinsen(votes, *betas, iterations=iterations, stop_gradient=stop_gradient)
 
-    return route_votes(route, (beta_use.T, beta_ignore.T), given)
+class _Gaussians(NamedTuple):
+    means: Array
+    variances: Array
+    logits: Array
+
+
+def _m_step(
+    votes: Votes, log_couplings: Array, beta_use: Array, beta_ignore: Array, floor: float
+) -> _Gaussians:
+    activations = votes._per_pair(votes._activations_per_pair())
+    used = jnp.exp(log_couplings) * activations  # U_ij = f_i R_ij
+    logits = total(beta_use * used - beta_ignore * (activations - used))
+    shares, mass = votes.shares(log_couplings)
+    mean, variance = votes.moments(shares)
+    whole = (mass / (mass + _EPSILON))[..., None]  # The sum of w_ij = U_ij / (sum_i U_ij + eps).
+    means = whole * mean
+    return _Gaussians(means, whole * (variance + (mean - means) ** 2) + floor, logits)
+
+
+def _e_step(votes: Votes, parents: _Gaussians) -> Array:
+    peak = jax.nn.log_sigmoid(parents.logits) - total(jnp.log(parents.variances)) / 2
+    distance = votes.distance(parents.means, 0.5 / parents.variances)
+    return votes.log_softmax(votes._per_pair(peak[..., None]) - distance)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class HeinsenRouting(Iterative, Averaging):
-    """`capsjax.heinsen_routing`, with a learned bias on each vote.
+    """`capsjax.heinsen_routing`, with the paper's learned bias on each vote, and scaling.
 
-    Departure: children's poses are scaled to a root mean square of 1 before they vote.
+    Its parameters are `bias`, `[J, D, I]`, and `beta_use` and `beta_ignore`, each `[J, I]`. It
+    also finds `logits` and `variances`.
 
     Attributes:
         iterations: How often the parents are computed.
         stop_gradient: Treat the couplings as constants when differentiating.
+        normalize: A departure: children's poses are scaled to a root mean square of 1.
         variance_floor: Added to every variance. The paper's is 1e-5; one as large as the poses
             keeps the couplings soft, as in `EMRouting`.
     """
 
     variance_floor: float = 1.0
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.variance_floor > 0:
-            raise InputError(f"variance_floor must be above 0, but is {self.variance_floor}.")
-
+    _paper: ClassVar[Mapping[str, Any]] = {"normalize": False, "variance_floor": _EPSILON}
     _entry_axes: ClassVar[Mapping[str, int]] = {"bias": 1}
+
+    def route(self, votes: Votes, params: Params) -> Parents:
+        if "bias" in params:
+            votes = votes._biased(params["bias"])
+        use, ignore = (
+            votes._per_pair(votes.per_child(params[name]).astype(votes.values.dtype))
+            for name in ("beta_use", "beta_ignore")
+        )
+        (means, variances, logits), log_couplings = iterate(
+            votes,
+            votes.log_uniform(),
+            lambda _, log_r: _m_step(votes, log_r, use, ignore, self.variance_floor),
+            lambda _, parents: _e_step(votes, parents),
+            with_poses=lambda parents, poses: parents._replace(means=poses),
+            iterations=self.iterations,
+            stop_gradient=self.stop_gradient,
+        )
+        extras = {"logits": logits, "variances": variances}
+        return Parents(means, jax.nn.sigmoid(logits), jnp.exp(log_couplings), extras)
 
     def init(self, key: Array, shape: LayerShape) -> dict[str, Array]:
         pairs = (shape.parents, shape.own_weights)
@@ -154,13 +158,7 @@ class HeinsenRouting(Iterative, Averaging):
             "beta_ignore": jnp.zeros(pairs),
         }
 
-    def route(self, votes: Votes, params: Params) -> Routed:
-        parents = route_heinsen(
-            votes._biased(params["bias"]),
-            votes.per_child(params["beta_use"]),
-            votes.per_child(params["beta_ignore"]),
-            iterations=self.iterations,
-            stop_gradient=self.stop_gradient,
-            variance_floor=self.variance_floor,
-        )
-        return parents.poses, parents.activations, parents.couplings
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.variance_floor > 0:
+            raise InputError(f"variance_floor must be above 0, but is {self.variance_floor}.")

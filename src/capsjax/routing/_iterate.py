@@ -8,9 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from capsjax._core import Votes, is_standard, vary_alike
 from capsjax._errors import check_count
-from capsjax._kernels import is_standard, vary_alike
-from capsjax.routing._votes import Votes
 
 Parents = TypeVar("Parents")
 
@@ -49,7 +48,6 @@ def iterate(
     Returns:
         The last parents and the value per pair that made them.
     """
-    check_iterations(iterations)
 
     def step(index: Any, state: tuple[Parents, Array]) -> tuple[Parents, Array]:
         parents, pairs = state

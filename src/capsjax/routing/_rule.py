@@ -3,21 +3,20 @@
 import abc
 import dataclasses
 import math
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from capsjax._checks import check_params
+from capsjax._core import Votes, unit_rms, with_length
 from capsjax._draws import normal
 from capsjax.routing._iterate import check_iterations
-from capsjax.routing._problem import Fusable
-from capsjax.routing._vectors import unit_rms, with_length
-from capsjax.routing._votes import Votes
 
 Params = Mapping[str, Array]
-Routed = tuple[Array, Array, Array]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,10 +63,12 @@ class Routing(abc.ABC):
     _entry_axes: ClassVar[Mapping[str, int]] = {}
 
     @abc.abstractmethod
-    def route(self, votes: Votes, params: Any) -> tuple[Array, Array, Array]:
+    def route(self, votes: Votes, params: Any) -> Iterable[Any]:
         """Map one example's votes to poses `[..., J, D]`, activations `[..., J]` and couplings.
 
-        The couplings are `[..., J, I]`, or `[..., 1, I]` if they are the same for all parents.
+        The couplings are `[..., J, I]`, or `[..., 1, I]` if they are the same for all parents. A
+        fourth result may be a dictionary of extras, each with a value or an array per parent,
+        `[..., J, ...]`. Callers get them with `return_all=True`.
         """
 
     def init(self, key: Array, shape: LayerShape) -> Any:
@@ -87,6 +88,26 @@ class Routing(abc.ABC):
         """The poses that the children vote with, `[..., rows, columns]`; by default their own."""
         return poses
 
+    def _default_params(self, shape: LayerShape) -> Any:
+        """The parameters for a caller who gives none."""
+        return self.init(jax.random.key(0), shape)
+
+
+def check_rule(rule: object) -> None:
+    """Require a rule, and not its class or its function."""
+    if not isinstance(rule, Routing):
+        raise TypeError(f"routing must be a rule, such as nn.EMRouting(), but is {rule!r}.")
+
+
+def checked_params(rule: Routing, params: Any, shape: LayerShape) -> Any:
+    """A rule's parameters, which must be like those of its `init` if it has one."""
+    if params is None:
+        return rule._default_params(shape)
+    if type(rule).init is not Routing.init:
+        expected = jax.eval_shape(lambda: rule.init(jax.random.key(0), shape))
+        check_params(type(rule).__name__, params, expected)
+    return params
+
 
 def alike_in_all_rows(rule: Routing, params: Any, rows: int) -> Any:
     """A built-in rule's parameters, with those for single entries averaged over a pose's rows."""
@@ -99,17 +120,18 @@ def alike_in_all_rows(rule: Routing, params: Any, rows: int) -> Any:
     return params
 
 
-class Fused(Routing):
-    """A built-in rule that the native kernel knows."""
+class Published(Routing):
+    """A built-in rule."""
 
-    @abc.abstractmethod
-    def _fusable(self, params: Mapping[str, Array]) -> tuple[Fusable, Any]:
-        """The rule's equations, and its parameters as they take them."""
+    _paper: ClassVar[Mapping[str, Any]] = {}  # The options that undo capsjax's departures.
 
-    def route(self, votes: Votes, params: Mapping[str, Array]) -> tuple[Array, Array, Array]:
-        rule, arrays = self._fusable(params)
-        parents = rule(votes, arrays)
-        return *rule.finish(parents), votes._per_pair(parents.couplings)
+    @classmethod
+    def paper(cls, **options: Any) -> Self:
+        """The rule as its function is by default, with no scaling, damping or bias of capsjax's."""
+        return cls(**{**cls._paper, **options})
+
+    def init(self, key: Array, shape: LayerShape) -> dict[str, Array]:
+        return {}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -123,8 +145,11 @@ class Iterative:
         check_iterations(self.iterations)
 
 
-class Summing(Routing):
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Summing(Published):
     """A rule whose activation is the length of a sum of votes."""
+
+    normalize: bool = True
 
     # The first length of that sum, in children's lengths. Below 2, `squash` makes lengths shrink
     # from layer to layer until they vanish.
@@ -141,15 +166,22 @@ class Summing(Routing):
 
     def prepare(self, poses: Array, activations: Array) -> Array:
         # Nothing changes for squashed children; any others become vector capsules.
-        return with_length(poses, activations)
+        return with_length(poses, activations) if self.normalize else poses
+
+    def _sum_scale(self, votes: Votes) -> Array:
+        scale = votes.sum_scale()
+        return scale if self.normalize else jnp.ones_like(scale)
 
 
-class Averaging(Routing):
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Averaging(Published):
     """A rule whose pose is a mean of the votes, and so independent of the layer's sizes."""
+
+    normalize: bool = True
 
     def init_kernel(self, key: Array, shape: LayerShape) -> Array:
         noise = normal(key, shape.kernel, 0.6 / math.sqrt(shape.in_columns))
         return noise + np.eye(shape.in_columns, shape.out_columns, dtype=noise.dtype)[None, None]
 
     def prepare(self, poses: Array, activations: Array) -> Array:
-        return unit_rms(poses)
+        return unit_rms(poses) if self.normalize else poses

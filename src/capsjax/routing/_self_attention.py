@@ -2,51 +2,17 @@
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from capsjax._checks import check_shape
-from capsjax._kernels import Options, Parents
-from capsjax.routing._dynamic import RoutingResult, route_finished
-from capsjax.routing._functions import Given
-from capsjax.routing._problem import Fusable
-from capsjax.routing._rule import Fused, LayerShape, Params, Summing
-from capsjax.routing._vectors import capsule_length, exponential_squash
-from capsjax.routing._votes import Votes
-
-
-@dataclasses.dataclass(frozen=True)
-class SelfAttention(Fusable):
-    """The equations of `self_attention_routing`. Its parameter is a prior `[J, own]` or None."""
-
-    def __call__(self, votes: Votes, prior: Array | None) -> Parents:
-        scale = votes.sum_scale()
-        # Every child counts fully, so only a class layer's average over its grid applies here.
-        consensus = votes.weighted_sum(jnp.ones_like(votes.activations)) * jnp.minimum(scale, 1)
-        couplings = votes.softmax(votes.agreement(consensus / math.sqrt(consensus.shape[-1])))
-        weights = couplings * scale
-        if prior is not None:
-            weights += votes._per_pair(votes.per_child(prior)) * jnp.minimum(scale, 1)
-        return Parents(votes.weighted_sum(weights), None, None, couplings)
-
-    def finish(self, parents: Parents) -> tuple[Array, Array]:
-        poses = exponential_squash(parents.poses)
-        return poses, capsule_length(poses)
-
-    @property
-    def options(self) -> Options:
-        return Options("self-attention")
-
-    def pack(self, prior: Array | None, parents: int, dim: int, children: int) -> Array:
-        # To the kernel, finding the consensus is a first iteration.
-        prior = jnp.zeros((parents, 1)) if prior is None else prior
-        return jnp.tile(prior, (2, 1, children // prior.shape[-1]))
-
-    def unpack(self, params: Array) -> Array:
-        return params[1]
+from capsjax._core import Batch, Parents, Votes, capsule_length, exponential_squash
+from capsjax.routing._given import RoutingResult, route_given, sizes_of
+from capsjax.routing._rule import LayerShape, Params, Summing
 
 
 @jax.jit
@@ -56,6 +22,7 @@ def self_attention_routing(
     prior: Array | None = None,
     mask: Array | None = None,
     parent_mask: Array | None = None,
+    pair_mask: Array | None = None,
 ) -> RoutingResult:
     """Route in one pass, by how well each vote agrees with all the votes for its parent.
 
@@ -68,6 +35,7 @@ def self_attention_routing(
         prior: B, `[I, J]`, learned from 0.
         mask: `[..., I]`, True for a real child.
         parent_mask: `[..., J]`, True for a real parent. The others take no share, and are zeros.
+        pair_mask: `[..., I, J]`, True where a child may vote for a parent.
 
     Returns:
         The poses, their lengths as activations, and the couplings R, without the prior.
@@ -80,22 +48,39 @@ def self_attention_routing(
     References:
         Mazzia, Salvetti and Chiaberge 2021, Efficient-CapsNet.
     """
-    given = Given(votes, mask=mask, parent_mask=parent_mask)
+    given = Batch(votes=votes, mask=mask, parent_mask=parent_mask, pair_mask=pair_mask)
+    params = {}
     if prior is not None:
-        check_shape("prior", prior, given.sizes[:2], "children, parents")
-        prior = prior.T
-    return route_finished(SelfAttention(), prior, given)
+        check_shape("prior", prior, sizes_of(given)[:2], "children, parents")
+        params["prior"] = prior.T
+    return RoutingResult(*route_given(SelfAttentionRouting.paper(), params, given))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SelfAttentionRouting(Fused, Summing):
-    """`capsjax.self_attention_routing`. A child votes with its pose scaled to its activation."""
+class SelfAttentionRouting(Summing):
+    """`capsjax.self_attention_routing`, with scaling.
 
+    Its parameter is `prior`, `[J, I]`. It also finds `sums`, the poses before their squash.
+
+    Attributes:
+        normalize: As in `DynamicRouting`.
+    """
+
+    _paper: ClassVar[Mapping[str, Any]] = {"normalize": False}
     _gain = 1.3  # Its squash is the identity near zero, so anything above 1 sustains a stack.
     _longest_vote = 4.0
 
+    def route(self, votes: Votes, params: Params) -> Parents:
+        scale = self._sum_scale(votes)
+        # Every child counts fully, so only a class layer's average over its grid applies here.
+        consensus = votes.weighted_sum(jnp.ones_like(votes.activations)) * jnp.minimum(scale, 1)
+        couplings = votes.softmax(votes.agreement(consensus / math.sqrt(consensus.shape[-1])))
+        weights = couplings * scale
+        if "prior" in params:
+            weights += votes._per_pair(votes.per_child(params["prior"])) * jnp.minimum(scale, 1)
+        sums = votes.weighted_sum(weights)
+        poses = exponential_squash(sums)
+        return Parents(poses, capsule_length(poses), couplings, {"sums": sums})
+
     def init(self, key: Array, shape: LayerShape) -> dict[str, Array]:
         return {"prior": jnp.zeros((shape.parents, shape.own_weights))}
-
-    def _fusable(self, params: Params) -> tuple[SelfAttention, Any]:
-        return SelfAttention(), params["prior"]

@@ -2,30 +2,16 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from capsjax._checks import check_rank, check_shape
-from capsjax._kernels import contract
-from capsjax.routing._dynamic import RoutingResult
-from capsjax.routing._functions import Given, route_votes
-from capsjax.routing._rule import Averaging, LayerShape, Params, Routed
-from capsjax.routing._votes import Votes
-
-
-def route_self(votes: Votes, kernel: Array, bias: Array) -> RoutingResult:
-    """The equations of `self_routing`, with the kernel as `[J, entries, I]` and bias `[J, I]`."""
-    assert votes.child_poses is not None
-    poses = votes.child_poses[..., None, :, :]
-    logits = contract(poses, jnp.expand_dims(kernel, range(poses.ndim - 3)), axis=-2)
-    log_couplings = votes.log_softmax(logits + votes._per_pair(bias))
-    shares, mass = votes.shares(log_couplings)
-    available = votes.activations.sum(-1)
-    activations = mass / jnp.where(available > 1e-12, available, 1.0)
-    return RoutingResult(votes.weighted_sum(shares), activations, jnp.exp(log_couplings))
+from capsjax._core import Batch, Parents, Votes, contract
+from capsjax.routing._given import RoutingResult, route_given, sizes_of
+from capsjax.routing._rule import Averaging, LayerShape, Params
 
 
 @jax.jit
@@ -38,6 +24,7 @@ def self_routing(
     *,
     mask: Array | None = None,
     parent_mask: Array | None = None,
+    pair_mask: Array | None = None,
 ) -> RoutingResult:
     """Let each child choose its parents from its own pose, with no agreement and no iteration.
 
@@ -53,6 +40,7 @@ def self_routing(
         bias: b, `[I, J]`, learned from 0.
         mask: `[..., I]`, True for a real child.
         parent_mask: `[..., J]`, True for a real parent. The others take no share, and are zeros.
+        pair_mask: `[..., I, J]`, True where a child may vote for a parent.
 
     Returns:
         The poses, activations and couplings.
@@ -67,24 +55,47 @@ def self_routing(
     References:
         Hahn, Pyeon and Kim 2019, Self-Routing Capsule Networks.
     """
-    given = Given(votes, activations, mask, parent_mask, child_poses=poses)
-    children, parents, _ = given.sizes
+    given = Batch(
+        votes=votes,
+        poses=poses,
+        activations=activations,
+        mask=mask,
+        parent_mask=parent_mask,
+        pair_mask=pair_mask,
+    )
+    children, parents, _ = sizes_of(given)
     check_rank("poses", poses, ("children", "entries"))
     entries = poses.shape[-1]
     check_shape("poses", poses, (*votes.shape[:-2], entries), "..., children, entries")
     check_shape("kernel", kernel, (children, entries, parents), "children, entries, parents")
     check_shape("bias", bias, (children, parents), "children, parents")
-    return route_votes(lambda votes, params: route_self(votes, *params), (kernel.T, bias.T), given)
+    params = {"kernel": kernel.T, "bias": bias.T}
+    return RoutingResult(*route_given(SelfRouting.paper(), params, given))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SelfRouting(Averaging):
-    """`capsjax.self_routing`.
+    """`capsjax.self_routing`, with scaling.
 
-    Departure: children's poses are scaled to a root mean square of 1 before they vote.
+    Its parameters are `kernel`, `[J, entries, I]`, and `bias`, `[J, I]`.
+
+    Attributes:
+        normalize: A departure: children's poses are scaled to a root mean square of 1.
     """
 
+    _paper: ClassVar[Mapping[str, Any]] = {"normalize": False}
     _entry_axes: ClassVar[Mapping[str, int]] = {"kernel": 1}
+
+    def route(self, votes: Votes, params: Params) -> Parents:
+        assert votes.child_poses is not None
+        poses = votes.child_poses[..., None, :, :]
+        kernel = jnp.expand_dims(votes.per_child(params["kernel"]), range(poses.ndim - 3))
+        logits = contract(poses, kernel, axis=-2) + votes._per_pair(votes.per_child(params["bias"]))
+        log_couplings = votes.log_softmax(logits)
+        shares, mass = votes.shares(log_couplings)
+        available = votes._activations_per_pair().sum(-1)
+        activations = mass / jnp.where(available > 1e-12, available, 1.0)
+        return Parents(votes.weighted_sum(shares), activations, jnp.exp(log_couplings))
 
     def init(self, key: Array, shape: LayerShape) -> dict[str, Array]:
         entries = shape.rows * shape.in_columns
@@ -92,6 +103,3 @@ class SelfRouting(Averaging):
             "kernel": jnp.zeros((shape.parents, entries, shape.own_weights)),
             "bias": jnp.zeros((shape.parents, shape.own_weights)),
         }
-
-    def route(self, votes: Votes, params: Params) -> Routed:
-        return route_self(votes, votes.per_child(params["kernel"]), votes.per_child(params["bias"]))

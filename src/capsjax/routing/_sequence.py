@@ -8,18 +8,30 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from capsjax.routing._dynamic import RoutingResult
-from capsjax.routing._problem import zero_unless
-from capsjax.routing._vectors import standardize
+from capsjax._core import Parents, standardize, zero_unless
+from capsjax._errors import check_count
 
 _ITERATIONS, _EPSILON = 2, 1e-5
 
 _matmul = functools.partial(jnp.matmul, precision="highest")
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def init_sequence(key: Array, d: int, m: int, h: int) -> dict[str, Array]:
-    """The first weights, for tokens of d entries and m parents of h."""
+@functools.partial(jax.jit, static_argnames=("in_features", "out_capsules", "out_features"))
+def init_sequence(
+    key: Array, in_features: int, out_capsules: int, out_features: int
+) -> dict[str, Array]:
+    """The first parameters for `route_sequence`.
+
+    Args:
+        key: A random key.
+        in_features: A token's entries.
+        out_capsules: The parents, J.
+        out_features: A parent's entries.
+    """
+    check_count("in_features", in_features)
+    check_count("out_capsules", out_capsules)
+    check_count("out_features", out_features)
+    d, m, h = in_features, out_capsules, out_features
     shapes_and_deviations = {
         "w_a": ((d, 1), 2 / math.sqrt(d)),
         "w_use": ((d, m), 1 / math.sqrt(d)),
@@ -37,11 +49,15 @@ def init_sequence(key: Array, d: int, m: int, h: int) -> dict[str, Array]:
     return weights
 
 
-@jax.jit
-def route_sequence(w: Mapping[str, Array], x: Array, mask: Array | None) -> RoutingResult:
-    """Route tokens `[..., n, d]`. `nn.SequenceCapsules` gives the equations."""
+def sequence_routing(
+    w: Mapping[str, Array], x: Array, mask: Array | None, pair_mask: Array | None
+) -> Parents:
+    """The equations of `route_sequence`, for tokens `[..., n, d]` and pairs `[..., n, J]`.
+
+    Under a pair mask, every real token must have a parent.
+    """
     is_real = jnp.ones(x.shape[:-1], bool) if mask is None else mask
-    x = x if mask is None else zero_unless(mask, x)
+    x = zero_unless(mask, x)
     count = is_real.sum(-1)[..., None, None].astype(x.dtype)
     shrink = jax.lax.rsqrt(jnp.maximum(count, 1))  # z_i = x_i / sqrt(n)
     parents = len(w["f1"])
@@ -54,6 +70,9 @@ def route_sequence(w: Mapping[str, Array], x: Array, mask: Array | None) -> Rout
     f = zero_unless(is_real, jax.nn.sigmoid(activation * shrink + _like(w["b_a"], activation)))
 
     couplings = jnp.full_like(use, 1 / parents)
+    if pair_mask is not None:
+        f = jnp.where(pair_mask, f, 0.0)
+        couplings = jax.nn.softmax(jnp.zeros_like(use), where=pair_mask)
     for iteration in range(1, _ITERATIONS + 1):
         used = f * couplings
         phi = use * used - ignore * (f - used)
@@ -67,9 +86,10 @@ def route_sequence(w: Mapping[str, Array], x: Array, mask: Array | None) -> Rout
             predicted = predicted * _like(w["g2"], predicted) + _like(w["b_g"], predicted)
             scores = _matmul(x, predicted.mT)
             scores = scores * _like(w["w_s"], scores) + _like(w["b_s"], scores)
-            couplings = jax.nn.softmax(jax.nn.log_sigmoid(scores))
-    activations = jax.nn.sigmoid(credit * shrink)[..., 0]
-    return RoutingResult(poses, activations, zero_unless(is_real, couplings))
+            couplings = jax.nn.softmax(jax.nn.log_sigmoid(scores), where=pair_mask)
+    logits = (credit * shrink)[..., 0]
+    couplings = zero_unless(is_real, couplings)
+    return Parents(poses, jax.nn.sigmoid(logits), couplings, {"logits": logits})
 
 
 def _like(weight: Array, x: Array) -> Array:

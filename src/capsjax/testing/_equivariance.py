@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from capsjax._errors import InputError
+from capsjax._layers import Capsules
 from capsjax._turning import moves, rows_after
 
 # Each move's matrix, and what it does to a batch of grids.
@@ -33,21 +34,23 @@ def check_equivariance(
     |---|---|
     | Logits `[n, classes]` | Changes nothing |
     | Oriented features `[n, rows, channels]` | Rolls the rows |
-    | Images or masks `[n, height, width, channels]` | Turns the grid |
+    | Images `[n, height, width, channels]` | Turns the grid |
     | Oriented features `[n, height, width, rows, channels]` | Does both |
-    | `Capsules`, with or without a grid | Rolls the poses' rows, and turns any grid |
+    | Boolean or integer masks `[n, height, width]` | Turns the grid |
+    | `Capsules`, with or without a grid | Rolls the poses' rows, and turns any grid and its mask |
 
     Check after training too: weights that start alike in all rows can hide a fault. Other angles
     cannot be exact on a grid of pixels, so they are not tried.
 
     Args:
         function: A layer, a network in evaluation mode, or any function of one argument.
-        inputs: A batch for it, which should not itself be symmetric.
+        inputs: A batch for it, or any tree of them, which should not itself be symmetric.
         mirrors: Whether the layers have `mirrors=True`. A mirror image is then tried too.
         tolerance: The largest error, as a share of an output's largest value.
 
     Raises:
-        AssertionError: An output does not follow. The message names the turn.
+        AssertionError: An output does not follow, and the message names the turn. Or no output
+            depends on the input, which would prove nothing.
 
     Examples:
         >>> from flax import nnx
@@ -58,13 +61,15 @@ def check_equivariance(
     with jax.default_matmul_precision("highest"):
         outputs = jax.device_get(function(inputs))
         chex.assert_tree_all_finite(outputs)
+        _require_response(outputs, jax.device_get(function(_disturbed(inputs))))
         for name, (move, on_grid) in (_TURNS | _MIRROR if mirrors else _TURNS).items():
             moved = functools.partial(_moved, move=move, on_grid=on_grid, mirrors=mirrors)
             found = jax.tree.leaves(function(moved(inputs)))
             for x, expected in zip(found, jax.tree.leaves(moved(outputs)), strict=True):
                 try:
+                    pair = np.float64(x), np.float64(expected)
                     chex.assert_trees_all_close(
-                        x, expected, rtol=0, atol=tolerance * np.abs(expected).max()
+                        *pair, rtol=0, atol=tolerance * np.abs(pair[1]).max()
                     )
                 except AssertionError as error:
                     raise AssertionError(
@@ -72,6 +77,27 @@ def check_equivariance(
                         "ordinary convolution, a stride or a pooling that is not even about the "
                         f"middle, or weights for single rows or cells.\n{error}"
                     ) from None
+
+
+def _is_float(x: Any) -> bool:
+    return jax.dtypes.issubdtype(np.asarray(x).dtype, np.floating)
+
+
+def _disturbed(inputs: Any) -> Any:
+    """Other values of the same range, under the same masks."""
+    random = np.random.default_rng(0)
+
+    def disturb(x: Any) -> Any:
+        is_mask = not _is_float(x) and (np.ndim(x) == 3 or np.asarray(x).dtype == bool)
+        return x if is_mask else (x * random.uniform(size=np.shape(x))).astype(x.dtype)
+
+    return jax.tree.map(disturb, inputs)
+
+
+def _require_response(outputs: Any, others: Any) -> None:
+    pairs = zip(jax.tree.leaves(outputs), jax.tree.leaves(others), strict=True)
+    if all(np.allclose(np.float64(x), np.float64(y), rtol=1e-6, atol=0) for x, y in pairs):
+        raise AssertionError("The outputs do not depend on the input, so every turn would pass.")
 
 
 def _moved(value: Any, move: np.ndarray, on_grid: Callable[[Any], Any], mirrors: bool) -> Any:
@@ -86,13 +112,19 @@ def _moved(value: Any, move: np.ndarray, on_grid: Callable[[Any], Any], mirrors:
             )
         return x[..., rows_after(move, moves(orientations, mirrors)), :]
 
-    def is_capsules(x: Any) -> bool:
-        return hasattr(x, "poses") and hasattr(x, "activations")
-
     def each(x: Any) -> Any:
-        if is_capsules(x):
+        if isinstance(x, Capsules):
             has_grid = x.activations.ndim == 4
-            return type(x)(array(x.poses, has_grid, True), array(x.activations, has_grid, False))
+            mask = x.mask
+            if mask is not None and has_grid:  # It may lack the batch axis.
+                mask = on_grid(mask if mask.ndim > 2 else mask[None])
+            poses, activations = (
+                array(x.poses, has_grid, True),
+                array(x.activations, has_grid, False),
+            )
+            return x.replace(poses=poses, activations=activations, mask=mask)
+        if x.ndim == 3 and not _is_float(x):
+            return on_grid(x)
         return array(x, x.ndim >= 4, x.ndim in (3, 5))
 
-    return jax.tree.map(each, value, is_leaf=is_capsules)
+    return jax.tree.map(each, value, is_leaf=lambda x: isinstance(x, Capsules))

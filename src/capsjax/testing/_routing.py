@@ -12,35 +12,26 @@ import chex
 import jax
 import numpy as np
 
-from capsjax._errors import InputError
+from capsjax._core import Geometry, Weights
+from capsjax._errors import InputError, per_axis
 from capsjax._kernels import chunking, implementation
-from capsjax.routing import (
-    Children,
-    Geometry,
-    LayerShape,
-    Request,
-    Routing,
-    Weights,
-    apply_rule,
-    check_rule,
-    init_layer,
-)
+from capsjax._layers import Capsules, init_layer, layer_shape, route_class, route_conv
+from capsjax.routing import LayerShape, Routing, RoutingResult, check_rule
 
-_BATCH, _CELLS, _TYPES, _PARENTS, _POSE = 5, 4, 2, 3, (2, 2)
+_BATCH, _CELLS, _TYPES, _PARENTS = 5, 4, 2, 3
 _WINDOW = Geometry.sliding(3, 1, "SAME")
-_SMALL_BUDGET = 2 * 8 * 2 * _TYPES * 2 * math.prod(_POSE)  # A few examples' votes.
 _JIT = "jitted equals eager"
 _JIT_CAUSE = "route may not branch on array values, call NumPy on them or draw random numbers"
 
 
-def check_routing(rule: Routing) -> None:
+def check_routing(rule: Routing, *, pose_shape: tuple[int, int] = (4, 4)) -> None:
     """Check a rule in a small convolutional layer and in a class layer, in float64.
 
     The properties are:
 
     - A child's couplings sum to 1, in overlapping windows too. They may sum to less if the rule
       has an attribute `leaky` that is true.
-    - Activations lie between 0 and 1.
+    - The poses depend on the children's. Activations lie between 0 and 1, and are not all 0.
     - The order of the children, the batch mates and the chunk size make no difference.
     - A masked child, and a masked parent, equal a removed one.
     - If the rule reads `votes.start`, that moves its parents, and may be zeros.
@@ -53,7 +44,8 @@ def check_routing(rule: Routing) -> None:
     see float32 overflow. Compare with a plain NumPy version for those.
 
     Args:
-        rule: An instance of a subclass of `nn.Routing`.
+        rule: An instance of a subclass of `nn.Routing`. It gets no random key.
+        pose_shape: The rows and columns of the children's and the parents' poses.
 
     Raises:
         AssertionError: A property fails. The message names it, and its likely cause.
@@ -63,6 +55,7 @@ def check_routing(rule: Routing) -> None:
         >>> check_routing(nn.UniformRouting())
     """
     check_rule(rule)
+    pose = per_axis("pose_shape", pose_shape, 2)
     with _holds(rule, "no retracing", "a rule must be a frozen dataclass of hashable fields"):
         _require(hash(rule) == hash(copy.deepcopy(rule)), "a copy of the rule has another hash")
     with (
@@ -70,7 +63,7 @@ def check_routing(rule: Routing) -> None:
         jax.default_device(jax.devices("cpu")[0]),
         implementation("standard"),
     ):
-        whole, windows = _Layer(rule, Geometry(1)), _Layer(rule, _WINDOW)
+        whole, windows = _Layer(rule, Geometry(1), pose), _Layer(rule, _WINDOW, pose)
         for name, cause, check in _PROPERTIES:
             with _holds(rule, name, cause):
                 check(whole, windows)
@@ -111,27 +104,22 @@ def _assert_close(found: Any, expected: Any, tolerance: float = 1e-6) -> None:
 class _Layer:
     """A layer with no special value among its weights, and a batch of children for it."""
 
-    def __init__(self, rule: Routing, geometry: Geometry) -> None:
+    def __init__(self, rule: Routing, geometry: Geometry, pose: tuple[int, ...]) -> None:
         self.rule = rule
         self.geometry = geometry
+        self.pose = pose
+        self.small_budget = 2 * 8 * 2 * _TYPES * 2 * math.prod(pose)  # A few examples' votes.
         random = np.random.default_rng(0)
-        self.sizes = LayerShape(
-            own_weights=_TYPES * math.prod(geometry.window),
-            parents=_PARENTS,
-            rows=_POSE[0],
-            in_columns=_POSE[1],
-            out_columns=_POSE[1],
-            shared=geometry.is_shared,
-        )
+        self.sizes = layer_shape(geometry, _TYPES, _PARENTS, pose, pose[1])
         each = (_BATCH, _CELLS, _TYPES)
-        self.inputs = random.standard_normal((*each, *_POSE)), random.uniform(0.1, 1, each)
+        self.inputs = random.standard_normal((*each, *pose)), random.uniform(0.1, 1, each)
         self.mask = np.ones(each, bool)
         self.parent_mask = np.ones((_BATCH, _PARENTS), bool) if geometry.is_shared else None
         self._evaluate = _quick_jit(jax.grad(self._score, (0, 1), has_aux=True))
 
     def _first_weights(self, sizes: LayerShape) -> Weights:
         key = jax.random.key(0)
-        return Weights(init_layer(self.rule, key, sizes, self.geometry), self.rule.init(key, sizes))
+        return Weights(self.rule.init(key, sizes), init_layer(self.rule, key, sizes, self.geometry))
 
     @functools.cached_property
     def weights(self) -> Weights:
@@ -140,7 +128,9 @@ class _Layer:
         params = jax.device_get(_quick_jit(lambda: self.rule.init(key, self.sizes))())
         random = np.random.default_rng(1)
         params = jax.tree.map(lambda x: x + 0.1 * random.standard_normal(x.shape), params)
-        return Weights(0.7 * random.standard_normal(shapes.kernel.shape), params)
+        return Weights(
+            params, random.standard_normal(shapes.kernel.shape) / math.sqrt(self.pose[1])
+        )
 
     def weights_of(self, parents: int) -> Weights:
         """The weights of the first few parents."""
@@ -149,11 +139,27 @@ class _Layer:
         return jax.tree.map(lambda x, like: x[*map(slice, like.shape)], self.weights, shapes)
 
     def route(
-        self, weights: Weights, inputs: Any, mask: Any = None, *outset: Any, rule: Any = None
-    ) -> Any:
-        children = Children(inputs[0], inputs[1], mask)
-        request = Request(couplings=True)
-        return apply_rule(rule or self.rule, self.geometry, request, weights, children, *outset)
+        self,
+        weights: Weights,
+        inputs: Any,
+        mask: Any = None,
+        parent_mask: Any = None,
+        start: Any = None,
+        rule: Any = None,
+    ) -> RoutingResult:
+        layer = functools.partial(route_class, grid_rank=1, coordinate_addition=False)
+        if self.geometry.window:
+            layer = functools.partial(route_conv, padding=self.geometry.padding)
+        parents, couplings = layer(
+            rule or self.rule,
+            Capsules(inputs[0], inputs[1], mask),
+            weights.kernel,
+            weights.params,
+            parent_mask=parent_mask,
+            start=start,
+            return_couplings=True,
+        )
+        return RoutingResult(parents.poses, parents.activations, couplings)
 
     def _score(self, weights: Weights, inputs: Any, mask: Any, parent_mask: Any) -> Any:
         results = self.route(weights, inputs, mask, parent_mask)
@@ -190,7 +196,7 @@ class _Layer:
     def ignores_all_three(self) -> bool:
         """One program tries chunks and both masks. Only if it fails is each tried alone."""
         try:
-            self.compare_with_removed(2, 2, _SMALL_BUDGET)
+            self.compare_with_removed(2, 2, self.small_budget)
         except AssertionError:
             return False
         return True
@@ -234,9 +240,17 @@ def _activations(whole: _Layer, windows: _Layer) -> None:
             _require(not is_outside.any(), f"They run from {found.min():.4g} to {found.max():.4g}.")
 
 
+def _responds(whole: _Layer, windows: _Layer) -> None:
+    for layer in (whole, windows):
+        poses, activations = layer()["parents"]
+        others = layer([np.roll(layer.inputs[0], 1, 0), layer.inputs[1]])["parents"][0]
+        _require(np.abs(poses - others).max() > 1e-9, "Other children give the same poses.")
+        _require(activations.any(), "Every activation is 0.")
+
+
 def _chunks(whole: _Layer, _: _Layer) -> None:
     if not whole.ignores_all_three:
-        whole.compare_with_removed(_CELLS, _PARENTS, _SMALL_BUDGET)
+        whole.compare_with_removed(_CELLS, _PARENTS, whole.small_budget)
 
 
 def _masked(whole: _Layer, _: _Layer) -> None:
@@ -256,7 +270,7 @@ def _masked_parents(whole: _Layer, _: _Layer) -> None:
 
 def _start(whole: _Layer, _: _Layer) -> None:
     route = _quick_jit(lambda start: whole.route(whole.weights, whole.inputs, None, None, start))
-    start = np.random.default_rng(3).standard_normal((_BATCH, _PARENTS, *_POSE))
+    start = np.random.default_rng(3).standard_normal((_BATCH, _PARENTS, *whole.pose))
     try:
         found = route(start)
     except InputError:  # The rule does not read it, and its users are told so.
@@ -325,6 +339,7 @@ _PROPERTIES: tuple[tuple[str, str, Callable[[_Layer, _Layer], None]], ...] = (
         _overlapping,
     ),
     (_JIT, _JIT_CAUSE, _eager),
+    ("the parents depend on the votes", "route returns constants, such as zeros", _responds),
     ("the order of the children makes no difference", "children are picked by index", _order),
     ("batch mates make no difference", "init or prepare mixes examples", _batch_mates),
     ("the chunk size makes no difference", "route keeps state between calls", _chunks),

@@ -10,7 +10,15 @@ namespace capsjax {
 struct Primed;
 
 // The bits of the attribute `options`.
-enum Option { kAccumulates, kLeaky, kRelativeCost, kStopGradient, kBfloat16, kIsBackward };
+enum Option {
+  kAccumulates,
+  kLeaky,
+  kRelativeCost,
+  kRelativeBeta,
+  kStopGradient,
+  kBfloat16,
+  kIsBackward
+};
 
 // The rules that a library knows, in the order of `RULES` in `_routing.py`.
 template <class... Known>
@@ -91,6 +99,7 @@ class Call {
     layer.iterations = small(params[1]);
     layer.leaky = has(options, kLeaky);
     layer.relative_cost = has(options, kRelativeCost);
+    layer.relative_beta = has(options, kRelativeBeta);
     layer.stop_gradient = has(options, kStopGradient);
     layer.bfloat16 = has(options, kBfloat16);
     layer.accumulates = has(options, kAccumulates);

@@ -27,6 +27,10 @@ struct Em {
   static DEVICE float unit(const Parent &parent) {
     return parent.layer.relative_cost ? parent.scale() : 1;
   }
+  // What beta_a is divided by. With the cost's unit, it is lambda that follows the sizes.
+  static DEVICE float beta_unit(const Parent &parent) {
+    return parent.layer.relative_beta ? parent.scale() : 1;
+  }
   // What multiplies an E-step's log density.
   static DEVICE float damping(const Layer &layer) {
     return layer.accumulates ? 1 / static_cast<float>(layer.last()) : 1;
@@ -116,7 +120,8 @@ struct Em {
   static DEVICE Lanes margin(const Parent &parent, const float *params, Lanes log_width,
                              Lanes mass) {
     const float dim = static_cast<float>(parent.layer.dim());
-    return params[kBetaA] - (dim * params[kBetaU] + log_width) * (mass / unit(parent));
+    return params[kBetaA] / beta_unit(parent) -
+           (dim * params[kBetaU] + log_width) * (mass / unit(parent));
   }
 
   template <class Tile>
@@ -208,7 +213,7 @@ struct Em {
     }
     float *d_params = gradient + layer.coefficients_size();
     tile.put_one(d_params + kBetaU, d_cost * mass * dim);
-    tile.put_one(d_params + kBetaA, d_logit * params[kLambda]);
+    tile.put_one(d_params + kBetaA, d_logit * (params[kLambda] / beta_unit(parent)));
     tile.put_one(d_params + kLambda, d_logit * gap_to_cost);
     tile.put_one(d_params + kFloor, tile.sum_entries(d_floor));
 

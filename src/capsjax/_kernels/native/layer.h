@@ -41,7 +41,7 @@ struct Layer {
   Index examples, positions, slots, cells, types, parents;
   Index own_weights;  // The children with a kernel of their own; the others repeat them.
   int pose_rows, in_columns, out_columns, iterations;
-  bool leaky, relative_cost, stop_gradient, bfloat16;
+  bool leaky, relative_cost, relative_beta, stop_gradient, bfloat16;
   bool accumulates;  // Whether an iteration adds to the last one's scores or replaces them.
   Source source;
   RuleSizes sizes;

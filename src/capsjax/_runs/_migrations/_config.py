@@ -2,9 +2,32 @@
 
 from typing import Any
 
+from capsjax._runs._migrations._defaults import CHANGED_DEFAULTS, authors_lambdas
+
 
 def migrate_config(config: dict[str, Any], version: int) -> dict[str, Any]:
     """The fields of a `RunSpec`."""
+    if version <= 3:
+        config = _to_format_4(config, version)
+    return _to_format_5(config)
+
+
+def _to_format_5(config: dict[str, Any]) -> dict[str, Any]:
+    """Spell out the options that rules have gained, and the defaults that they have changed."""
+    model = config["model"]
+    rule = model.get("routing")
+    if model["network"] is None or (rule and rule["name"] is None):
+        model["advice"] = CHANGED_DEFAULTS
+    elif rule and rule["name"] == "em":
+        options = rule["options"]
+        if not options["normalize"] and options["inverse_temperature"] is None:
+            options["inverse_temperature"] = authors_lambdas(options["iterations"])
+    elif rule and rule["name"] != "inverted-attention":
+        rule["options"]["normalize"] = True
+    return config
+
+
+def _to_format_4(config: dict[str, Any], version: int) -> dict[str, Any]:
     settings, model, data = config["settings"], config["model"], config["data"]
     rule = model.get("routing")
     if version == 1 and rule:

@@ -29,6 +29,7 @@ class Geometry:
     dilation: tuple[int, ...] = ()
     transposed: bool = False  # The strides spread the grid out, as in `lax.conv_transpose`.
     summed: bool = False  # Each child type casts one vote, the sum over its window.
+    competes: bool = False  # The parents at several positions compete for a child.
     grid: tuple[int, ...] = ()
 
     @classmethod
@@ -41,6 +42,7 @@ class Geometry:
         *,
         transposed: bool = False,
         summed: bool = False,
+        compete: bool | None = None,
     ) -> Self:
         """Check a layer's arguments. As in Flax, a window of one integer has one axis."""
         window = tuple(window) if isinstance(window, Sequence) else (window,)
@@ -58,7 +60,11 @@ class Geometry:
         window = per_axis("The window size", window, rank)
         strides = per_axis("strides", strides, rank)
         dilation = per_axis("kernel_dilation", dilation, rank)
-        return cls(rank, window, strides, padding, dilation, transposed, summed)
+        can_compete = not summed and padding != "CAUSAL"
+        if compete and not can_compete:
+            raise InputError("Summed and causal windows cannot compete. Leave compete out.")
+        competes = can_compete if compete is None else bool(compete)
+        return cls(rank, window, strides, padding, dilation, transposed, summed, competes)
 
     def over(self, grid: Sequence[int]) -> Self:
         """The same on a grid."""
@@ -74,11 +80,6 @@ class Geometry:
     def is_shared(self) -> bool:
         """Whether all the cells of a grid vote through the same weights."""
         return self.rank > 0 and not self.window
-
-    @property
-    def competes(self) -> bool:
-        """Whether the parents at several positions compete for a child."""
-        return bool(self.window) and not self.summed and self.padding != "CAUSAL"
 
     @property
     def spans(self) -> tuple[int, ...]:

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from capsjax._kernels._chunks import keep
-from capsjax._kernels._contract import contract, fence
+from capsjax._core._contract import contract, fence, keep
 
 
 @dataclasses.dataclass(frozen=True)

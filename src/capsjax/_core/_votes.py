@@ -15,7 +15,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from capsjax._kernels import Geometry, Held, across_windows, expand, fence, keep, largest, summed
+from capsjax._core._contract import expand, fence, keep, largest, summed
+from capsjax._core._geometry import Geometry
+from capsjax._core._held import Held
+from capsjax._core._patches import across_windows
 
 # These cap a weight before the child's activation multiplies it. The first alters a result only
 # where a parent's children all have activations below 1e-35. The second is for an activation of 0,
@@ -26,7 +29,17 @@ _MIN_TOTAL_WEIGHT = 1e-12
 
 @functools.partial(
     jax.tree_util.register_dataclass,
-    data_fields=["values", "activations", "mask", "child_poses", "parent_mask", "start", "_logits"],
+    data_fields=[
+        "values",
+        "activations",
+        "mask",
+        "child_poses",
+        "parent_mask",
+        "pair_mask",
+        "start",
+        "key",
+        "_logits",
+    ],
     meta_fields=["_geometry"],
     drop_fields=["_shortcut"],
 )
@@ -46,9 +59,14 @@ class Votes:
         parent_mask: True for a real parent, `[..., J]`; None if all are. `uniform` and the
             softmaxes apply it, and the results for the other parents become zeros. A rule needs
             it only to sum or average over the parents.
+        pair_mask: True where a real child may vote for a real parent, `[..., J, I]`; None if the
+            caller gave no such mask. The other votes are zeros, and `uniform` and the softmaxes
+            give them no share.
         start: The parents' first poses, `[..., J, D]`, if the caller gave any. A rule that
             iterates should take its first couplings from them. For a rule that does not read
             them, they are refused.
+        key: This example's own random key, if the caller gave one. For a rule that does not read
+            it, it is refused.
     """
 
     values: Float[Array, "*lead J D I"]
@@ -57,15 +75,31 @@ class Votes:
     child_poses: Array | None = None
     _geometry: Geometry = dataclasses.field(default_factory=Geometry)
     parent_mask: Array | None = dataclasses.field(default=None, kw_only=True)
+    pair_mask: Array | None = dataclasses.field(default=None, kw_only=True)
     start: Array | None = dataclasses.field(default=None, kw_only=True)
+    key: Array | None = dataclasses.field(default=None, kw_only=True)
     _logits: Array | None = dataclasses.field(default=None, kw_only=True)  # Dynamic routing's.
     # A faster way to the same votes. A copy, whose values may differ, does not inherit it.
     _shortcut: Held | None = dataclasses.field(default=None, init=False, repr=False, compare=False)
 
-    def _from(self, source: Held, **changes: Any) -> "Votes":
-        votes = dataclasses.replace(self, values=source.values, **changes)
+    def _from(self, source: Held) -> "Votes":
+        votes = dataclasses.replace(self, values=source.values)
         object.__setattr__(votes, "_shortcut", source)
         return votes
+
+    def _restricted(self, pair_mask: Array) -> "Votes":
+        """These votes under a mask of pairs. A child that is left with no parent is not real."""
+        pair_mask &= self.mask
+        if self.parent_mask is not None:
+            pair_mask &= self.parent_mask[..., None]
+        mask = self._parents_of_each_child(pair_mask) > 0
+        return dataclasses.replace(
+            self,
+            values=jnp.where(pair_mask[..., None, :], self.values, 0.0),
+            activations=jnp.where(mask, self.activations, 0.0),
+            mask=mask,
+            pair_mask=pair_mask,
+        )
 
     @property
     def _source(self) -> Held:
@@ -74,7 +108,7 @@ class Votes:
     def uniform(self) -> Float[Array, "... #J I"]:
         """Couplings that share each child equally among all the parents that see it.
 
-        They are `[..., 1, I]`, or with a parent mask `[..., J, I]`.
+        They are `[..., 1, I]`, or with a mask of parents or pairs `[..., J, I]`.
         """
         if self.parent_mask is None:
             return self._equal_share()
@@ -125,13 +159,14 @@ class Votes:
         """`sum_i weights_ij V_ij`, for weights of shape `[..., J, I]` or `[..., 1, I]`."""
         return self._source.weighted_sum(self._per_pair(weights))
 
-    def sum_scale(self) -> Float[Array, "... 1 1"]:
+    def sum_scale(self) -> Float[Array, "... #J 1"]:
         """The factor that brings a coupled sum of votes to the size it has in a dense layer.
 
         It is 1 there. In a convolutional layer it makes up for the windows that share each
         child, and in a class layer it averages over the grid.
         """
-        children = self.mask.sum(-1, keepdims=True).astype(self.values.dtype)
+        is_child = self.mask if self.pair_mask is None else self.pair_mask
+        children = is_child.sum(-1, keepdims=True).astype(self.values.dtype)
         if self._geometry.is_shared:
             types = self.mask.shape[-1] // math.prod(self._geometry.grid)
             return types / jnp.maximum(children, types)
@@ -171,8 +206,22 @@ class Votes:
         count = self.parent_mask.sum(-1)[..., None, None].astype(self.values.dtype)
         return jnp.maximum(count, 1)
 
+    def _parents_of_each_child(self, pair_mask: Array) -> Array:
+        """How many there are, in all of its windows, `[..., 1, I]`."""
+        counts = pair_mask.sum(-2, keepdims=True).astype(self.values.dtype)
+        return self._across(counts, largest=False)
+
+    def _activations_per_pair(self) -> Array:
+        """The children's activations, as each parent sees them, `[..., 1 or J, I]`."""
+        if self.pair_mask is None:
+            return self.activations
+        return jnp.where(self.pair_mask, self.activations, 0.0)
+
     def _equal_share(self) -> Array:
-        """What each real parent gets of a child under uniform couplings, `[..., 1, I]`."""
+        """What each real parent gets of a child under uniform couplings, `[..., 1 or J, I]`."""
+        if self.pair_mask is not None:
+            parents = jnp.maximum(self._parents_of_each_child(self.pair_mask), 1)
+            return jnp.where(self.pair_mask, 1 / parents, 0.0)
         share = jnp.asarray(1 / self._real_parents(), self.values.dtype)
         if self._geometry.window:
             overlaps = self._geometry.overlaps()
@@ -187,7 +236,9 @@ class Votes:
     def _compete(self, logits: Array, leaky: bool) -> tuple[Array, Array, Array]:
         """Logits less each child's largest, their exponentials, and each child's total."""
         logits = jnp.where(self.mask, fence(self._per_pair(logits)), 0.0)
-        if self.parent_mask is not None:
+        if self.pair_mask is not None:
+            logits = jnp.where(self.pair_mask, logits, -jnp.inf)
+        elif self.parent_mask is not None:
             logits = jnp.where(self.parent_mask[..., None], logits, -jnp.inf)
         top = self._across(largest(lax.stop_gradient(logits), -2), largest=True)
         top = jnp.where(self.mask, jnp.maximum(top, 0) if leaky else top, 0.0)

@@ -8,11 +8,12 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from capsjax._kernels._standard import is_standard
+from capsjax._core._standard import is_standard
 
 _missing: list[str] = []
 
 try:
+    from jax._src import dispatch
     from jax.extend.core import Primitive
     from jax.interpreters import ad, batching, mlir, partial_eval
 
@@ -53,8 +54,12 @@ def define(
     lowerings: Mapping[str | None, Callable[..., Any]],
     jvp: Callable[..., Any] | None = None,
     drop_unused: Callable[..., Any] | None = None,
+    is_partitioned: bool = False,
 ) -> Any:
-    """A primitive. Without `jvp` it is linear, and with `drop_unused` it has several results."""
+    """A primitive. Without `jvp` it is linear, and with `drop_unused` it has several results.
+
+    If it `is_partitioned`, its lowering may use `custom_partitioning`.
+    """
     if _missing:
         return None
     try:
@@ -72,6 +77,8 @@ def define(
             partial_eval.dce_rules[primitive] = drop_unused
         for platform, rule in lowerings.items():
             mlir.register_lowering(primitive, rule, platform=platform)
+        if is_partitioned:
+            dispatch.prim_requires_devices_during_lowering.add(primitive)
     except (AttributeError, TypeError) as error:
         _missing.append(str(error))
         return None

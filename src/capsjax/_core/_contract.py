@@ -18,17 +18,21 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array
 
-from capsjax._kernels._primitives import (
+from capsjax._core._primitives import (
     Zero,
     define,
     has_primitives,
     is_undefined,
     lowered,
 )
+from capsjax._core._standard import is_standard
 
 T = TypeVar("T")
+
+KEPT = "capsjax_statistic"
 
 # Terms that one CPU loop adds up. More run no faster and take longer to compile.
 _MAX_TERMS = 32
@@ -50,6 +54,11 @@ def vary_alike(tree: T, *others: Any) -> T:
         return lax.pcast(x, missing, to="varying") if missing else x
 
     return jax.tree.map(cast, tree)
+
+
+def keep(x: Array) -> Array:
+    """Have the backward pass keep a small value that takes a pass over the votes to recompute."""
+    return x if is_standard() else checkpoint_name(x, KEPT)
 
 
 def fence(x: Array) -> Array:
@@ -172,6 +181,18 @@ def _on_cpu(*operands: Array, axes: tuple[int, ...], power: int) -> Array:
     return finish(_fence_on_cpu(sums), axes=axes, power=0)
 
 
+def _lower_on_cpu(context: Any, *operands: Any, axes: tuple[int, ...], power: int) -> Any:
+    """XLA may have spread the first axis, the batch, over devices. Slices of it would move."""
+
+    def batch_last(*operands: Array) -> Array:
+        others = tuple(axis for axis in axes if axis)
+        return _on_cpu(*operands, axes=others, power=power).sum(0, keepdims=True)
+
+    if 0 in axes and getattr(context.module_context.axis_context, "num_devices", 1) > 1:
+        return lowered(batch_last)(context, *operands)
+    return lowered(_on_cpu)(context, *operands, axes=axes, power=power)
+
+
 def _pieces(size: int, room: int, *, innermost: bool) -> int:
     """How many equal slices to cut an axis into. The innermost must still fill a vector."""
     counts = [count for count in range(1, min(size, room) + 1) if size % count == 0]
@@ -243,5 +264,5 @@ _contract_p = define(
     jvp=_jvp,
     transpose=_transpose,
     batch=_batch,
-    lowerings={None: lowered(_on_accelerator), "cpu": lowered(_on_cpu)},
+    lowerings={None: lowered(_on_accelerator), "cpu": _lower_on_cpu},
 )

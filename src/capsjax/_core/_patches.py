@@ -15,9 +15,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from capsjax._kernels._contract import fence
-from capsjax._kernels._geometry import Geometry
-from capsjax._kernels._primitives import (
+from capsjax._core._contract import fence
+from capsjax._core._geometry import Geometry
+from capsjax._core._primitives import (
     define,
     has_primitives,
     lowered,
@@ -33,6 +33,12 @@ def patches(x: Array, geometry: Geometry) -> Array:
     else:
         x = _take_rows(x, geometry.cells(), 0)
     return x.reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1])
+
+
+def window_poses(poses: Array, geometry: Geometry) -> Array:
+    """Turn one example's `[cells, types, P, Q]` into `[N, P * Q, I]`."""
+    planes = jnp.moveaxis(poses.reshape(*poses.shape[:2], poses.shape[2] * poses.shape[3]), -1, 0)
+    return fence(patches(fence(planes), geometry).swapaxes(0, 1))
 
 
 def across_windows(x: Array, geometry: Geometry, *, largest: bool) -> Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from capsjax._checks import at_least_float32
-from capsjax._kernels import expand, fence, total
+from capsjax._core._contract import expand, fence, total
 
 
 @functools.partial(jax.jit, static_argnames="axis")

@@ -1,0 +1,226 @@
+"""A routing problem on flat arrays, its result, and the call of a rule on one of its examples.
+
+E examples each have N positions, which route I children to J parents. A vote has D entries.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from capsjax._checks import check_shape
+from capsjax._core._contract import fence
+from capsjax._core._geometry import Geometry
+from capsjax._core._held import Held
+from capsjax._core._patches import patches, window_poses
+from capsjax._core._votes import Votes
+from capsjax._errors import InputError
+
+T = TypeVar("T")
+
+
+class Rule(Protocol):
+    """What a problem needs of a `Routing`."""
+
+    def route(self, votes: Votes, params: Any) -> Any: ...
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Parents:
+    """What a rule found. It unpacks into the first three, as the result of any `route` does."""
+
+    poses: Array  # [E, N, J, D]
+    activations: Array  # [E, N, J]
+    couplings: Any  # [E, N, J, I]; None if they are not wanted.
+    extras: Mapping[str, Array] = dataclasses.field(default_factory=dict)  # Each [E, N, J, ...].
+
+    def __iter__(self) -> Iterator[Array]:
+        return iter((self.poses, self.activations, self.couplings))
+
+
+class Weights(NamedTuple):
+    """What all the examples share."""
+
+    params: Any  # The rule's.
+    kernel: Any = None  # [own, J, Q, R]; child i has the matrices of i % own.
+    coordinates: Any = None  # [I, P], added to the last column of the votes.
+
+
+class Batch(NamedTuple):
+    """What each example has of its own. Any of these may be None."""
+
+    votes: Any = None  # [E, N, I, J or 1, D], in place of a kernel.
+    poses: Any = None  # [E, cells, types, P, Q]
+    activations: Any = None  # [E, cells, types]
+    mask: Any = None  # [E, cells, types]
+    coordinates: Any = None  # [E, cells, types, P]
+    parent_mask: Any = None  # [E, N, J], the same at all positions.
+    pair_mask: Any = None  # [E, N, J, I]
+    start: Any = None  # [E, N, J, D]
+    logits: Any = None  # [E, N, J, I]
+    key: Any = None  # [E]
+
+    def masked(self) -> "Batch":
+        """The same, with zeros for the children's values under their mask."""
+        poses, activations, coordinates = zero_unless(
+            self.mask, (self.poses, self.activations, self.coordinates)
+        )
+        return self._replace(poses=poses, activations=activations, coordinates=coordinates)
+
+    def restricted(self, is_real: Array) -> "Batch":
+        """The same, with more children masked. `is_real` has the first axes of the activations."""
+        mask = jnp.ones_like(self.activations, bool) if self.mask is None else self.mask
+        return self._replace(mask=zero_unless(is_real, mask))
+
+
+def zero_unless(mask: Array | None, tree: T) -> T:
+    """Zero each array where a mask over its leading axes is False."""
+    if mask is None:
+        return tree
+
+    def apply(x: Array) -> Array:
+        where = jnp.expand_dims(mask, range(mask.ndim, x.ndim))
+        return jnp.where(where, x, np.zeros((), x.dtype))
+
+    return jax.tree.map(apply, tree)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Problem:
+    """A rule, and all that it is to route. The children's values are 0 under their mask."""
+
+    rule: Rule
+    parents: int
+    dtype: DTypeLike  # The precision that the votes are rounded to.
+    geometry: Geometry = dataclasses.field(default_factory=Geometry)
+    wants_couplings: bool = False
+    wants_extras: bool = False
+    weights: Weights
+    batch: Batch
+
+    @property
+    def is_given(self) -> bool:
+        """Whether the votes are in the batch, and not to be made with a kernel."""
+        return self.batch.votes is not None
+
+    @property
+    def examples(self) -> int:
+        """E."""
+        return self.batch.activations.shape[0]
+
+    @property
+    def positions(self) -> int:
+        """N."""
+        return math.prod(self.geometry.out)
+
+    @property
+    def children(self) -> int:
+        """I."""
+        return math.prod(self.geometry.window) * self.batch.activations.shape[-1]
+
+    @property
+    def dim(self) -> int:
+        """D."""
+        if self.is_given:
+            return self.batch.votes.shape[-1]
+        return self.batch.poses.shape[-2] * self.weights.kernel.shape[-1]
+
+    @property
+    def wide_dtype(self) -> Any:
+        """The precision of everything but the votes."""
+        return jnp.promote_types(self.dtype, jnp.float32)
+
+    def settled(self) -> Self:
+        """The same with its numbers in one type, and zeros for a masked parent or child."""
+
+        def widened(x: Array) -> Array:
+            return x.astype(self.wide_dtype) if jnp.issubdtype(x.dtype, jnp.number) else x
+
+        params, kernel, coordinates = self.weights
+        batch = self.batch
+        if kernel is not None:
+            kernel = kernel.astype(self.dtype)
+            batch = batch._replace(poses=batch.poses.astype(self.dtype))
+        kernel, coordinates, batch = jax.tree.map(widened, (kernel, coordinates, batch))
+        start, logits = zero_unless(batch.parent_mask, (batch.start, batch.logits))
+        if logits is not None:
+            logits = jnp.where(batch.mask[:, :, None], logits, 0.0)
+        batch = batch._replace(start=start, logits=logits)
+        return dataclasses.replace(self, weights=Weights(params, kernel, coordinates), batch=batch)
+
+    def votes(self, source: Held, example: Batch) -> Votes:
+        """One example's votes, as its rule gets them."""
+        mask = jnp.ones(example.activations.shape, bool) if example.mask is None else example.mask
+        votes = Votes(
+            source.values,
+            fence(patches(example.activations, self.geometry)[:, None]),
+            patches(mask, self.geometry)[:, None],
+            None if example.poses is None else window_poses(example.poses, self.geometry),
+            self.geometry,
+            parent_mask=example.parent_mask,
+            start=example.start,
+            key=example.key,
+            _logits=example.logits,
+        )
+        if example.pair_mask is not None:
+            return votes._restricted(example.pair_mask)
+        return votes._from(source)
+
+    def route_example(self, source: Held, params: Any, example: Batch) -> Parents:
+        """Call the rule, check its result, and drop what is not wanted."""
+        votes = self.votes(source, example)
+        found = self.rule.route(votes, params)
+        parents = found if isinstance(found, Parents) else Parents(*found)
+        origin = f"from {type(self.rule).__name__}.route"
+        each = votes.values.shape[:-1]
+        check_shape(f"poses {origin}", parents.poses, each, "positions, parents, dim")
+        check_shape(f"activations {origin}", parents.activations, each[:-1], "positions, parents")
+        for name, x in parents.extras.items():
+            expected = (*each[:-1], *x.shape[2:])
+            check_shape(f"the extra {name!r} {origin}", x, expected, "positions, parents, ...")
+        return Parents(
+            parents.poses,
+            parents.activations,
+            votes._per_pair(parents.couplings) if self.wants_couplings else None,
+            dict(parents.extras) if self.wants_extras else {},
+        )
+
+    def blank_example(self) -> tuple[Array, Batch]:
+        """Zeros with the shapes of one example's votes, `[N, J, D, I]`, and of the example."""
+        values = jnp.zeros((self.positions, self.parents, self.dim, self.children), self.wide_dtype)
+        return values, jax.tree.map(lambda x: jnp.zeros(x.shape[1:], x.dtype), self.batch)
+
+    def refuse_unread(self, **given: Array | None) -> None:
+        """Refuse arguments that the rule would ignore. They are named as in `Votes`."""
+
+        def route_with(name: str, votes: Votes, x: Array) -> Any:
+            changes: dict[str, Any] = {name: x}
+            return self.rule.route(dataclasses.replace(votes, **changes), self.weights.params)
+
+        def check(name: str) -> None:
+            values, example = self.blank_example()
+            votes = self.votes(Held(values), example)
+            if not reads(functools.partial(route_with, name, votes), getattr(votes, name)):
+                raise InputError(
+                    f"{type(self.rule).__name__} does not read votes.{name}, so {name} would have "
+                    "no effect."
+                )
+
+        for name, x in given.items():
+            if x is not None:
+                jax.eval_shape(functools.partial(check, name))
+
+
+def reads(function: Callable[[Array], Any], x: Any) -> bool:
+    """Whether a function uses more of its argument than the shape."""
+    jaxpr = jax.make_jaxpr(function)(x).jaxpr
+    inputs = [*jaxpr.outvars, *(y for equation in jaxpr.eqns for y in equation.invars)]
+    return any(y is jaxpr.invars[0] for y in inputs)

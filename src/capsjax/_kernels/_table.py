@@ -1,0 +1,207 @@
+"""The table of implementations. Each says what it serves, or why it declines a problem.
+
+The logger `capsjax` gets each answer at the level DEBUG.
+"""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from capsjax._core import Parents, Problem, zero_unless
+from capsjax._kernels import _equations as equations
+from capsjax._kernels import _fused as fused
+from capsjax._kernels._casting import MOST_SMALL_COLUMNS
+from capsjax._kernels._choice import EXPORTING, implementation, is_demanded
+from capsjax._kernels._libraries import WIDTHS
+from capsjax._kernels._operation import Library, NoKernelError
+from capsjax._kernels._routing import Source
+from capsjax._kernels._survey import Survey
+
+# The passes over the votes that a rule usually makes, forward.
+_PASSES = 5
+# Costs on a CPU, in multiply-adds at the rate of a matrix product: the kernel's routing of one
+# entry of a vote and of one pair, and XLA's of one pair when no votes are made.
+_ENTRY_COST, _PAIR_COST, _FACTORED_PAIR_COST = 60, 150, 700
+# XLA's products of the factored form are thin, and so this much slower.
+_THIN_PRODUCTS = 3
+# Handing XLA's votes to the kernel costs as much as this many columns, given enough rows.
+_XLA_PRODUCT_COLUMNS, _LEAST_PRODUCT_ROWS = 64, 8
+# For so many parents, the kernel's copies of shared votes cost less than XLA's thin products.
+_MOST_COPIED_PARENTS = 8
+# Up to these, making a vote again costs less than fetching it.
+_MOST_REMADE_COLUMNS, _MOST_REMADE_WEIGHTS = 5, 2**19
+
+
+class Path(NamedTuple):
+    """One way to solve a problem. `declines` gives a reason, or None if the path serves it."""
+
+    name: str
+    serves: str
+    declines: Callable[[Survey], str | None]
+    run: Callable[[Problem], Parents]
+
+
+def solve(problem: Problem) -> Parents:
+    """Route by the first path that serves the problem. A masked parent's results are zeros."""
+    survey = Survey(problem)
+    if is_demanded() and survey.obstacle not in (None, EXPORTING):
+        raise NoKernelError(str(survey.obstacle))
+    log = logging.getLogger("capsjax")
+    for path in TABLE:
+        reason = path.declines(survey)
+        if reason is None:
+            break
+        log.debug("The path %s declines %s: %s.", path.name, survey, reason)
+    log.debug("The path %s routes %s. It serves %s.", path.name, survey, path.serves)
+    return zero_unless(problem.batch.parent_mask, path.run(problem))
+
+
+def _declines_equations(survey: Survey) -> str | None:
+    """What stands against any form of the equations that does not hold the votes."""
+    if is_demanded() and survey.obstacle is None:
+        return "the native kernel is demanded"
+    if survey.problem.batch.pair_mask is not None:
+        return "it takes no pair mask"
+    return None
+
+
+def _declines_factored(survey: Survey) -> str | None:
+    if survey.problem.is_given or survey.problem.positions > 1:
+        return "the votes are given, or come from windows"
+    if reason := _declines_equations(survey):
+        return reason
+    if not _factoring_pays(survey):
+        return "making the votes costs less"
+    if any(survey.needs):
+        return "the rule needs more than sums and agreements"
+    return None
+
+
+def _factoring_pays(survey: Survey) -> bool:
+    """Compare the costs of one parent, forward and backward."""
+    children = survey.problem.children
+    rows, columns, out_columns = survey.pose
+    if jax.export.is_symbolic_dim(children):
+        return True
+    if children == survey.own_weights:
+        return False
+    product = rows * columns * out_columns
+    factored = 3 * _PASSES * (children * rows * columns + survey.own_weights * product)
+    made = children * (4 * product + _ENTRY_COST * survey.problem.dim)
+    if survey.obstacle is not None:
+        return factored < made
+    return _THIN_PRODUCTS * factored + _FACTORED_PAIR_COST * children < made + _PAIR_COST * children
+
+
+def _declines_shared(survey: Survey) -> str | None:
+    problem = survey.problem
+    if not problem.is_given or problem.batch.votes.shape[-2] == problem.parents:
+        return "each parent has votes of its own"
+    if survey.obstacle is None and problem.parents <= _MOST_COPIED_PARENTS:
+        return "the kernel copies the votes for so few parents at less cost"
+    return _declines_equations(survey)
+
+
+def _declines_given(survey: Survey) -> str | None:
+    return survey.obstacle if survey.problem.is_given else "the votes are not given"
+
+
+def _declines_remade(survey: Survey) -> str | None:
+    if survey.obstacle is not None:
+        return survey.obstacle
+    _, columns, out_columns = survey.pose
+    weights = survey.problem.children * survey.problem.parents * columns * out_columns
+    is_small = columns <= _MOST_REMADE_COLUMNS and weights <= _MOST_REMADE_WEIGHTS
+    return None if is_small or not survey.is_on_cpu else "the poses are wide or the weights many"
+
+
+def _declines_product(survey: Survey) -> str | None:
+    if survey.obstacle is not None:
+        return survey.obstacle
+    assert isinstance(survey.library, Library)
+    problem = survey.problem
+    rows, columns, _ = survey.pose
+    if survey.own_weights < problem.children and columns > MOST_SMALL_COLUMNS:
+        return None
+    # The kernel's products leave a lane idle for each child that its last vector lacks.
+    idle_lanes = -problem.children % WIDTHS[survey.library.name]
+    has_rows = problem.examples * problem.positions * rows >= _LEAST_PRODUCT_ROWS
+    if has_rows and columns * idle_lanes > _XLA_PRODUCT_COLUMNS * problem.children:
+        return None
+    return "the kernel makes these votes faster than XLA"
+
+
+def _declines_swept(survey: Survey) -> str | None:
+    problem = survey.problem
+    if not survey.is_on_cpu:
+        return "it needs the CPU's native library"
+    if problem.is_given or survey.pose[1] > MOST_SMALL_COLUMNS or problem.dtype != jnp.float32:
+        return "it needs small poses in float32"
+    if reason := _declines_equations(survey):
+        return reason
+    if survey.needs.values:
+        return "the rule reads the votes themselves"
+    return None
+
+
+def _by_equations(problem: Problem) -> Parents:
+    """What the kernel must compute: the same problem, solved with no native code."""
+    with implementation("jax"):
+        return solve(dataclasses.replace(problem, wants_extras=True))
+
+
+TABLE = (
+    Path(
+        "factored",
+        "many children that share their weights, by a rule of sums and agreements, with no votes",
+        _declines_factored,
+        equations.without_votes,
+    ),
+    Path(
+        "shared",
+        "given votes that many parents share, by matrix products with no copies",
+        _declines_shared,
+        functools.partial(equations.in_chunks, equations.shared_votes),
+    ),
+    Path(
+        "native-given",
+        "given votes, which the kernel reads once forward and once backward",
+        _declines_given,
+        functools.partial(fused.route, _by_equations, Source.GIVEN),
+    ),
+    Path(
+        "native-remade",
+        "small poses and few weights, whose votes the kernel makes again in each pass",
+        _declines_remade,
+        functools.partial(fused.route, _by_equations, Source.REMADE),
+    ),
+    Path(
+        "native-product",
+        "wide poses with shared weights or few children, whose votes XLA makes for the kernel",
+        _declines_product,
+        functools.partial(fused.route_products, _by_equations),
+    ),
+    Path(
+        "native-stored",
+        "any other layer of a rule that the kernel knows, whose votes it makes once",
+        lambda survey: survey.obstacle,
+        functools.partial(fused.route, _by_equations, Source.STORED),
+    ),
+    Path(
+        "swept",
+        "any rule on small poses, by its equations on native operations",
+        _declines_swept,
+        functools.partial(equations.in_chunks, equations.swept_votes, holds_votes=False),
+    ),
+    Path(
+        "held",
+        "everything, by the equations on the votes of a chunk",
+        lambda survey: None,
+        functools.partial(equations.in_chunks, equations.held_votes),
+    ),
+)
