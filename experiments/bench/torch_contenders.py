@@ -1,14 +1,18 @@
 """PyTorch, eager and compiled, set up to do the same work on the same numbers."""
 
 import importlib
+import runpy
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from experiments.bench import plain_torch
-from experiments.bench.workloads import Work
+from experiments.bench.workloads import FROM_TORCH, Work
+
+_EXAMPLE = Path(__file__).parents[2] / "examples" / "torch_layer.py"
 
 
 def _function(work: Work) -> Callable[..., torch.Tensor]:
@@ -27,6 +31,14 @@ def _function(work: Work) -> Callable[..., torch.Tensor]:
     return lambda params, images, _: network(params, images)[1]
 
 
+def _through_capsjax() -> Callable[..., torch.Tensor]:
+    """The EM layer's loss, by the manual's example."""
+    routing = runpy.run_path(str(_EXAMPLE))["Routing"]
+    betas = (f"layer/routing_params/{beta}" for beta in ("beta_u", "beta_a"))
+    names = ("poses", "activations", "layer/kernel", *betas)
+    return lambda params: sum(x.square().sum() for x in routing.apply(*map(params.get, names)))
+
+
 class TorchContender:
     """`step` does the work once and waits for it; the first one compiles."""
 
@@ -39,7 +51,7 @@ class TorchContender:
             for key, x in params.items()
         }
         self._batch = [torch.tensor(x, device=device) for x in batch]
-        self._function = _function(work)
+        self._function = _through_capsjax() if name == FROM_TORCH else _function(work)
         if name == "torch.compile":
             if device == "cuda":  # With padded strides, PyTorch 2.11 fails in `scatter_reduce`.
                 importlib.import_module("torch._inductor.config").comprehensive_padding = False
