@@ -33,7 +33,7 @@ class Lab:
     only: tuple[str, ...] = ()
     """Do only the runs whose names start with one of these."""
     data_dir: Path | None = None
-    """A folder with a subfolder for each set, such as mnist, tfds, brain or cells."""
+    """A folder with a subfolder for each set, such as mnist, smallnorb, brain or cells."""
     runs: Path = Path("runs/studies")
     """Where to keep the run folders. Studies share the runs that they have in common."""
     out: Path | None = None
