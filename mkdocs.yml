@@ -16,6 +16,7 @@ nav:
       - Scaling: scaling.md
       - Using a model: using.md
       - In your own model: own-models.md
+      - Bringing trained weights: porting.md
       - FAQ: faq.md
   - Reference:
       - Routing rules: rules.md
