@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from capsjax._errors import InputError
@@ -66,9 +67,7 @@ def check_params(owner: str, params: Any, expected: Any) -> None:
 
     def shapes(tree: Any) -> dict[str, tuple[int, ...]]:
         leaves = jax.tree.leaves_with_path(tree)
-        return {
-            jax.tree_util.keystr(k, simple=True, separator="."): jnp.shape(x) for k, x in leaves
-        }
+        return {jax.tree_util.keystr(k, simple=True, separator="."): np.shape(x) for k, x in leaves}
 
     if shapes(params) != shapes(expected):
         raise InputError(
