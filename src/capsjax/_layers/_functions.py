@@ -15,7 +15,7 @@ from capsjax._checks import broadcast, check_rank, check_shape
 from capsjax._core import Batch, Geometry, Padding, Weights
 from capsjax._errors import InputError, check_count
 from capsjax._layers._capsules import Capsules, check_capsules
-from capsjax._layers._layer import returned, route_layer
+from capsjax._layers._layer import route_layer
 from capsjax.routing import PAPER_FLOOR, EMResult, EMRouting, Routing, check_rule, em_params
 
 
@@ -66,17 +66,16 @@ def route_dense(
     """
     _check(rule, capsules, kernel, Geometry())
     given = Batch(mask=mask, parent_mask=parent_mask, pair_mask=pair_mask, start=start, key=key)
-    parents, found = route_layer(
+    return route_layer(
         rule,
         Geometry(),
         capsules,
         Weights(params, kernel),
         given,
         dtype=dtype,
-        couplings=return_couplings or return_all,
-        extras=return_all,
+        return_couplings=return_couplings,
+        return_all=return_all,
     )
-    return returned(parents, found, return_couplings, return_all)
 
 
 def route_conv(
@@ -145,17 +144,16 @@ def route_conv(
     )
     _check(rule, capsules, kernel, geometry)
     given = Batch(mask=mask, parent_mask=parent_mask, pair_mask=pair_mask, start=start, key=key)
-    parents, found = route_layer(
+    return route_layer(
         rule,
         geometry,
         capsules,
         Weights(params, kernel),
         given,
         dtype=dtype,
-        couplings=return_couplings or return_all,
-        extras=return_all,
+        return_couplings=return_couplings,
+        return_all=return_all,
     )
-    return returned(parents, found, return_couplings, return_all)
 
 
 def route_class(
@@ -216,17 +214,16 @@ def route_class(
         else:
             per_child = jnp.broadcast_to(column[..., None, :], capsules.poses.shape[:-1])
             given = given._replace(coordinates=per_child)
-    parents, found = route_layer(
+    return route_layer(
         rule,
         geometry,
         capsules,
         weights,
         given,
         dtype=dtype,
-        couplings=return_couplings or return_all,
-        extras=return_all,
+        return_couplings=return_couplings,
+        return_all=return_all,
     )
-    return returned(parents, found, return_couplings, return_all)
 
 
 @functools.partial(
@@ -302,9 +299,7 @@ def conv_em_routing(
         capsules,
         Weights({"beta_u": beta_u, "beta_a": beta_a}, kernel),
         Batch(mask=mask, parent_mask=parent_mask, pair_mask=pair_mask, start=start),
-        dtype=None,
-        couplings=True,
-        extras=True,
+        return_all=True,
         constants=em_params(kernel.shape[-3], beta_u, beta_a, inverse_temperature, variance_floor),
     )
     found["variances"] = found["variances"].reshape(parents.poses.shape)

@@ -34,7 +34,9 @@ def returned(parents: Capsules, found: Found, return_couplings: bool, return_all
 
 # Inlined, because XLA's CPU gradient of a convolution is ten times slower inside a call.
 @functools.partial(
-    jax.jit, static_argnames=("rule", "geometry", "dtype", "couplings", "extras"), inline=True
+    jax.jit,
+    static_argnames=("rule", "geometry", "dtype", "return_couplings", "return_all"),
+    inline=True,
 )
 def route_layer(
     rule: Routing,
@@ -43,11 +45,11 @@ def route_layer(
     weights: Weights,
     given: Batch,
     *,
-    dtype: DTypeLike | None,
-    couplings: bool,
-    extras: bool,
+    dtype: DTypeLike | None = None,
+    return_couplings: bool = False,
+    return_all: bool = False,
     constants: Mapping[str, Array] | None = None,
-) -> tuple[Capsules, Found]:
+) -> Any:
     """Route capsules through a kernel `[*window, B or 1, C, Q, R]`.
 
     `given` holds the optional arguments, with the caller's axes, and the weights' coordinates are
@@ -79,8 +81,8 @@ def route_layer(
         parents=parents,
         dtype=natural if dtype is None else jax.dtypes.canonicalize_dtype(dtype),
         geometry=geometry,
-        wants_couplings=couplings,
-        wants_extras=extras,
+        wants_couplings=return_couplings or return_all,
+        wants_extras=return_all,
         weights=weights,
         batch=batch,
     )
@@ -90,12 +92,13 @@ def route_layer(
 
     out = (*lead, *geometry.out)
     found = _reshaped(dict(result.extras), 2, out)
-    if couplings:
+    if problem.wants_couplings:
         pairs = (*out, *_seen(geometry), types, parents)
         found["couplings"] = result.couplings.mT.reshape(pairs)
     poses = result.poses.reshape(*out, parents, rows, out_columns)
     poses = poses if dtype is None else poses.astype(jax.dtypes.canonicalize_dtype(dtype))
-    return Capsules(poses, _reshaped(result.activations, 2, out), mask, capsules.symmetry), found
+    routed = Capsules(poses, _reshaped(result.activations, 2, out), mask, capsules.symmetry)
+    return returned(routed, found, return_couplings, return_all)
 
 
 def _refuse_windows(geometry: Geometry) -> None:
