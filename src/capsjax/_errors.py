@@ -16,6 +16,12 @@ def check_count(name: str, value: object, minimum: int = 1, maximum: int | None 
         raise InputError(f"{name} can be at most {maximum:,}, but is {value!r}.")
 
 
+def check_positive(name: str, value: float) -> None:
+    """Require a number above 0, which NaN is not."""
+    if not value > 0:
+        raise InputError(f"{name} must be above 0, but is {value}.")
+
+
 def per_axis(name: str, value: int | Sequence[int], rank: int) -> tuple[int, ...]:
     """Expand one positive integer, or one per grid axis, to a tuple."""
     values = tuple(value) if isinstance(value, Sequence) else (value,) * rank

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike
 
 from capsjax._checks import check_shape
 from capsjax._core import Batch, Parents, Votes, total
-from capsjax._errors import InputError
+from capsjax._errors import InputError, check_positive
 from capsjax.routing._given import EMResult, gaussians_of, route_given, sizes_of
 from capsjax.routing._iterate import iterate
 from capsjax.routing._rule import Averaging, Iterative, LayerShape, Params
@@ -199,8 +199,7 @@ class EMRouting(Iterative, Averaging):
                 f"inverse_temperature must be one number or {self.iterations}, one per "
                 f"iteration, but is {lambdas}."
             )
-        if not self.variance_floor > 0:
-            raise InputError(f"variance_floor must be above 0, but is {self.variance_floor}.")
+        check_positive("variance_floor", self.variance_floor)
 
     @property
     def _is_damped(self) -> bool:
