@@ -61,6 +61,8 @@ def read_smallnorb(views: str, folder: Path | None) -> Found:
     paths = {(split, kind): _locate(split, kind, folder) for split, kind in CHECKSUMS}
     splits = {split: _read_split(split, paths) for split in STEMS}
     found = examples_of(splits, views)
+    if folder is None:  # Downloading has checked the checksums.
+        return found
     others = [key for key, path in paths.items() if _sha256(path) != CHECKSUMS[key]]
     if not others:
         return found
