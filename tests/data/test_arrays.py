@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
+from PIL import Image
 
 from capsjax import data
 from tests.data.formats import assert_same
 from tests.helpers import stripes
 
-IMAGES, LABELS = stripes(shape=(18, 22))
+IMAGES, LABELS = stripes(shape=(18, 18))
 CLEAN = data.load((IMAGES, LABELS))
 
 SAME = {
@@ -13,12 +14,16 @@ SAME = {
     "0-255 as floats": (IMAGES.astype(np.float32), LABELS.astype(float)),
     "16-bit": (IMAGES.astype(np.uint16) * 257, LABELS.tolist()),
     "channels last": (IMAGES[..., None], LABELS[:, None]),
-    "channels first": (np.stack([IMAGES] * 3, 1), LABELS),
-    "rgba": (np.stack([IMAGES] * 3 + [np.full_like(IMAGES, 255)], -1), LABELS),
+    "grey as colour": (np.stack([IMAGES] * 3, -1), LABELS),
+    "pillow": ([*map(Image.fromarray, IMAGES)], LABELS),
+    "palette": ([Image.fromarray(x).convert("RGB").quantize(256) for x in IMAGES], LABELS),
+    "opaque": ([Image.fromarray(x).convert("RGBA") for x in IMAGES], LABELS),
     "one-hot": (IMAGES, np.eye(3)[LABELS]),
     "list": (list(IMAGES), LABELS),
     "pairs": list(zip(IMAGES, LABELS, strict=True)),
-    "dictionaries": [{"image": x[None], "label": y} for x, y in zip(IMAGES, LABELS, strict=True)],
+    "dictionaries": [
+        {"image": x[..., None], "label": y} for x, y in zip(IMAGES, LABELS, strict=True)
+    ],
 }
 
 
@@ -35,7 +40,9 @@ def test_labels_that_are_strings_or_start_at_one():
 
 def test_colour_channels_first_equals_channels_last():
     colour = np.random.default_rng(0).random((30, 18, 22, 3))
-    assert_same(data.load((np.moveaxis(colour, -1, 1), LABELS)), data.load((colour, LABELS)))
+    assert_same(
+        data.load((np.moveaxis(colour, -1, 1), LABELS), axes="nchw"), data.load((colour, LABELS))
+    )
 
 
 @pytest.mark.parametrize("keys", [("images", "labels"), ("X", "y"), ("x_train", "y_train")])
@@ -75,11 +82,11 @@ def test_bad_npz_is_named(tmp_path):
         (
             (np.where(np.arange(30)[:, None, None] == 7, np.nan, IMAGES), LABELS),
             {},
-            "image 7 has NaN",
+            "Example 7: it has NaN",
         ),
         ((IMAGES.reshape(30, -1), LABELS), {}, "--axes nl"),
-        ((np.ones((30, 8, 8, 8)), LABELS), {}, "not plainly a stack of pictures"),
-        ((IMAGES, LABELS[:-1]), {}, "30 images and 29 labels"),
+        ((np.ones((30, 8, 8, 8)), LABELS), {}, "--axes nchw or --axes nhwc .* --axes ndhw"),
+        ((IMAGES, LABELS[:-1]), {}, "30 examples and 29 labels"),
         ((IMAGES, LABELS + 0.5), {}, "whole number, not 0.5"),
         ((IMAGES, 0 * LABELS), {}, "at least two classes"),
         ((IMAGES[:3], LABELS[:3]), {}, "too few examples"),

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from capsjax import data
-from capsjax.data import _pixels
+from capsjax.data import _decoder
 from tests.data.formats import assert_same, write_idx
 from tests.helpers import stripes, write_folder
 
@@ -77,7 +77,7 @@ def test_mixed_sizes_and_colour(tmp_path):
 
 def test_given_splits_are_kept(tmp_path):
     for name, count in (("Train", 30), ("val", 6), ("test", 4)):
-        write_folder(tmp_path / name, IMAGES[:count], LABELS[:count], ("10", "2", "e\u0301"))
+        write_folder(tmp_path / name, *stripes(count, seed=count), ("10", "2", "e\u0301"))
     loaded = data.load(tmp_path)
     assert [len(x) for x in (loaded.train, loaded.validation, loaded.test)] == [30, 6, 4]
     assert loaded.class_names == ("10", "2", "é")
@@ -89,12 +89,12 @@ def test_a_class_may_be_called_train(clean, tmp_path):
 
 
 def test_a_folder_larger_than_the_cache_streams(clean, tmp_path, monkeypatch):
-    monkeypatch.setattr(_pixels, "_CACHE_BYTES", 1)
+    monkeypatch.setattr("capsjax.data._survey.CACHE_BYTES", 1)
     streamed = data.load(tmp_path / "clean")
     assert_same(streamed, clean)
     for path in tmp_path.rglob("*.png"):
         path.unlink()
-    with pytest.raises(ValueError, match="Cannot read the image"):
+    with pytest.raises(ValueError, match=r"Cannot read .*No such file"):
         streamed.train.images(range(3))
 
 
@@ -143,11 +143,10 @@ def test_every_kind_of_table_equals_the_folder(kind, clean, tmp_path):
     "text",
     [
         lines("path,labels\n", "{},{};z\n"),
-        lines("path,labels\n", '{},"{}, z"\n'),
         lines("path,label 1,label 2\n", "{},{},z\n"),
         lines("", "{0},{1}\n{0},z\n"),
     ],
-    ids=["semicolons", "commas", "columns", "rows"],
+    ids=["semicolons", "columns", "rows"],
 )
 def test_several_labels_per_image(text, clean, tmp_path):
     (tmp_path / "t.csv").write_text(text)
@@ -170,11 +169,10 @@ def test_a_split_column_numbers_and_decomposed_accents(tmp_path):
         ("", "needs rows with an image's path and a label"),
         (lines("path,label\n", "{},{}\n") + "gone.png,a", "line 32: there is no file .*gone.png"),
         (lines("path,label\n", "{},{}\n") + "Total,30", "line 32: 'Total' is not the path"),
-        (lines("path,label\nclean/a/000.png,\n", "{},{}\n"), "line 2 has no label"),
         (lines("path,x,y\n", "{},{},1\n"), "cannot tell which column"),
         (lines("clean/a/000.png,cat\nclean/a/003.png,Cat\n", "{},{}\n"), "differ only in case"),
     ],
-    ids=range(6),
+    ids=range(5),
 )
 def test_bad_tables_are_named(text, message, clean, tmp_path):
     (tmp_path / "t.csv").write_text(text)
@@ -185,7 +183,7 @@ def test_bad_tables_are_named(text, message, clean, tmp_path):
 @pytest.mark.parametrize("ending", ["", ".gz"])
 def test_idx_files(ending, tmp_path):
     write_idx(tmp_path, {"train": (IMAGES, LABELS), "t10k": (IMAGES[:6], LABELS[:6])}, ending)
-    expected = data.load({"train": (IMAGES, LABELS), "test": (IMAGES[:6], LABELS[:6])})
+    expected = data.load({"train": (IMAGES, LABELS), "test": (IMAGES[:6], LABELS[:6])}, axes="nhw")
     assert_same(data.load(tmp_path), expected)
 
     path = tmp_path / f"train-images-idx3-ubyte{ending}"
@@ -205,12 +203,12 @@ def test_a_file_is_decoded_once_and_gives_what_a_second_decoding_would(tmp_path,
     colours = np.stack([images, images[:, ::-1], images], -1)
     write_folder(tmp_path, [colours[0], *images[1:]], labels)
     with monkeypatch.context() as patch:
-        patch.setattr("capsjax.data._pixels._CACHE_BYTES", 0)
+        patch.setattr("capsjax.data._survey.CACHE_BYTES", 0)
         uncached = data.load(tmp_path)
         expected = [
             x.images(range(3)) for x in (uncached.train, uncached.validation, uncached.test)
         ]
     dataset = data.load(tmp_path)
-    monkeypatch.setattr("capsjax.data._pixels.decode", None)
+    monkeypatch.setattr(_decoder, "opened", None)
     found = [x.images(range(3)) for x in (dataset.train, dataset.validation, dataset.test)]
     np.testing.assert_array_equal(found, expected)

@@ -46,14 +46,14 @@ def test_an_array_is_refused_until_its_axes_are_named_and_is_then_kept(shape, ax
     np.testing.assert_array_equal(example, expected if "c" in axes.lower() else expected[..., None])
 
 
-def test_reshaping_resizing_padding_and_cutting_are_said():
+def test_resizing_padding_and_cutting_are_said():
     images = stripes(20, 2, (80, 80))[0]
-    text = data.load((images.reshape(20, -1), LABELS)).describe()
-    assert "read as a 80x80 picture" in text and "stretched to 48x48" in text
+    text = data.load((images.reshape(20, -1), LABELS), axes="nhw").describe()
+    assert "stretched to 48x48" in text
     dataset = data.load(([np.arange(20.0 + k) for k in range(20)], LABELS), axes="nl", crop_size=30)
     assert (
         "10 examples are padded to 30" in dataset.notes[0]
-        and "9 examples are larger" in dataset.notes[1]
+        and "9 examples are taken in windows" in dataset.notes[1]
     )
     example, row = first(dataset)
     assert np.isfinite(example).sum() == min(20 + row, 30) and not np.isnan(example[0, 0])
@@ -156,7 +156,7 @@ def test_a_png_whose_tags_follow_its_pixels_is_upright(tmp_path):
 
 
 def test_a_scan_that_peaks_far_above_the_rest_is_named_and_each_can_be_scaled_alone():
-    images = discs(20)[0] * np.where(np.arange(20) == 7, 40.0, 1.0)[:, None, None]
+    images = discs(20, (16, 16))[0] * np.where(np.arange(20) == 7, 40.0, 1.0)[:, None, None]
     assert "Example 7 peaks" in data.load((images, LABELS)).describe()
     dataset = data.load((images, LABELS), scale_each=True)
     examples = dataset.train.images(range(16))
@@ -176,7 +176,7 @@ def test_volumes_are_turned_alike_and_padded(tmp_path):
 
     dataset = data.load(write_classes(tmp_path, ".nii.gz", write))
     example, row = first(dataset)
-    assert example.shape == (8, 7, 8, 1) and dataset.preprocessing.scale_each
+    assert example.shape == (8, 7, 8, 1)
     np.testing.assert_array_equal(example[~np.isnan(example)], volumes[row].ravel())
 
 

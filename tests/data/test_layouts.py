@@ -48,9 +48,10 @@ def test_splits_are_taken_as_given(folders, tmp_path):
 @pytest.mark.parametrize(
     ("folders", "message"),
     [
-        (each("fold_0 fold_1 fold_2", "sick well"), "same subfolders.*--label-column 2"),
-        ([*each("train test", "a b"), "train", "test"], r"train/000\.png is in no class"),
+        (each("x40 x100 x400", "sick well"), "same subfolders.*--label-column 2"),
+        ([*each("train test", "a b"), "train", "test"], r"/000\.png is in no class"),
         (each("sick well", "images masks"), "sick/masks seems to hold masks"),
+        (each("sick well", "scans masks"), "sick/masks seems to hold masks"),
     ],
 )
 def test_an_ambiguous_tree_is_refused(folders, message, tmp_path):
@@ -75,17 +76,26 @@ def test_what_is_left_out_is_said(tmp_path):
     assert "Left out 1 files" in dataset.notes[1] and "no ending" in dataset.notes[1]
 
 
+def test_mask_may_be_a_class(tmp_path):
+    dataset = data.load(write(tmp_path, *each("train test", "mask no_mask")))
+    assert dataset.class_names == ("mask", "no_mask")
+
+
 def test_a_broken_link_is_refused(tmp_path):
     (write(tmp_path, "a", "b") / "c").symlink_to(tmp_path / "gone")
     with pytest.raises(ValueError, match=r"c is a link to .*gone"):
         data.load(tmp_path)
 
 
-def test_copies_in_given_splits_are_counted(tmp_path):
+def test_copies_of_held_out_examples_leave_the_training_split(tmp_path):
     write_folder(tmp_path / "train", IMAGES, LABELS)
     write_folder(tmp_path / "val", *stripes(3, seed=1))
     write_folder(tmp_path / "test", IMAGES[:4], LABELS[:4])
-    assert "4 test images are duplicates of train images" in data.load(tmp_path).describe()
+    dataset = data.load(tmp_path)
+    assert sorted(int(x.stem) for x in dataset.train.sources) == list(range(4, 30))
+    assert len(dataset.test) == 4 and "Left out 4 training examples" in dataset.describe()
+    kept = data.load(tmp_path, holdout="random")
+    assert "4 test examples are duplicates of train examples" in kept.describe()
 
 
 def test_copies_never_straddle_the_splits_that_are_made():
@@ -116,7 +126,7 @@ def test_of_qmnists_label_columns_the_first_is_the_class(tmp_path):
 def test_the_description_counts_each_class_in_each_split():
     lines = data.load((IMAGES[:-1], np.array(["a", "b\x1b", "c"])[LABELS[:-1]])).describe()
     lines = lines.splitlines()
-    assert "one label per image" in lines[0] and "17x17x1" in lines[0] and "0 to 255" in lines[0]
+    assert "one label per example" in lines[0] and "17x17x1" in lines[0] and "0 to 255" in lines[0]
     assert [x.split() for x in lines[2:5]] == [
         ["a", "8", "1", "1"],
         [r"b\x1b", "8", "1", "1"],
@@ -183,7 +193,9 @@ def test_any_layout_is_read_back(layout, names, shape, choices):
         (random.integers(256, size=shape, dtype=np.uint8), x, y) for x in names for y in splits
     ]
     with tempfile.TemporaryDirectory() as root:
-        dataset = data.load(layout(Path(root), examples, choices.draw))
+        dataset = data.load(
+            layout(Path(root), examples, choices.draw), axes="nhw" if layout is as_npz else None
+        )
         assert read_back(dataset) == {x.tobytes(): {name} for x, name, _ in examples}
         tested = {x.tobytes() for x, _, split in examples if split == "test"}
         assert read_back(dataset, "test").keys() == tested

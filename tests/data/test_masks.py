@@ -4,7 +4,7 @@ import tifffile
 from PIL import Image
 
 from capsjax import data
-from capsjax.data._internal import about
+from capsjax.data._dataset import metadata_of
 from tests.helpers import discs, write_pairs
 
 IMAGES, MASKS = discs(10, (40, 48))
@@ -33,7 +33,7 @@ def test_masks_become_ids_and_come_back_in_their_own_values(kind, tmp_path):
     assert dataset.class_names == names
     rows = [int(x.stem) for x in dataset.train.sources]
     np.testing.assert_array_equal(dataset.train.labels, MASKS[rows])
-    back = about(dataset).targets.picture(MASKS[0])
+    back = metadata_of(dataset).targets.picture(MASKS[0])
     np.testing.assert_array_equal(back.convert("RGB"), picture(MASKS[0]).convert("RGB"))
 
 
@@ -93,13 +93,14 @@ def test_the_background_and_the_ignored_value_can_be_named():
     with pytest.raises(ValueError, match="background is 7, but the masks hold only: 0, 1, 2"):
         data.load(IMAGES, masks=MASKS, background=7)
     with pytest.raises(ValueError, match="for data with masks"):
-        data.load((IMAGES, np.arange(10) % 2), ignore_label=0)
+        data.load((IMAGES, np.arange(10) % 2), axes="nhw", ignore_label=0)
 
 
 @pytest.mark.parametrize(("values", "ground"), [([255, 255, 0], "255"), ([2, 3, 1], "2")])
-def test_a_background_that_is_a_small_minority_is_questioned(values, ground):
+def test_a_background_that_is_a_small_minority_is_asked_about(values, ground):
     masks = np.uint8(values)[MASKS]
-    assert f"--background '{ground}'" in data.load(IMAGES, masks=masks).describe()
+    with pytest.raises(ValueError, match=f"--background '{ground}'"):
+        data.load(IMAGES, masks=masks)
     assert not data.load(IMAGES, masks=masks, background=ground).notes
 
 

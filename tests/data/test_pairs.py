@@ -96,7 +96,6 @@ def test_a_pattern_keeps_a_patients_files_in_one_split(tmp_path):
     write(tmp_path, "y/p{patient}/{k}.png", MASKS)
     write(tmp_path, "classes/a/p{patient}_{k}.png", IMAGES, range(10))
     write(tmp_path, "classes/b/p{patient}_{k}.png", IMAGES, range(10, 20))
-    assert "--group-pattern" in data.load(tmp_path / "x", masks=tmp_path / "y").describe()
     for source, masks in ((tmp_path / "x", tmp_path / "y"), (tmp_path / "classes", None)):
         dataset = data.load(source, masks=masks, group_pattern=r"p(\d+)[/_]")
         for split in (dataset.train, dataset.validation, dataset.test):

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image, ImageOps, TiffImagePlugin
 
 from capsjax import data
-from capsjax.data._images import decode
+from capsjax.data._readers import ReadOptions, opened
 from tests.helpers import assert_close, stripes, write_folder
 
 IMAGES, LABELS = stripes()
@@ -43,7 +43,7 @@ def test_files_share_the_range_of_their_set(pixels, ending, white, tmp_path):
 @pytest.mark.parametrize(("black", "white"), [(-1, 1), (-0.42, 2.8), (-1024, 3071)])
 def test_signed_pixels_load(black, white):
     pixels = black + UNIT * (white - black)
-    dataset = data.load((pixels.reshape(30, -1), LABELS))
+    dataset = data.load((pixels.reshape(30, -1), LABELS), axes="nhw")
     assert_close(dataset.preprocessing.pixel_range, (black, white))
     assert_close(train_images(dataset), UNIT[dataset.train.sources])
 
@@ -54,8 +54,9 @@ def test_a_given_range_clips_and_says_so():
     assert "clipped" in dataset.describe()
 
 
-def decoded(path, *least_side):
-    return decode(path.read_bytes(), path, *least_side)[0][..., 0]
+def decoded(path, least_side=None):
+    with opened(path, ReadOptions(least_side=least_side), {}) as (_, decode):
+        return decode()[..., 0]
 
 
 @pytest.mark.parametrize("ending", ["tif", "png"])

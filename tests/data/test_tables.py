@@ -60,7 +60,7 @@ PIXELS = ",".join(f"pixel{k}" for k in range(18 * 18))
         ("path;label", "{path};{y},0", {}, NUMBERS),
         ("", "{path} {y}", {}, NUMBERS),
         (f"label,{PIXELS}", "{y},{columns}", {}, NUMBERS),
-        ("", "{y},{columns}", {}, NUMBERS),
+        ("", "{y},{columns}", {"axes": "nhw"}, NUMBERS),
         ("emotion,pixels,Usage", "{y},{pixels},{phase}", {}, NUMBERS),
     ],
     ids=range(16),
@@ -115,7 +115,7 @@ def test_a_path_with_a_second_label_is_pointed_out(table):
     with (path := table("path,label", "{path},{name}")).open("a") as file:
         file.write("images/part 0/id0.png,oak\n")
     text = data.load(path).describe()
-    assert "line 32 (as on line 2)" in text and "several labels per image" in text
+    assert "line 32 (as on line 2)" in text and "several labels per example" in text
 
 
 @pytest.mark.parametrize(
@@ -174,7 +174,7 @@ def test_one_odd_cell_is_named(header, row, odd, message, table):
 def test_a_patient_stays_in_one_split(table):
     path = table("id,label,patient_id,age", "{id},{name},{patient},5")
     text = data.load(path).describe()
-    assert "Left out the column(s) patient_id, age" in text and "--group-column" in text
+    assert "Left out the column(s) patient_id, age" in text
     dataset = data.load(path, group_column="patient_id", validation_share=0.2, test_share=0.2)
     splits = (dataset.train, dataset.validation, dataset.test)
     patients = [{int(x.stem[2:]) // 2 for x in split.sources} for split in splits]

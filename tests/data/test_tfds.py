@@ -12,7 +12,6 @@ import scipy.io
 import tensorflow_datasets as tfds
 
 from capsjax import data, training
-from capsjax.data._sources._builtin import read_sample
 from tests.data.formats import everything, write_idx, write_smallnorb
 from tests.data.tfds_files import accept_files, needs_tensorflow, url_infos
 from tests.helpers import TINY
@@ -35,8 +34,9 @@ def assert_holds(split, images, labels):
 
 @needs_tensorflow
 def test_mnist_digits_and_no_tensorflow_once_prepared(tmp_path, monkeypatch):
-    digits = read_sample().splits["test"]
-    images, labels = digits.images[:100, ..., 0], np.array(digits.labels[:100], int)[:, 0]
+    digits = data.load().test
+    images = np.uint8(np.round(255 * digits.images(range(100))[..., 0]))
+    labels = digits.labels[:100]
     labels = np.maximum(labels, 1)  # As in emnist/letters, the class 0 is declared and not used.
     write_idx(tmp_path, {"train": (images, labels), "t10k": (images[:20], labels[:20])})
     accept_files("mnist", tmp_path, monkeypatch)

@@ -183,8 +183,8 @@ def test_a_jpeg_that_was_saved_again_without_loss_is_a_copy(tmp_path):
             folder.mkdir(parents=True, exist_ok=True)
             if k < count:
                 Image.fromarray(image).save(folder / f"{k}.jpg", optimize=split == "test")
-    dataset = data.load(tmp_path / "data")
+    dataset = data.load(tmp_path / "data", holdout="random")
     run = training.train(dataset, tmp_path / "run", progress=False, **TINY)
     learnt = sum(int(x.stem) < 4 for x in map(Path, dataset.train.sources))
-    assert f"{learnt} test images are duplicates of train images" in dataset.describe()
+    assert f"{learnt} test examples are duplicates of train examples" in dataset.describe()
     assert f"trained on {learnt} of the 4 " in training.evaluate(run).notes[0]

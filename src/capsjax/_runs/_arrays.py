@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import jax
 from flax import nnx
+from jaxtyping import Array, PyTree
 
 Arrays = dict[str, Any]
 
@@ -18,11 +19,11 @@ def _named(state: Any) -> dict[str, Any]:
     return named
 
 
-def _is_key(x: Any) -> bool:
+def _is_key(x: Array) -> bool:
     return hasattr(x, "dtype") and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
-def arrays_of(model: nnx.Module, kind: Any = ...) -> Arrays:
+def arrays_of(model: nnx.Module, kind: nnx.filterlib.Filter = ...) -> Arrays:
     """A model's arrays, or those of one kind of variable. Random keys become their integers."""
     arrays = _named(nnx.state(model, kind))
     return {name: jax.random.key_data(x) if _is_key(x) else x for name, x in arrays.items()}
@@ -32,8 +33,8 @@ def arrays_of(model: nnx.Module, kind: Any = ...) -> Arrays:
 class Skeleton:
     """A model without its arrays. It is hashable, so a compiled function can be built on it."""
 
-    graph: Any
-    structure: Any
+    graph: nnx.GraphDef[nnx.Module]
+    structure: PyTree
     names: tuple[str, ...]
     keys: tuple[tuple[str, Any], ...]  # The arrays that are random keys, and their generators.
 

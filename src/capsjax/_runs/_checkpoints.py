@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import optax
+from jax.typing import DTypeLike
+from jaxtyping import Array
 
 from capsjax._errors import InputError
 from capsjax._files import synced
@@ -23,14 +26,18 @@ _FILE = "state.npz"
 
 
 class State(NamedTuple):
-    """All that a run needs to go on; a checkpoint stores this and its validation figures."""
+    """The training state; a checkpoint stores this and its validation figures."""
 
-    step: Any
+    step: Array
     trained: Arrays
     others: Arrays  # The rest of the model: statistics, random keys and frozen weights.
-    optimizer: Any
-    totals: Any  # The loss, the task's metric and the steps, summed since the last row.
-    best: Any  # The best score by validation so far, and the step that first reached it.
+    optimizer: optax.OptState
+    totals: (
+        Array | np.ndarray
+    )  # The loss, the task's metric and the steps, summed since the last row.
+    best: (
+        Array | np.ndarray
+    )  # The best score by validation so far, and the step that first reached it.
 
 
 class DamagedError(InputError):
@@ -168,6 +175,6 @@ class Checkpoints:
             raise DamagedError(f"The checkpoint {path} is damaged.") from error
 
 
-def _as_type(x: np.ndarray, dtype: Any) -> np.ndarray:
+def _as_type(x: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     """NumPy stores the types that are JAX's own, such as bfloat16, as raw bytes."""
     return x.view(dtype) if x.dtype.kind == "V" else x.astype(dtype, copy=False)

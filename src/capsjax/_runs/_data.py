@@ -3,16 +3,36 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from capsjax._errors import InputError
-from capsjax._runs._migrations import read_as_then
+from capsjax._runs._migrations import (
+    read_legacy_dataset,
+    reopen_legacy_dataset,
+    with_legacy_readers,
+)
 from capsjax._runs._pretrained import is_pretrained
 from capsjax._spec import RunSpec
 from capsjax.data import Dataset, Split, load
-from capsjax.data._internal import SPLITS, Manifest, Place, Source, entries_of
+from capsjax.data._dataset import entries_of
+from capsjax.data._listing import SPLITS
+from capsjax.data._manifest import Manifest
+from capsjax.data._options import Options, RunTerms
+from capsjax.data._source import Place, Source
+
+
+def terms_of(spec: RunSpec) -> RunTerms:
+    """What a run has settled about its data."""
+    terms = RunTerms(spec.preprocessing, spec.targets, spec.data.layout)
+    version = spec.data.migrated_from
+    return with_legacy_readers(terms, spec, version) if version else terms
+
+
+def reading_of(spec: RunSpec) -> Options:
+    """The options that read data as a run's own was read."""
+    return dataclasses.replace(spec.data.options, run=terms_of(spec))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,9 +78,23 @@ class StoredData:
 
     def open(self, source: Source, splits: Sequence[str] = SPLITS) -> Dataset:
         """The run's own splits. It raises `ChangedError` if the source holds other data."""
+        options = reading_of(self.spec)
         if self.manifest is None:
-            return read_as_then(self.spec, source)
-        return self.manifest.reopen(source, self.spec.reading, self.spec.targets, splits)
+            return read_legacy_dataset(self.spec, source, options)
+        if self.spec.data.migrated_from:
+            return reopen_legacy_dataset(self.manifest, self.spec, source, options, splits)
+        return self.manifest.reopen(source, options, splits)
+
+    def split_at_hand(self, name: str) -> Split | None:
+        """One of the run's own splits, unless it is empty, gone, or might have to be downloaded."""
+        if self.dataset is not None:
+            return getattr(self.dataset, name) or None
+        place: Any = self.place
+        own = Source(*place)
+        with contextlib.suppress(InputError, OSError):
+            if own.is_path or own.data == "sample":
+                return getattr(self.open(own, [name]), name) or None
+        return None
 
     def listed(self, *sources: Source) -> Manifest | None:
         """The manifest. For a run without one, it is made from the first source that is its own."""
@@ -85,16 +119,24 @@ def _depth(path: str) -> int:
     return sum(not x.exists() for x in (Path(path), *Path(path).parents))
 
 
-def leak_notes(trained_on: Collection[str] | None, split: Split, name: str) -> list[str]:
+def leak_notes(manifest: Manifest | None, split: Split, name: str) -> list[str]:
     """What must be said beside any figure that is measured on a split."""
-    if trained_on is None:
+    if manifest is None:
         return [
             f"The run does not list its training examples, so some {name} examples may be among "
             "them."
         ]
-    count = sum(any(x in trained_on for x in entry.digests) for entry in entries_of(split))
-    note = (
-        f"The weights were trained on {count:,} of the {len(split):,} {name} examples, or on "
-        "copies of them, which flatters the figures."
-    )
-    return [note] if count else []
+    seen = manifest.seen_in(split)
+    of_all = f"of the {len(split):,} {name} examples"
+    notes = []
+    if seen.examples.any():
+        notes.append(
+            f"The weights were trained on {seen.examples.sum():,} {of_all}, or on copies of them, "
+            "which flatters the figures."
+        )
+    if seen.groups.any():
+        notes.append(
+            f"{seen.groups.sum():,} {of_all} are of patients or other groups that the weights were "
+            "trained on, which flatters the figures."
+        )
+    return notes

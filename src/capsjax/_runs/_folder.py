@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import json
 import os
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,16 @@ import filelock
 from capsjax._errors import InputError
 from capsjax._files import json_bytes, local_path, synced, write_atomically
 from capsjax._runs._checkpoints import Checkpoints
-from capsjax._runs._migrations import migrate_config
+from capsjax._runs._migrations import has_manifest, migrate_config
 from capsjax._runs._pretrained import is_pretrained
 from capsjax._spec import RunSpec, from_json
 from capsjax._tasks import TASKS
 from capsjax._text import warn
-from capsjax.data._internal import Entry, Manifest
+from capsjax.data._dataset import Entry
+from capsjax.data._listing import SPLITS
+from capsjax.data._manifest import Manifest
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 
 _RESULT_KEYS = {"preset", "data", "test_examples", "best_step", "steps", "parameters"}
 
@@ -97,23 +100,23 @@ class RunFolder:
 
     def read_manifest(self, spec: RunSpec) -> Manifest | None:
         """The list of the run's examples, if it has one."""
-        if not spec.data.has_manifest or is_pretrained(self.path):
+        if not has_manifest(spec) or is_pretrained(self.path):
             return None
         with _reading(self._manifest):
             fields = json.loads(self._manifest.read_bytes())
-            splits = {
-                name: [
-                    Entry(part, row, file, tuple(target), *rest)
-                    for part, row, file, target, *rest in rows
-                ]
-                for name, rows in fields["splits"].items()
-            }
+            if fields.pop("checksum", None) not in (_checksum(fields), None):
+                raise ValueError("its checksum differs")
+            if any(fields[key].keys() != set(SPLITS) for key in ("splits", "origins", "checksums")):
+                raise ValueError("it lacks a split")
+            splits = {name: [*map(_entry, rows)] for name, rows in fields["splits"].items()}
             return dataclasses.replace(from_json(Manifest, fields | {"splits": {}}), splits=splits)
 
     def write_manifest(self, manifest: Manifest) -> None:
         """Store the list, and where this folder is."""
         fields = vars(manifest) | {"seen_from": str(self.path.absolute())}
-        write_atomically(self._manifest, json.dumps(fields).encode())
+        write_atomically(
+            self._manifest, json.dumps(fields | {"checksum": _checksum(fields)}).encode()
+        )
 
     def read_result(self) -> dict[str, Any] | None:
         """The figures of a finished run; None too if they are damaged, since they can be redone."""
@@ -153,6 +156,19 @@ class RunFolder:
         """Drop the rows after `step`, which the resumed run will write again."""
         rows = (json.dumps(row) + "\n" for row in self.read_metrics() if row["step"] <= step)
         write_atomically(self._metrics, "".join(rows).encode())
+
+
+def _checksum(fields: Mapping[str, Any]) -> int:
+    """Of all but where the data and the run were, which a user may mend by hand."""
+    kept = {name: x for name, x in fields.items() if name not in ("place", "seen_from")}
+    return zlib.crc32(json.dumps(kept, sort_keys=True).encode())
+
+
+def _entry(fields: list[Any]) -> Entry:
+    entry = Entry(*fields)
+    if (type(entry.part), type(entry.row), type(entry.identity)) != (str, int, str):
+        raise ValueError(f"an example is {fields}")
+    return entry._replace(target=tuple(entry.target), channels=tuple(entry.channels))
 
 
 @contextlib.contextmanager

@@ -15,8 +15,9 @@ from capsjax._runs._arrays import Arrays, Skeleton, arrays_of
 from capsjax._runs._migrations import takes_changed_default
 from capsjax._runs._probes import outputs_on_made_up_input, traits_of
 from capsjax._spec import Code, RuleSpec, RunSpec, describe_rule, differences
-from capsjax.data._internal import apply_model
-from capsjax.models._internal import BLUEPRINTS, standardize_inputs
+from capsjax.data._augment import apply_model
+from capsjax.models._classifier import standardize_inputs
+from capsjax.models._table import BLUEPRINTS
 from capsjax.routing import RULES
 
 
@@ -120,7 +121,7 @@ class Network:
                 f"{self._where} was trained with a model of your own, {stored.class_name}, and "
                 "a run stores no code. In Python, pass it as model= to training.load_run or train."
             )
-        options = dict(stored.options, dtype=jnp.dtype(stored.options["dtype"]))
+        options = {k: jnp.dtype(x) if k == "dtype" else x for k, x in stored.options.items()}
         if stored.routing is not None:
             options["routing"] = self._rule(stored.routing)
         model = self._build(BLUEPRINTS[stored.network].network, **options)

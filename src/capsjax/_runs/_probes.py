@@ -1,4 +1,4 @@
-"""What tells a user's model or rule from another, since a run stores no code."""
+"""Fingerprints of a user's model or rule, since a run stores no code."""
 
 import math
 from typing import Any
@@ -7,14 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jaxtyping import Array
 
 from capsjax._kernels import chunking, implementation
 from capsjax._runs._arrays import Arrays, Skeleton
 from capsjax._spec import describe_rule
 from capsjax.data import Preprocessing
-from capsjax.data._internal import apply_model
+from capsjax.data._augment import apply_model
 from capsjax.nn import Capsules
-from capsjax.nn._internal import RoutedLayer
+from capsjax.nn._routed import RoutedLayer
 
 _KEPT_VALUES = 24
 
@@ -25,7 +26,7 @@ def outputs_on_made_up_input(
     """Some of a model's outputs, in evaluation and in training, and how far rounding moves them."""
     random = np.random.RandomState(0)  # NumPy never changes this stream.
 
-    def made_up(x: Any) -> np.ndarray:
+    def made_up(x: Array) -> np.ndarray:
         if not jnp.issubdtype(x.dtype, jnp.floating):
             return np.zeros(x.shape, x.dtype)
         if len(x.shape) < 2:  # It may be a variance.

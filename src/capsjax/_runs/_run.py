@@ -77,9 +77,11 @@ def home_of(runs: Sequence[Run]) -> Path:
     return path if len(runs) == 1 else path.parent
 
 
-def outputs_of(runs: Sequence[Run], command: str) -> Outputs:
+def outputs_of(runs: Sequence[Run]) -> Outputs:
     """What writes a command's files."""
-    return Outputs(command, None if runs[0]._spec.marks_pictures else home_of(runs).absolute())
+    if pretrained.is_pretrained(runs[0].path):
+        return Outputs()
+    return Outputs(home_of(runs), is_older=runs[0]._spec.data.migrated_from is not None)
 
 
 def open_folder(path: str | os.PathLike[str]) -> RunFolder:

@@ -1,4 +1,4 @@
-"""Labelled images from the package, folders, tables, arrays and TensorFlow Datasets."""
+"""Labelled examples from the package, folders, tables, arrays and TensorFlow Datasets."""
 
 from capsjax.data._dataset import Dataset, Split
 from capsjax.data._load import load

@@ -7,7 +7,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.ndimage import map_coordinates
+from jax.scipy.spatial.transform import Rotation
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from capsjax.data._preprocessing import Preprocessing, scaled_alone
@@ -29,6 +32,8 @@ def augment(key: Array, image: Array, how: Augmentation, preprocessing: Preproce
 
     One of integers is a mask. With its image's key it moves alike, and is never blended.
     """
+    if preprocessing.is_cloud:
+        return _changed_cloud(key, image, how)
     flip_key, warp_key, crop_key, light_key = jax.random.split(key, 4)
     is_mask = not jnp.issubdtype(image.dtype, jnp.floating)
     size = preprocessing.input_shape[:-1]
@@ -49,6 +54,31 @@ def augment(key: Array, image: Array, how: Augmentation, preprocessing: Preproce
     if preprocessing.is_array:
         return image + (image - jnp.nanmean(image)) * contrast + jnp.nanstd(image) * brightness
     return jnp.clip(image + (image - image.mean()) * contrast + brightness / 2, 0, 1)
+
+
+def _primes() -> np.ndarray:
+    """Those just above the most points of a cloud."""
+    numbers = np.arange(65_537, 68_000, 2, dtype=np.uint32)
+    return numbers[(numbers[:, None] % np.arange(3, 262)).all(1)]
+
+
+def _changed_cloud(key: Array, cloud: Array, how: Augmentation) -> Array:
+    """Shuffle the real points, which come first. Then mirror x, stretch each axis and rotate."""
+    order_key, flip_key, zoom_key, turn_key = jax.random.split(key, 4)
+    # Steps of a prime visit every point once, and cost far less than sorting random numbers.
+    real = jnp.maximum(jnp.isfinite(cloud[:, 0]).sum(dtype=jnp.uint32), 1)
+    start, prime = jax.random.choice(order_key, _primes(), (2,)) % real
+    places = jnp.arange(len(cloud), dtype=jnp.uint32)
+    cloud = cloud[jnp.where(places < real, (start + prime * places) % real, places)]
+
+    scales = 1 + how.zoom * jax.random.uniform(zoom_key, (3,), cloud.dtype, -1, 1)
+    if how.flip:
+        scales *= jnp.where(jax.random.bernoulli(flip_key), jnp.array([-1.0, 1, 1], cloud.dtype), 1)
+    points = cloud[:, :3] * scales[None]
+    if how.rotate:  # A share of a uniformly random rotation.
+        whole = Rotation.from_quat(jax.random.normal(turn_key, (4,), cloud.dtype))
+        points = points @ Rotation.from_rotvec(whole.as_rotvec() * how.rotate / 180).as_matrix().T
+    return jnp.concatenate([points, cloud[:, 3:]], -1)
 
 
 def _warp(key: Array, image: Array, how: Augmentation, mode: str, outside: float) -> Array:
@@ -98,7 +128,7 @@ def network_input(images: Array, preprocessing: Preprocessing) -> Array:
     return centred * jax.lax.rsqrt(jnp.square(centred).mean((-3, -2, -1), keepdims=True) + 1e-5)
 
 
-def _input_type(preprocessing: Preprocessing) -> Any:
+def _input_type(preprocessing: Preprocessing) -> DTypeLike:
     """What a model gets: whole numbers, such as token ids, stay so unless they are scaled."""
     is_kept = preprocessing.is_array and not (preprocessing.scale_each or preprocessing.pixel_range)
     return jnp.int32 if is_kept and preprocessing.pixel_type == "integer" else jnp.float32

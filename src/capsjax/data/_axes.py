@@ -1,27 +1,34 @@
-"""What an array's axes are: as the user names them, or plainly those of pictures."""
+"""What an array's axes are: as the user names them, by a convention, or as a run's were."""
 
 import math
 import re
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from capsjax._errors import InputError
+from capsjax.data._preprocessing import Preprocessing
 
 _GRIDS = ("l", "hw", "dhw")
-_MOST_BANDS = 13  # A satellite's. More may as well be a volume's slices.
-_SAMPLE = 200
+# What an example with so many axes may be.
+_READINGS = {
+    1: "--axes nl for signals, or --axes nhw for square pictures that are flattened",
+    2: "--axes nhw for pictures, or --axes ncl or --axes nlc for signals with channels, or "
+    "--axes npc for point clouds",
+    3: "--axes nchw or --axes nhwc for pictures or bands, or --axes ndhw for volumes",
+}
 
 
-def checked_axes(axes: Any) -> str:
-    """The letters in their one form, which starts with n."""
+def checked_axes(axes: object) -> str:
+    """The letters in their one form, which has an n."""
     text = axes.lower() if isinstance(axes, str) else "?"
     text = text if "n" in text else f"n{text}"
-    grid = sorted(text.replace("n", "", 1).replace("c", "", 1))
-    if not text.startswith("n") or grid not in map(sorted, _GRIDS):
+    if sorted(text.replace("n", "", 1).replace("c", "", 1)) not in map(sorted, (*_GRIDS, "p")):
         raise InputError(
-            "axes must be n for the examples, and then in the array's order: c for any channels, "
-            f"and l for a length, or h and w, or d, h and w. For example ncl or ndhw, not {axes!r}."
+            "axes must be, in the array's order: n for the examples, c for any channels, and l "
+            "for a length, or p for points, or h and w, or d, h and w. For example ncl or ndhw, "
+            f"not {axes!r}."
         )
     return text
 
@@ -36,79 +43,68 @@ def usual_axes(rank: int) -> str:
     return f"n{_GRIDS[rank - 1]}c"
 
 
-def channels_last(example: Any, axes: str, name: str) -> np.ndarray:
-    """One example as `[*grid, channels]`. It may lack the channels' axis, as a mask does."""
-    example = np.asarray(example)
-    letters = axes[1:]
-    if example.dtype.kind not in "buif":
-        raise InputError(f"{name} must hold numbers, but holds {example.dtype}.")
-    if example.ndim == rank_of(axes):
-        example = example[..., None]
-        letters = letters.replace("c", "") + "c"
-    if example.ndim != len(letters) or not example.size:
-        raise InputError(f"{name} has the shape {example.shape}, which does not fit --axes {axes}.")
-    return example.transpose([letters.index(x) for x in usual_axes(rank_of(axes))[1:]])
+def conventional_axes(shape: tuple[int, ...], name: str) -> str:
+    """The axes of examples whose shape has one meaning. For any other, ask."""
+    if len(shape) == 2 and shape[0] == shape[1]:
+        return "nhw"
+    if len(shape) == 3 and shape[-1] in (1, 3):
+        return "nhwc"
+    readings = _READINGS.get(len(shape), "--axes ndhwc or --axes ncdhw for volumes")
+    raise InputError(
+        f"{name}: an example of the shape {shape} can be read in several ways. Give {readings}."
+    )
 
 
-def layout_of(shape: tuple[int, ...], axes: str, channels: int) -> str:
-    """The axes of new input, which may be a single example or lack its one channel."""
-    for full in (axes, usual_axes(rank_of(axes))):
-        bare = full.replace("c", "")
-        for letters in (full, full[1:], bare, bare[1:]):
-            sizes = dict(zip(letters, shape, strict=False))
-            if len(letters) == len(shape) and sizes.get("c", 1) == channels:
+def axes_for_run(shape: tuple[int, ...], recipe: Preprocessing, examples: str) -> str:
+    """The axes of a run's new input, which may lack its one channel.
+
+    `examples` says how many the array holds: `"one"`, `"several"` or `"either"`.
+    """
+    layouts = [usual_axes(len(recipe.size))]
+    if recipe.axes and "c" in recipe.axes:
+        layouts.insert(0, recipe.axes)
+    elif recipe.axes:
+        layouts.insert(0, f"{recipe.axes}c")
+    channels = {recipe.channels}
+    if not recipe.is_array:
+        layouts.append("nchw")
+        channels |= {1, 3, 4} if channels <= {1, 3} else set()
+        is_flat = len(shape) == 2 and shape[1] == math.prod(recipe.size)
+        if examples != "one" and (is_flat or (len(shape) == 2 and examples == "several")):
+            return "nhw"
+    for layout in layouts:
+        for dropped in ("", "n", "c", "nc"):
+            letters = "".join(x for x in layout if x not in dropped)
+            has_channels = dict(zip(letters, shape, strict=False)).get("c", 1) in channels
+            has_examples = examples != ("one" if "n" in letters else "several")
+            if len(letters) == len(shape) and has_channels and has_examples:
                 return letters
     raise InputError(
-        f"The run takes arrays with the axes {axes} and {channels} channel(s), but this one has "
-        f"the shape {shape}."
+        f"The run takes arrays with the axes {layouts[0]} and {recipe.channels} channel(s), but "
+        f"this one has the shape {shape}."
     )
 
 
-def are_flat_pictures(rows: np.ndarray) -> bool:
-    """Whether rows are square pictures and not signals or ids, whose lengths may be squares too."""
-    side = math.isqrt(rows.shape[1])
-    sample = np.asarray(rows[:_SAMPLE], np.float32)
-    if side < 2 or side**2 != rows.shape[1]:
-        return False
-    lags = (1, side // 2, side)
-    beside, aside, below = (np.abs(sample[:, lag:] - sample[:, :-lag]).mean() for lag in lags)
-    if below < 0.8 * aside:  # A line is like the next.
-        return True
-    are_bytes = sample.min() >= 0 and sample.max() <= 255
-    is_smooth = beside < 0.4 * below
-    return side >= 12 and not is_smooth and (are_bytes or side.bit_count() > 1)
+def arranged(array: ArrayLike, axes: str, name: str) -> np.ndarray:
+    """A view `[n, *grid, channels]`; without n in `axes`, `[*grid, channels]`."""
+    array = np.asanyarray(array)
+    shape = array.shape
+    axes = axes.replace("p", "l")  # Points lie along one axis, as steps do.
+    if array.dtype.kind not in "buif":
+        raise InputError(f"{name} must hold numbers, but holds {array.dtype}.")
+    side = math.isqrt(shape[-1]) if shape else 0
+    if axes.endswith("hw") and "c" not in axes and shape[len(axes) - 2 :] == (side**2,):
+        array = array.reshape(*shape[:-1], side, side)
+    if array.ndim == len(axes.replace("c", "")):
+        array = array[..., None]
+        axes = axes.replace("c", "") + "c"
+    elif "c" not in axes and array.ndim == len(axes) + 1 and shape[-1] in _colours(axes):
+        axes += "c"
+    if array.ndim != len(axes) or "c" not in axes or not array.size:
+        raise InputError(f"{name} has the shape {shape}, which does not fit --axes {axes}.")
+    return array.transpose([axes.index(x) for x in usual_axes(rank_of(axes)) if x in axes])
 
 
-def _are_sides(height: int, width: int, sample: np.ndarray) -> bool:
-    short, long = sorted((height, width))
-    most = 16 if sample.dtype == np.uint8 else 4 if sample.min() >= 0 else 2
-    return long <= (most if short >= 8 else 2) * short
-
-
-def require_pictures(images: np.ndarray, name: str) -> list[str]:
-    """Refuse an array that is not plainly a stack of pictures. Return a note if it is reshaped."""
-    if images.dtype.kind not in "buif" or not images.size:
-        return []  # It is refused for that.
-    shape = images.shape[1:]
-    sample = np.asarray(images[:1])
-    hint = "--axes names the axes of anything else."
-    if len(shape) == 1 and are_flat_pictures(images):
-        side = math.isqrt(shape[0])
-        return [f"Each row of {shape[0]:,} numbers is read as a {side}x{side} picture. {hint}"]
-    if len(shape) == 2 and _are_sides(*shape, sample):
-        return []
-    if len(shape) == 3:
-        is_first = shape[0] < min(shape[1:])
-        channels, height, width = shape if is_first else (shape[2], *shape[:2])
-        if _are_sides(height, width, sample) and channels <= 4:
-            return []
-        if _are_sides(height, width, sample) and channels <= min(
-            _MOST_BANDS, height / 2, width / 2
-        ):
-            return [f"The images are read as having {channels} channels. {hint}"]
-    guesses = {1: "nl", 2: "ncl, nlc or nhw", 3: "nhwc, nchw or ndhw", 4: "ndhwc or ncdhw"}
-    raise InputError(
-        f"{name} have the shape {images.shape}, which is not plainly a stack of pictures. Name "
-        f"the axes, as in --axes {guesses.get(len(shape), 'ncl')}: n examples, c channels, l "
-        "length, and d, h, w."
-    )
+def _colours(axes: str) -> Iterable[int]:
+    """The channels that may follow axes that name none, as those of a mask in colour do."""
+    return (1, 3) if rank_of(axes) == 2 else (1,)

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from rich.cells import cell_len
 
-from capsjax._text import printable
-from capsjax.data._found import SPLITS, Options
+from capsjax.data._crops import WholeMasks
+from capsjax.data._description import describe
+from capsjax.data._listing import SPLITS, Listing
+from capsjax.data._options import Options
 from capsjax.data._preprocessing import Preprocessing
 from capsjax.data._source import Source
 from capsjax.data._targets import Targets
-from capsjax.data._wholes import Wholes
+from capsjax.data._windows import Windows
 
 
 class Entry(NamedTuple):
@@ -25,8 +26,9 @@ class Entry(NamedTuple):
     file: str | None
     target: tuple[str, ...]  # Its labels, or its mask's files.
     group: str | None
-    identity: str  # A digest of the image, or of its file if the pixels depend on the decoder.
-    decoded: str | None = None  # In that case, one of the pixels: a copy may be saved differently.
+    identity: str  # A digest of its values, or of its files if the values depend on a decoder.
+    decoded: str | None = None  # In that case, one of the values: a copy may be saved differently.
+    channels: tuple[str, ...] = ()  # Its files after the first.
 
     @property
     def digests(self) -> set[str]:
@@ -36,7 +38,7 @@ class Entry(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Split:
-    """Labelled images that are read on demand. `len` counts them.
+    """Labelled examples that are read on demand. `len` counts them.
 
     Attributes:
         labels: Class ids `[n]`; 0/1 `[n, classes]` if an image can have several labels; or, with
@@ -54,7 +56,8 @@ class Split:
     sources: Sequence[Path | int] = ()
     origin: str = "generated"
     _entries: Sequence[Entry] = ()
-    _wholes: Wholes | None = None
+    _masks: WholeMasks | None = None
+    _windows: Windows | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "sources", self.sources or range(len(self.labels)))
@@ -68,7 +71,8 @@ class Split:
     def images(self, indices: ArrayLike) -> np.ndarray:
         """The examples at some indices, as float32 `[n, *grid, channels]`.
 
-        Pictures are from 0 to 1. Anything else has its own values, and NaN where it is padded.
+        Pictures are from 0 to 1. Anything else has its own values, and NaN where it is padded. Of
+        an example that is answered from windows, this is the middle one.
         """
         return self._read(np.asarray(indices))
 
@@ -88,24 +92,32 @@ def batch_of(split: Split, indices: np.ndarray) -> Batch:
 
 
 def drawn_batch(split: Split, indices: np.ndarray, seeds: Iterable[Sequence[int]]) -> Batch:
-    """The same for training, with a random crop of each image that keeps its own resolution."""
-    wholes = split._wholes
-    if wholes is None or not wholes.crops.images.preprocessing.tiles:
-        return batch_of(split, indices)
+    """The same for training, with a random crop or random windows of each large example."""
+    masks, windows = split._masks, split._windows
     randoms = map(np.random.RandomState, seeds)
-    crops = map(wholes.crops.drawn, wholes.rows[indices].tolist(), randoms)
+    if windows is not None and windows.loader.recipe.windows > 1:
+        drawn = map(windows.drawn, indices.tolist(), randoms)
+        return Batch(np.stack([*drawn]), split.labels[indices])
+    if masks is None or not masks.crops.loader.recipe.tiles:
+        return batch_of(split, indices)
+    crops = map(masks.crops.drawn, masks.rows[indices].tolist(), randoms)
     return Batch(*map(np.stack, zip(*crops, strict=True)))
 
 
-def wholes_of(split: Split) -> Wholes:
-    """The images and masks of a split that has masks, at their own resolution."""
-    assert split._wholes is not None
-    return split._wholes
+def whole_masks_of(split: Split) -> WholeMasks:
+    """The examples and masks of a split that has masks, at their own resolution."""
+    assert split._masks is not None
+    return split._masks
+
+
+def windows_of(split: Split) -> Windows | None:
+    """A split's windows, if some of its examples are larger than the network's input."""
+    return split._windows
 
 
 def tallies_of(split: Split) -> np.ndarray:
     """What each example holds of each class: its labels, or its counts of pixels."""
-    return split.labels if split._wholes is None else split._wholes.counts
+    return split.labels if split._masks is None else split._masks.counts
 
 
 def entries_of(split: Split) -> Sequence[Entry]:
@@ -113,12 +125,23 @@ def entries_of(split: Split) -> Sequence[Entry]:
     return split._entries
 
 
+def groups_of(*splits: Split) -> np.ndarray:
+    """A number from 0 for each example of some splits, which those of one group share."""
+    names = [name for x in splits for name in [y.group for y in x._entries] or [None] * len(x)]
+    numbers: dict[str | int, int] = {}
+    return np.array([numbers.setdefault(x or k, len(numbers)) for k, x in enumerate(names)])
+
+
 def subset(split: Split, rows: np.ndarray, origin: str) -> Split:
     """Some rows of a split, as a split."""
-    sources, entries = [split.sources[k] for k in rows], [split._entries[k] for k in rows]
-    wholes = split._wholes and split._wholes.subset(rows)
     return Split(
-        split.labels[rows], lambda k: split.images(rows[k]), None, sources, origin, entries, wholes
+        split.labels[rows],
+        lambda k: split.images(rows[k]),
+        sources=[split.sources[k] for k in rows],
+        origin=origin,
+        _entries=[split._entries[k] for k in rows],
+        _masks=split._masks and split._masks.subset(rows),
+        _windows=split._windows and split._windows.subset(rows),
     )
 
 
@@ -132,16 +155,17 @@ def converted(split: Split, convert: Callable[[np.ndarray], np.ndarray]) -> Spli
 
 def with_reader(split: Split, read: Callable[[np.ndarray], np.ndarray]) -> Split:
     """The same examples, with something else in place of their images."""
-    return dataclasses.replace(split, _read=read)
+    return dataclasses.replace(split, _read=read, _windows=None)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class About:
+class Metadata:
     """Where a data set came from, and how it was read."""
 
     targets: Targets
     fingerprint: str
     options: Options
+    listing: Listing
     source: Source = dataclasses.field(default_factory=lambda: Source(None))
     sizes: Mapping[str, int] = dataclasses.field(default_factory=dict)  # Of the source's splits.
     divide: Callable[..., "Dataset"] | None = None  # Splits it anew, with no decoding.
@@ -149,7 +173,7 @@ class About:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Dataset:
-    """What `load` returns.
+    """A data set's splits, classes and preprocessing, as `load` returns them.
 
     Attributes:
         class_names: The name of each class id.
@@ -166,69 +190,30 @@ class Dataset:
     validation: Split
     test: Split
     notes: tuple[str, ...] = ()
-    _about: About
+    _metadata: Metadata
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{name}={len(getattr(self, name)):,}" for name in SPLITS)
-        return f"Dataset({len(self.class_names):,} classes, {self._shape}, {sizes})"
+        shape = "x".join(map(str, (*self.preprocessing.size, self.preprocessing.channels)))
+        return f"Dataset({len(self.class_names):,} classes, {shape}, {sizes})"
 
     @property
     def multi_label(self) -> bool:
         """Whether an image can have several labels."""
-        return getattr(self._about.targets, "multi_label", False)
-
-    @property
-    def _shape(self) -> str:
-        return "x".join(map(str, (*self.preprocessing.size, self.preprocessing.channels)))
-
-    def _examples(self) -> str:
-        stored = self.preprocessing
-        sides = ("length", "height, width", "depth, height, width")[len(stored.size) - 1]
-        noun = "Crops" if stored.tiles else "Examples" if stored.is_array else "Images"
-        text = f"{noun} are {self._shape} ({sides}, channels)"
-        if stored.sample_rate:
-            text += f" at {stored.sample_rate:,} Hz"
-        if stored.scale_each:
-            return f"{text}, each scaled by its own statistics"
-        if stored.pixel_range:
-            return f"{text}, pixel range {stored.pixel_range[0]:g} to {stored.pixel_range[1]:g}"
-        return text
+        return getattr(self._metadata.targets, "multi_label", False)
 
     def describe(self, max_classes: int | None = None) -> str:
-        """What was understood, as text: the classes and their counts, the splits and the notes."""
-        splits = [getattr(self, name) for name in SPLITS]
-        count = len(self.class_names)
-        targets = self._about.targets
-        counts = [targets.cells(tallies_of(x))[:max_classes] for x in splits]
-        rows = [
-            (targets.noun, *SPLITS),
-            *zip(map(printable, self.class_names), *counts, strict=False),
-        ]
-        if len(rows) <= count:
-            rows.append((f"and {count + 1 - len(rows):,} more", "", "", ""))
-        rows.append(
-            (
-                "examples" if self.preprocessing.is_array else "images",
-                *(f"{len(x):,}" for x in splits),
-            )
-        )
-        width = max(cell_len(row[0]) for row in rows)
-        room = max(12, *(len(cell) + 3 for row in rows for cell in row[1:]))
-        table = (
-            f"  {name}{' ' * (width - cell_len(name))}" + "".join(f"{x:>{room}}" for x in cells)
-            for name, *cells in rows
-        )
-        origins = (f"{name.title()}: {x.origin}." for name, x in zip(SPLITS, splits, strict=True))
-        plural = {"class": "classes"}.get(targets.noun, f"{targets.noun}(s)")
-        head = f"{count:,} {plural}, {targets.summary()}. {self._examples()}."
-        return "\n".join([head, *table, *map(printable, (*origins, *self.notes))])
+        """What was understood, as text: the classes, the splits, the options and the notes."""
+        tallies = (tallies_of(getattr(self, name)) for name in SPLITS)
+        cells = [self._metadata.targets.cells(x)[:max_classes] for x in tallies]
+        return describe(self, self._metadata, cells)
 
 
-def about(dataset: Dataset) -> About:
+def metadata_of(dataset: Dataset) -> Metadata:
     """Where a data set came from."""
-    return dataset._about
+    return dataset._metadata
 
 
-def with_about(dataset: Dataset, **changes: Any) -> Dataset:
+def with_metadata(dataset: Dataset, **changes: Any) -> Dataset:
     """The same data set, with some of that changed."""
-    return dataclasses.replace(dataset, _about=dataclasses.replace(dataset._about, **changes))
+    return dataclasses.replace(dataset, _metadata=dataclasses.replace(dataset._metadata, **changes))

@@ -1,88 +1,148 @@
-"""Patients and other groups that the files' paths name."""
+"""Which examples belong together: as the user says, or as the data shows.
 
-import dataclasses
+A group that was not needed costs little, and one that was missed ruins every figure.
+"""
+
+import collections
 import re
+import statistics
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from capsjax._errors import InputError
-from capsjax.data._found import ColumnError, Found, Options
-from capsjax.data._images import ImageFiles, start_of
-from capsjax.data._scans import dicom_patient, is_dicom
-from capsjax.data._source import Source
-from capsjax.data._sources._paths import root_of
+from capsjax._text import listed
+from capsjax.data._annotate import found_in
+from capsjax.data._cells import ColumnError, is_number
+from capsjax.data._listing import Listing, Row, words_of
+from capsjax.data._options import Options
 
-_LEAST_FOLDERS = 3
+_MANY = 10  # So many values that repeat are ids, whatever they are called.
+_GROUP_WORDS = frozenset(
+    [
+        "patient",
+        "pat",
+        "subject",
+        "subj",
+        "case",
+        "lesion",
+        "study",
+        "participant",
+        "person",
+        "speaker",
+        "actor",
+        "user",
+        "writer",
+        "recording",
+        "record",
+        "session",
+        "video",
+        "clip",
+        "scan",
+        "series",
+        "slide",
+        "specimen",
+        "object",
+        "animal",
+    ]
+)
+_ID_WORDS = frozenset(["id", "no", "nr", "number", "uid", "name", "code"])
+FOLDERS = "the folders"
 
 
-def check_pattern(pattern: Any) -> None:
-    """Require a regular expression with a group."""
-    try:
-        groups = re.compile(pattern).groups
-    except (re.error, TypeError) as error:
-        raise InputError(f"group_pattern is no regular expression: {error}.") from None
-    if not groups and pattern != "none":
+def with_groups(listing: Listing, root: Path, options: Options) -> Listing:
+    """Give each example its group, if there are any."""
+    rows, pattern = listing.rows, options.group_pattern
+    if "none" in (pattern, options.group_column):
+        return _grouped(listing, [None] * len(rows))
+    if pattern is not None:
+        if not rows[0].example.files:
+            raise ColumnError("group_pattern reads the paths of files, and this data has none.")
+        return _grouped(listing, [_group_in(row.example.files[0], root, pattern) for row in rows])
+    if rows[0].group is not None:
+        return listing
+    candidates = _named_or_many(rows)
+    given = {row.split for row in rows}
+    shares = {"validation": options.validation_share, "test": options.test_share}
+    needed = max(2, 1 + sum(name not in given and x != 0 for name, x in shares.items()))
+    if any(row.example.headers[0].patient for row in rows):
+        patients = [row.example.headers[0].patient or row.example.name for row in rows]
+        if _per_class(patients, rows, options) >= needed or not candidates:
+            candidates = {"the headers' patient ids": patients}
+    counts = {name: _per_class(x, rows, options) for name, x in candidates.items()}
+    usable = {name: candidates[name] for name, count in counts.items() if count >= needed}
+    if not usable and max(counts.values(), default=1) > 1 and options.run is None:
         raise InputError(
-            r"group_pattern needs brackets around what names the group, as in '(patient\d+)'."
+            f"Most classes have only two groups in {listed([*candidates])}, which cannot fill "
+            "three splits. Give --validation-share 0 to keep them whole, or --group-column none."
         )
-
-
-def with_groups(found: Found, source: Source, options: Options) -> Found:
-    """Give each example the group that `group_pattern` finds in its path."""
-    are_files = all(isinstance(x.images, ImageFiles) for x in found.splits.values())
-    if options.group_pattern is None and are_files and _are_dicom(found):
-        return _with_patients(found)
-    if options.group_pattern in (None, "none"):
-        return _with_hint(found) if are_files and found.has_masks else found
-    if not are_files:
-        raise ColumnError("group_pattern reads the paths of files, and this data has none.")
-    pattern = re.compile(str(options.group_pattern))
-    root = root_of(source.data)
-
-    def group(path: Path) -> str:
-        inner = path.relative_to(root) if path.is_relative_to(root) else path
-        match = pattern.search(inner.as_posix()) or pattern.search(path.absolute().as_posix())
-        if match is None or not match[1]:
-            raise ColumnError(f"--group-pattern {pattern.pattern} finds no group in {path}.")
-        return match[1]
-
-    splits = {
-        name: dataclasses.replace(x, groups=[*map(group, x.images.paths)])
-        for name, x in found.splits.items()
-    }
-    return dataclasses.replace(found, splits=splits)
-
-
-def _are_dicom(found: Found) -> bool:
-    splits = found.splits.values()
-    return all(x.groups is None and is_dicom(start_of(x.images.paths[0])) for x in splits)
-
-
-def _with_patients(found: Found) -> Found:
-    patients = {name: [*map(dicom_patient, x.images.paths)] for name, x in found.splits.items()}
-    everybody = set().union(*patients.values())
-    if "" in everybody or len(everybody) < _LEAST_FOLDERS:
-        return found.noting(
-            "The files' patient ids tell too few patients apart. To keep each patient in one "
-            "split, give --group-pattern."
-        )
-    splits = {
-        name: dataclasses.replace(x, groups=patients[name]) for name, x in found.splits.items()
-    }
-    note = f"Each of {len(everybody):,} patients stays in one split (--group-pattern)."
-    return dataclasses.replace(found, splits=splits).noting(note)
-
-
-def _with_hint(found: Found) -> Found:
-    paths = (
-        found.splits["train"].images.paths
-        if len(found.splits) == 1 and "train" in found.splits
-        else []
+    if not usable:
+        note = f"Each class is one group in {listed([*candidates])}, so no group is held out whole."
+        return listing.noting(note) if candidates else listing
+    name = _outermost(usable, ask=options.run is None)
+    note = (
+        f"The {len(set(usable[name])):,} groups in {name} each stay in one split. "
+        "--group-column none undoes that."
     )
-    folders = {path.parent for path in paths}
-    if not _LEAST_FOLDERS <= len(folders) < len(paths):
-        return found
-    return found.noting(
-        f"The images lie in {len(folders):,} folders. If each is a patient, keep it in one split "
-        "with --group-pattern '(.*)/'."
-    )
+    return _grouped(listing, usable[name]).noting(note)
+
+
+def _named_or_many(rows: Sequence[Row]) -> dict[str, list[str]]:
+    """The attributes that are named like ids, or else those with many values that repeat."""
+    named, many = {}, {}
+    for name in dict.fromkeys(name for row in rows for name in row.attributes):
+        # An example whose value is missing is a group of its own.
+        groups = [row.attributes.get(name) or row.example.name for row in rows]
+        values = {row.attributes.get(name) for row in rows} - {None, ""}
+        if len(set(groups)) == len(rows):
+            continue
+        words = set(words_of(name))
+        if name.startswith(FOLDERS):
+            is_named = all(re.search(r"\d", str(x)) for x in values)
+        else:
+            name = f"the column {name}"
+            is_named = bool(words & _GROUP_WORDS) and words <= _GROUP_WORDS | _ID_WORDS
+        is_measure = all(is_number(str(x)) for x in values) and not words & _ID_WORDS
+        if is_named:
+            named[name] = groups
+        elif len(values) >= _MANY and len(set(groups)) <= 0.75 * len(rows) and not is_measure:
+            many[name] = groups
+    return named or many
+
+
+def _per_class(groups: Sequence[str], rows: Sequence[Row], options: Options) -> int:
+    """A usual class's training groups: one, if the groups themselves are to be told apart."""
+    by_class = collections.defaultdict(set)
+    for group, row in zip(groups, rows, strict=True):
+        if row.split == "train":
+            is_one_class = len(row.label) == 1 and not (options.kind.are_numbers or row.mask)
+            by_class[row.label if is_one_class else ()].add(group)
+    return statistics.median_high(map(len, by_class.values())) if by_class else 0
+
+
+def _outermost(candidates: Mapping[str, Sequence[str]], ask: bool) -> str:
+    """The candidate that holds all the others' groups whole, as patients hold their lesions."""
+    name = min(candidates, key=lambda name: len(set(candidates[name])))
+    for inner in candidates.values():
+        if ask and len(set(zip(inner, candidates[name], strict=True))) > len(set(inner)):
+            raise InputError(
+                f"The examples may be grouped by {listed([*candidates])}, which cut across each "
+                "other. Choose with --group-column or --group-pattern, or give --group-column none."
+            )
+    return name
+
+
+def _group_in(path: Path, root: Path, pattern: str) -> str:
+    group = found_in(path, root, pattern) or found_in(path.absolute(), Path("/"), pattern)
+    if group is None:
+        raise ColumnError(f"--group-pattern {pattern} finds no group in {path}.")
+    return group
+
+
+def _grouped(listing: Listing, groups: Sequence[str | None]) -> Listing:
+    pairs = zip(listing.rows, groups, strict=True)
+    return listing.replace(rows=[row._replace(group=group) for row, group in pairs])
+
+
+def folder_attributes(names: Sequence[str]) -> dict[str, str]:
+    """The attributes of an example whose folders, below any that have a meaning, are these."""
+    return {f"{FOLDERS} of level {k}": "/".join(names[:k]) for k in range(1, len(names) + 1)}

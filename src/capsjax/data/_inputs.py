@@ -1,152 +1,144 @@
-"""New images in the terms of a trained run."""
+"""New examples in the terms of a trained run."""
 
 import dataclasses
-import functools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from capsjax._errors import InputError
 from capsjax._text import warn
-from capsjax.data._axes import layout_of, usual_axes
-from capsjax.data._found import Options
-from capsjax.data._grid_batches import grid_notes, reader_of, survey_grids
-from capsjax.data._grids import Grids
-from capsjax.data._images import ImageFiles, find_images
-from capsjax.data._pages import Pages, are_stacks
-from capsjax.data._pixels import as_image_stack, survey
-from capsjax.data._preprocessing import Preprocessing
-from capsjax.data._sources._rows import read_rows
-from capsjax.data._sources._signals import signal_columns, signals_of
-from capsjax.data._wholes import WholeImages, corner_around
+from capsjax.data._annotate import with_headers
+from capsjax.data._axes import arranged, axes_for_run
+from capsjax.data._cells import ColumnError
+from capsjax.data._choose import notes_on
+from capsjax.data._listing import Example, Listing, Row
+from capsjax.data._loader import Loader, check_fit
+from capsjax.data._options import Options, RunTerms
+from capsjax.data._preprocessing import check_levels
+from capsjax.data._readers import ending_of
+from capsjax.data._readers._pictures import as_shown
+from capsjax.data._sources._arrays import examples_in
+from capsjax.data._sources._files import by_case, find_examples, left_out
+from capsjax.data._sources._paths import ROW_FILES
+from capsjax.data._survey import survey
+from capsjax.data._windows import Windows
 
 
-@dataclasses.dataclass(frozen=True)
-class Inputs:
-    """Images without labels, and the path of each that has one."""
+class Inputs(NamedTuple):
+    """Examples without targets, and the path of each that has one."""
 
-    source: Any
+    loader: Loader
     paths: Sequence[Path | None]
-    preprocessing: Preprocessing
-
-    def reader(self) -> Callable[[np.ndarray], np.ndarray]:
-        """Maps indices to the network's examples."""
-        if self.preprocessing.tiles:
-            return functools.partial(_middles, self.wholes())
-        return reader_of(self.source, self.preprocessing)
-
-    def wholes(self) -> WholeImages:
-        """The images at their own resolution."""
-        return WholeImages(self.source, self.preprocessing)
+    examples: Callable[[np.ndarray], np.ndarray] | Windows  # What the network is given.
 
 
-def read_inputs(images: Any, preprocessing: Preprocessing) -> Inputs:
-    """Take paths of files or folders, an array, or a list of single images."""
-    if isinstance(images, str | os.PathLike):
-        images = [images]
-    if preprocessing.is_array:
-        return _grids(images, preprocessing)
-    if hasattr(images, "__array__") and preprocessing.axes:
-        grids = _arrays(images, preprocessing)
-        images = np.stack([grids[k] for k in range(len(grids))])
-    elif hasattr(images, "__array__"):
-        shape = np.shape(images)
-        pixels = np.prod(preprocessing.size)
-        is_flat = len(shape) == 2 and shape[1] == pixels and len(set(preprocessing.size)) == 1
-        if (len(shape) == 2 and not is_flat) or (len(shape) == 3 and shape[-1] <= 4):
-            images = np.asarray(images)[None]  # A single image.
-        images = as_image_stack(images, "The images")
-    elif not len(images := list(images)):
-        raise InputError("There are no images to classify.")
-    elif all(isinstance(item, str | os.PathLike) for item in images):
-        paths = [path for item in images for path in _files(Path(item).expanduser())]
-        if not are_stacks(ImageFiles(paths), preprocessing.axes):
-            return Inputs(ImageFiles(paths), paths, preprocessing)
-        pages = Pages(paths)
-        return Inputs(pages, [paths[stack] for stack, _ in pages.places], preprocessing)
-    floats = survey(images, "The images").by_kind().get("float")
-    black, white = preprocessing.pixel_range or (0, 1)
-    if (
-        preprocessing.pixel_type == "float"
-        and white - black > 4
-        and floats
-        and floats.low >= 0
-        and 0 < floats.high <= 1
-    ):
-        warn(
-            f"These images lie between 0 and 1, but the run's pixel range is {black:g} to "
-            f"{white:g}. If they are already scaled, give them as the training images were."
-        )
-    return Inputs(images, [None] * len(images), preprocessing)
+def read_inputs(given: Any, options: Options) -> Inputs:
+    """Take paths of files or folders, an array, or a list of arrays."""
+    run = options.run
+    assert run is not None
+    recipe = run.preprocessing
+    is_one = isinstance(given, str | os.PathLike) or hasattr(given, "__array__")
+    found: list[tuple[Example, Path | None]] = []
+    files = list[Path]()  # Those that are read together, since several may make one example.
+    for item in [given] if is_one else given:
+        for part in _files(item) if isinstance(item, str | os.PathLike) else [item]:
+            if isinstance(part, Path) and not _holds_several(part, run):
+                files.append(part)
+                continue
+            found += _in_files(files, options, run)
+            files = []
+            if isinstance(part, Path):
+                found += _in_one_file(part, options, run)
+            else:
+                count = "either" if is_one or recipe.is_array else "one"
+                found += [(x, None) for x in _in_array(part, run, count, "The examples")]
+    found += _in_files(files, options, run)
+    if not found:
+        raise InputError("There are no images or other examples.")
+    examples = [example for example, _ in found]
+    paths = [path for _, path in found]
+    if examples[0].files and examples[0].item is None and not recipe.is_array:
+        # These are decoded as they are answered, so that a large folder's answers start at once.
+        check_fit(examples, recipe)
+        loader = Loader(examples, recipe, options.decoder)
+        return Inputs(loader, paths, loader)
+    checked = survey(examples, recipe, options.decoder, None)
+    for subject, note in notes_on(examples, [checked], recipe).items():
+        if subject == "gaps" or (subject == "large" and not recipe.windows):
+            warn(note)
+    check_levels(checked.extents, recipe)
+    loader = Loader(examples, recipe, options.decoder, checked.decoded)
+    return Inputs(loader, paths, Windows.of(loader) or loader)
 
 
-def _middles(images: WholeImages, indices: np.ndarray) -> np.ndarray:
-    size = images.preprocessing.size
-    corners = (corner_around(np.array(images.size(k)) // 2, images.size(k), size) for k in indices)
-    return np.stack(
-        [images.window(k, corner, size) for k, corner in zip(indices, corners, strict=True)]
-    )
-
-
-def _arrays(array: Any, stored: Preprocessing) -> Grids:
-    array = np.asanyarray(array)
-    letters = layout_of(array.shape, str(stored.axes), stored.channels)
-    return Grids(array, letters) if letters.startswith("n") else Grids(array[None], f"n{letters}")
-
-
-def _grids(examples: Any, stored: Preprocessing) -> Inputs:
-    """Arrays, or files: recordings, volumes, and tables or .npy files of several examples."""
-    items = [examples] if hasattr(examples, "__array__") else list(examples)
-    parts: list[tuple[Grids, Path | None]] = []
-    for item in items:
-        if not isinstance(item, str | os.PathLike):
-            parts.append((_arrays(item, stored), None))
-            continue
-        parts += [(_read(path, stored), path) for path in _files(Path(item).expanduser())]
-    places = [(grids, row) for grids, _ in parts for row in range(len(grids))]
-    if not places:
-        raise InputError("There are no examples.")
-    paths = [path for grids, path in parts for _ in range(len(grids))]
-    source = Grids(_Joined(places), usual_axes(len(stored.size)))
-    for note in grid_notes({"new": survey_grids(source)}, stored, padding=False):
-        warn(note)
-    return Inputs(source, paths, stored)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Joined:
-    places: Sequence[tuple[Grids, int]]
-
-    def __len__(self) -> int:
-        return len(self.places)
-
-    def __getitem__(self, index: int) -> np.ndarray:
-        grids, row = self.places[index]
-        return grids[row]
-
-
-def _read(path: Path, stored: Preprocessing) -> Grids:
-    ending = path.suffix.lower()
-    if ending == ".npy":
-        try:
-            return _arrays(np.load(path, mmap_mode="r"), stored)
-        except (ValueError, EOFError) as error:
-            raise InputError(f"{path}: {error}") from None
-    if ending not in (".csv", ".tsv", ".txt"):
-        return Grids(ImageFiles([path]), str(stored.axes), stored.sample_rate, kept_bytes=0)
-    columns = signal_columns(path, read_rows(path)[0], Options(), stored.size[0])
-    if columns is None:
-        raise InputError(f"{path} has no rows of numbers.")
-    return _arrays(signals_of(columns), stored)
-
-
-def _files(path: Path) -> list[Path]:
+def _files(spec: str | os.PathLike[str]) -> list[Path]:
+    path = Path(spec).expanduser()
     if not path.exists():
         raise InputError(f"There is no file or folder {path}.")
-    files = find_images(path) if path.is_dir() else [path]
+    files, others = find_examples(path) if path.is_dir() else ([path], [])
     if not files:
-        raise InputError(f"The folder {path} has no images.")
+        raise InputError(f"The folder {path} has no examples.")
+    for note in left_out(others):
+        warn(note)
     return files
+
+
+def _holds_several(path: Path, run: RunTerms) -> bool:
+    """A table or an .npy file does, unless such a file was one example in training."""
+    ending = ending_of(path.name)
+    is_text = {ending, run.layout.ending} <= {".txt", ".csv", ".tsv"}
+    return ending in (*ROW_FILES, ".npy") and ending != run.layout.ending and not is_text
+
+
+def _in_files(files: list[Path], options: Options, run: RunTerms) -> list[tuple[Example, Path]]:
+    if not files:
+        return []
+    cases: list[tuple[Path, ...]] = [(x,) for x in files]
+    if run.layout.modalities:
+        cases = [*by_case(files, run.layout.modalities)[0].values()]
+        for note in left_out(sorted(set(files).difference(*cases))):
+            warn(note)
+    elif len(options.path_column or ()) > 1:
+        raise InputError(f"Give a table with the columns {', '.join(options.path_column or ())}.")
+    rows = with_headers(Listing([Row(Example(x)) for x in cases]), options).rows
+    return [(row.example, row.example.files[0]) for row in rows]
+
+
+def _in_one_file(path: Path, options: Options, run: RunTerms) -> list[tuple[Example, Path]]:
+    ending = ending_of(path.name)
+    if ending == ".npy":
+        try:
+            examples = _in_array(np.load(path, mmap_mode="r"), run, "either", "It")
+        except (ValueError, EOFError) as error:
+            raise InputError(f"{path}: {error}") from None
+    elif run.read_signals and ending in (".csv", ".tsv", ".txt"):
+        examples = examples_in(run.read_signals(path))
+    else:
+        examples = [row.example for row in with_headers(_unlabelled(path, options), options).rows]
+    return [(x, x.files[0] if x.files else path) for x in examples]
+
+
+def _unlabelled(path: Path, options: Options) -> Listing:
+    """A table's rows, with the run's own columns as far as it has them."""
+    read = ROW_FILES[ending_of(path.name)]
+    options = dataclasses.replace(options, label_pattern=None)
+    # A number means a column only in a table that is as wide as the training table.
+    if all(name.isdecimal() for name in options.label_column or ()):
+        options = dataclasses.replace(options, label_column=None)
+    for name in ("split_column", "group_column", "label_column", "path_column", "axes"):
+        try:
+            return read(path, options, needs_labels=False)
+        except ColumnError:
+            options = dataclasses.replace(options, **{name: None})  # type: ignore[arg-type]
+    return read(path, options, needs_labels=False)
+
+
+def _in_array(array: Any, run: RunTerms, count: str, name: str) -> list[Example]:
+    array = as_shown(array) if isinstance(array, Image.Image) else np.asanyarray(array)
+    axes = axes_for_run(array.shape, run.preprocessing, count)
+    array = arranged(array, axes, name)
+    return examples_in(array if "n" in axes else array[None])

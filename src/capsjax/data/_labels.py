@@ -3,24 +3,28 @@
 import collections
 import dataclasses
 import re
-from collections.abc import Iterable, Sequence
-from typing import Any, Literal, Self
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from capsjax._errors import InputError
-from capsjax.data._found import Found, Label, Options
-from capsjax.data._images import normal_text
-from capsjax.data._preprocessing import Preprocessing
-from capsjax.data._targets import Encoded, Targets
+from capsjax._text import normal_text
+from capsjax.data._cells import Table, is_number
+from capsjax.data._label_cells import labels_in
+from capsjax.data._listing import Label, Listing
+from capsjax.data._loader import Loader
+from capsjax.data._targets import Encoded, FittedTargets, Targets
+
+if TYPE_CHECKING:
+    from capsjax.data._options import Options
 
 _NARROW = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # Full-width letters and digits.
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _MOST_GRADES = 12
 _INTEGER = re.compile(r"[+-]?[0-9]{1,100}")
 
 
-def class_name(value: Any, where: str) -> str:
+def class_name(value: object, where: str) -> str:
     """A string or a whole number as a class name."""
     if isinstance(value, bytes):
         value = value.decode(errors="backslashreplace")
@@ -32,36 +36,28 @@ def class_name(value: Any, where: str) -> str:
     return name
 
 
-def labels_from_array(labels: Any, where: str) -> tuple[list[Label], int | None]:
-    """Read names, numbers, 0/1 rows or lists of names; for 0/1 rows, also count the columns."""
-    rows = [np.asarray(row).tolist() for row in labels]
-    widths = {len(row) if isinstance(row, list) else 1 for row in rows}
-    if len(widths) == 1 and (width := max(widths)) > 1:
-        table = np.asarray(rows)
-        if table.ndim == 2 and table.dtype.kind in "buif" and np.isin(table, (0, 1)).all():
-            return [tuple(map(str, np.flatnonzero(row))) for row in table], width
-    lists = (row if isinstance(row, list) else [row] for row in rows)
-    return [
-        tuple(class_name(value, f"{where}, label {k}") for value in row)
-        for k, row in enumerate(lists)
-    ], None
+def _as_lists(labels: Any) -> list[list[Any]]:
+    if isinstance(labels, np.ndarray) and labels.dtype != object:
+        return labels.reshape(len(labels), -1).tolist()
+    return [np.atleast_1d(row).tolist() for row in labels]
 
 
-def rename(labels: Sequence[Label], names: Sequence[str], where: str) -> list[Label]:
-    """Give numbered labels, counted from 0 or from 1, their names."""
-    used = {name for label in labels for name in label}
-    if used <= set(names):
-        return list(labels)
-    for first in (0, 1):
-        by_number = {str(first + k): name for k, name in enumerate(names)}
-        if used <= by_number.keys():
-            return [tuple(by_number[name] for name in label) for label in labels]
+def _renamed(rows: list[list[Any]], names: Sequence[str]) -> list[Label | None]:
+    """Numbers index the names, from 0 or from 1. Anything else must be one of them."""
+    values = {value for row in rows for value in row}
+    texts = {value: class_name(value, "The labels") for value in values}
+    by_name = {name: name for name in names}
+    by_number = [{str(first + k): name for k, name in enumerate(names)} for first in (0, 1)]
+    are_ids = all(isinstance(value, int | float) for value in values)
+    for known in [*by_number, by_name] if are_ids else [by_name, *by_number]:
+        if known.keys() >= set(texts.values()):
+            return [tuple(known[texts[value]] for value in row) for row in rows]
     raise InputError(
-        f"{where}: the labels {sorted(used)[:12]} do not fit {len(names)} class names."
+        f"The labels {sorted(texts.values())[:12]} do not fit {len(names)} class names."
     )
 
 
-def match_names(names: Iterable[str], known: Sequence[str]) -> dict[str, str]:
+def _match_names(names: Iterable[str], known: Sequence[str]) -> dict[str, str]:
     """Each name's spelling among a run's classes, where `7` and `007` are one number."""
     numbers = collections.defaultdict(list)
     for name in filter(_INTEGER.fullmatch, known):
@@ -100,50 +96,73 @@ class Labels(Targets):
     task: Literal["classification"] = "classification"
     multi_label: bool = False
     per_image: int | None = 1  # The labels of every training image, unless that varies.
+    # Whether training's figures are told each example's number of labels.
+    tells_count: bool = False
+
+    @classmethod
+    def from_cells(
+        cls, table: Table, columns: Sequence[int], known: Sequence[str]
+    ) -> list[Label | None]:
+        return labels_in(table, columns, known)
+
+    @classmethod
+    def from_arrays(
+        cls, arrays: Sequence[np.ndarray], names: Sequence[str] | None
+    ) -> tuple[list[Label | None], Sequence[str] | None]:
+        """They hold names, numbers, lists of either, or rows of 0 and 1."""
+        rows = [row for array in arrays for row in _as_lists(array)]
+        widths = set(map(len, rows))
+        order = None
+        if len(widths) == 1 and max(widths) > 1 and np.isin(rows, (0, 1)).all():
+            order = [*map(str, range(max(widths)))]
+            rows = [np.flatnonzero(row).tolist() for row in rows]
+        if names is None:
+            return [tuple(class_name(x, "The labels") for x in row) for row in rows], order
+        names = [class_name(name, "class_names") for name in names]
+        if len(set(names)) != len(names):
+            raise InputError(f"class_names holds a name twice: {names}.")
+        return _renamed(rows, names), names
 
     @classmethod
     def learn(
-        cls, found: Found, preprocessing: Preprocessing, options: Options
-    ) -> tuple[Self, Encoded]:
-        used = {name for label in found.splits["train"].labels for name in label}
-        if options.task is None and not options.known_classes:
-            _refuse_measurements(
-                [name for x in found.splits.values() for y in x.labels for name in y]
-            )
-        names = tuple(found.class_names or sort_names(used))
-        named = {name for x in found.splits.values() for label in x.labels for name in label}
-        if empty := sorted(named.union(names) - used):
+        cls, listing: Listing, loaders: Mapping[str, Loader], options: "Options"
+    ) -> FittedTargets:
+        train = {row.label for row in listing.rows if row.split == "train"}
+        used = {name for label in train for name in label}
+        named = [name for row in listing.rows for name in row.label]
+        if options.task is None:
+            _refuse_measurements(named)
+        names = tuple(listing.class_names or sort_names(used))
+        if empty := sorted({*named, *names} - used):
             raise InputError(f"The classes {empty[:12]} have no training examples.")
         if len(names) < 2:
             raise InputError(
                 f"Training needs at least two classes, but the data has {list(names)}."
             )
-        counts = {len(set(label)) for label in found.splits["train"].labels}
+        counts = {len(set(label)) for label in train}
         per_image = counts.pop() if len(counts) == 1 else None
-        learnt = cls(names=names, multi_label=_has_several(found), per_image=per_image)
-        return learnt, learnt.encode(found, preprocessing, options)
+        targets = cls(names=names, multi_label=_has_several(listing), per_image=per_image)
+        return FittedTargets(targets, targets.encode(listing, loaders, options))
 
-    def encode(self, found: Found, preprocessing: Preprocessing, options: Options) -> Encoded:
-        if found.has_masks:
-            raise InputError("This run classifies images, so it takes no masks.")
-        used = {name for x in found.splits.values() for label in x.labels for name in label}
+    def encode(
+        self, listing: Listing, loaders: Mapping[str, Loader], options: "Options"
+    ) -> Mapping[str, Encoded]:
+        used = {name for row in listing.rows for name in row.label}
         ids = {name: k for k, name in enumerate(self.names)}
-        ids = {name: ids[known] for name, known in match_names(used, self.names).items()}
-        if not self.multi_label and not _has_several(found):
-            return Encoded(
-                {
-                    split: np.array([ids[name] for (name,) in x.labels], np.int32)
-                    for split, x in found.splits.items()
-                }
-            )
-        tables = {}
-        for split, x in found.splits.items():
-            tables[split] = np.zeros((len(x.labels), len(self.names)), np.uint8)
-            for row, label in zip(tables[split], x.labels, strict=True):
-                row[[ids[name] for name in label]] = 1
-        return Encoded(tables)
+        ids = {name: ids[known] for name, known in _match_names(used, self.names).items()}
+        is_multi_label = self.multi_label or _has_several(listing)
+        encoded = {}
+        for split, rows in listing.by_split().items():
+            if is_multi_label:
+                labels = np.zeros((len(rows), len(self.names)), np.uint8)
+                for flags, row in zip(labels, rows, strict=True):
+                    flags[[ids[name] for name in row.label]] = 1
+            else:
+                labels = np.array([ids[row.label[0]] for row in rows], np.int32)
+            encoded[split] = Encoded(labels)
+        return encoded
 
-    def strata(self, tallies: np.ndarray, options: Options) -> np.ndarray:
+    def strata(self, tallies: np.ndarray) -> np.ndarray:
         return tallies.argmax(-1) if self.multi_label else tallies
 
     def counts(self, tallies: np.ndarray) -> np.ndarray:
@@ -155,16 +174,16 @@ class Labels(Targets):
         return [f"{count:,}" for count in self.counts(tallies).tolist()]
 
     def summary(self) -> str:
-        return "several labels per image" if self.multi_label else "one label per image"
+        return "several labels per example" if self.multi_label else "one label per example"
 
 
 def _refuse_measurements(names: Sequence[str]) -> None:
-    """A few grades, such as 0.5 and 1.5, are classes."""
+    """A few grades, such as 0.5 and 1.5, are classes. So are ids, if most have several examples."""
     distinct = set(names)
-    are_fractions = all(map(_NUMBER.fullmatch, distinct)) and not all(
-        map(_INTEGER.fullmatch, distinct)
-    )
-    if are_fractions and len(distinct) > min(_MOST_GRADES, len(names) / 3):
+    most = min(_MOST_GRADES, len(names) / 3)
+    if all(map(_INTEGER.fullmatch, distinct)):
+        most = max(_MOST_GRADES, len(names) / 2)
+    if len(distinct) > most and all(map(is_number, distinct)):
         raise InputError(
             f"The labels are {len(distinct):,} different numbers, such as "
             f"{max(sorted(distinct), key=len)}. "
@@ -172,5 +191,5 @@ def _refuse_measurements(names: Sequence[str]) -> None:
         )
 
 
-def _has_several(found: Found) -> bool:
-    return any(len(label) != 1 for x in found.splits.values() for label in x.labels)
+def _has_several(listing: Listing) -> bool:
+    return any(len(row.label) != 1 for row in listing.rows)

@@ -2,23 +2,42 @@
 
 import dataclasses
 import hashlib
+import os
+import secrets
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from capsjax._errors import InputError
-from capsjax._text import warn
+from capsjax._text import normal_text, warn
+from capsjax.data._annotate import with_headers, with_labels_from_paths
 from capsjax.data._assemble import gather
-from capsjax.data._dataset import Dataset, Entry, Split, about, entries_of, tallies_of, with_about
-from capsjax.data._found import SPLITS, Examples, Found, Options
-from capsjax.data._images import ImageFiles, MaskFiles, normal_text
-from capsjax.data._load import find, load_with
+from capsjax.data._dataset import (
+    Dataset,
+    Entry,
+    Split,
+    entries_of,
+    metadata_of,
+    tallies_of,
+    with_metadata,
+)
+from capsjax.data._listing import SPLITS, Example, Listing, Row
+from capsjax.data._load import find, load_with, roots_of
+from capsjax.data._options import Options
 from capsjax.data._source import Place, Source
-from capsjax.data._sources._paths import listing, root_of
-from capsjax.data._targets import Targets
+from capsjax.data._sources._paths import contents
+
+_SALTED = "salted:"
+
+
+class SeenExamples(NamedTuple):
+    """Marks the examples that were trained on, and the others whose groups were."""
+
+    examples: np.ndarray
+    groups: np.ndarray
 
 
 class ChangedError(InputError):
@@ -38,6 +57,7 @@ class Manifest:
         origins: Where each split came from, in words.
         checksums: Of each split's encoded targets.
         inherited: The identities of the examples that the first weights had been trained on.
+        salt: What the groups' names are digested with. Older runs stored the names themselves.
         splits: The examples. Their files count from the data's folder, and the masks'.
     """
 
@@ -49,45 +69,62 @@ class Manifest:
     origins: Mapping[str, str]
     checksums: Mapping[str, int]
     inherited: tuple[str, ...] = ()
+    salt: str = ""
     splits: Mapping[str, Sequence[Entry]]
 
     @classmethod
-    def of(cls, dataset: Dataset, inherited: Iterable[str] = ()) -> Self:
-        """List a data set's examples."""
-        source = about(dataset).source
+    def of(cls, dataset: Dataset, inherited: Iterable[str] = (), salt: str = "") -> Self:
+        """List a data set's examples. A run takes over the salt of the one that it starts from."""
+        salt = salt or secrets.token_hex(16)
+        source = metadata_of(dataset).source
         splits = {x: getattr(dataset, x) for x in SPLITS}
-        images, masks = _roots(source)
+        images, masks = roots_of(source)
+        has_masks = metadata_of(dataset).targets.are_masks
 
         def relative(entry: Entry) -> Entry:
-            if masks is not None:
-                entry = entry._replace(target=tuple(_from(masks, x) for x in entry.target))
-            return (
-                entry
-                if images is None or entry.file is None
-                else entry._replace(file=_from(images, entry.file))
+            if entry.group is not None:
+                entry = entry._replace(group=_salted(entry.group, salt))
+            if entry.file is None:
+                return entry
+            return entry._replace(
+                file=_from(images, entry.file),
+                channels=tuple(_from(images, x) for x in entry.channels),
+                target=tuple(_from(masks, x) for x in entry.target) if has_masks else entry.target,
             )
 
         return cls(
             place=source.place,
-            fingerprint=about(dataset).fingerprint,
+            fingerprint=metadata_of(dataset).fingerprint,
             listing=_listing(source),
-            sizes=about(dataset).sizes,
+            sizes=metadata_of(dataset).sizes,
             origins={name: x.origin for name, x in splits.items()},
             checksums={name: _checksum(x) for name, x in splits.items()},
             inherited=tuple(sorted(inherited)),
+            salt=salt,
             splits={name: [*map(relative, entries_of(x))] for name, x in splits.items()},
         )
 
     @property
     def trained_on(self) -> set[str]:
-        """The identities of all the examples that the run's weights have learnt from."""
-        return set(self.inherited).union(*(entry.digests for entry in self.splits["train"]))
+        """The digests of all the examples, and of their groups, that the weights learnt from."""
+        entries = self.splits["train"]
+        groups = {_salted(entry.group, self.salt) for entry in entries if entry.group}
+        return groups.union(self.inherited, *(entry.digests for entry in entries))
+
+    def seen_in(self, split: Split) -> SeenExamples:
+        """Which of some examples the weights have learnt from, themselves or by their groups."""
+        learnt = self.trained_on
+        entries = entries_of(split)
+        examples = [not learnt.isdisjoint(entry.digests) for entry in entries]
+        groups = [bool(x.group) and _salted(str(x.group), self.salt) in learnt for x in entries]
+        return SeenExamples(
+            np.array(examples, bool), np.array(groups, bool) & ~np.array(examples, bool)
+        )
 
     def reopen(
         self,
         source: Source,
         options: Options,
-        targets: Targets | None,
         splits: Sequence[str] = SPLITS,
         *,
         relabel: bool = False,
@@ -98,25 +135,42 @@ class Manifest:
         """
         if source.is_generated:
             dataset = load_with(source, options)
-            if about(dataset).fingerprint != self.fingerprint:
+            if metadata_of(dataset).fingerprint != self.fingerprint:
                 raise ChangedError("it is another set")
             return dataset
+        if relabel or not self._has_files_in(source):
+            listing = self.picked_from(find(source, options), splits)
+        else:
+            listing = self._files(source, options, splits)
+        return self.checked(listing, source, options, relabel=relabel)
+
+    def entries(self, splits: Sequence[str]) -> list[tuple[str, Entry]]:
+        """Those of some splits, each with its split; if all are empty, those of a held-out one."""
         held_out = "validation" if self.splits["validation"] else "test"
         wanted = [name for name in splits if self.splits[name]] or [held_out]
-        if relabel or not self._has_files_in(source):
-            found = self._arranged(find(source, options), wanted)
-        else:
-            found = Found({name: self._files(name, source) for name in wanted})
-        pool = gather(found, options, targets)
+        return [(name, entry) for name in wanted for entry in self.splits[name]]
+
+    def picked_from(self, listing: Listing, splits: Sequence[str]) -> Listing:
+        """A source's rows, in some of these splits."""
+        parts = listing.by_split()
+        if {name: len(rows) for name, rows in parts.items()} != self.sizes:
+            raise ChangedError("it has another number of examples")
+        rows = [placed(parts[x.part][x.row], name, x) for name, x in self.entries(splits)]
+        return listing.replace(rows=rows)
+
+    def checked(
+        self, listing: Listing, source: Source, options: Options, *, relabel: bool = False
+    ) -> Dataset:
+        """The data set of rows that are in these splits, if they hold what they held."""
+        pool = gather(listing.replace(origins=self.origins), options)
         for name, split in pool.splits.items():
             for new, old in zip(entries_of(split), self.splits[name], strict=True):
-                if new.identity != old.identity:
-                    raise ChangedError(f"{new.file or f'image {new.row}'} has changed")
-            is_checked = targets is not None and not relabel
-            if is_checked and _checksum(split) != self.checksums[name]:
+                if new.digests.isdisjoint(old.digests):
+                    raise ChangedError(f"{new.file or f'example {new.row}'} has changed")
+            if options.run and not relabel and _checksum(split) != self.checksums[name]:
                 raise ChangedError(f"the targets of its {name} split have changed")
-        dataset = pool.dataset(pool.splits, options, pool.found.notes)
-        return with_about(
+        dataset = pool.dataset(pool.splits, options, pool.listing.notes)
+        return with_metadata(
             dataset, source=source, fingerprint=self.fingerprint, sizes=self.sizes, divide=None
         )
 
@@ -138,63 +192,35 @@ class Manifest:
             )
         return True
 
-    def _files(self, name: str, source: Source) -> Examples:
-        entries = self.splits[name]
-        images, masks = _roots(source)
-        paths = [Path(images or "", str(entry.file)) for entry in entries]
-        if missing := [path for path in paths if not path.is_file()]:
-            raise ChangedError(f"{missing[0]} is missing")
-        mask_files = masks and MaskFiles(
-            [tuple(masks / x for x in entry.target) for entry in entries]
-        )
-        labels = () if masks else [entry.target for entry in entries]
-        return self._examples(name, ImageFiles(paths), labels, mask_files)
-
-    def _arranged(self, found: Found, splits: Sequence[str]) -> Found:
-        if {name: len(x.images) for name, x in found.splits.items()} != self.sizes:
-            raise ChangedError("it has another number of examples")
-
-        def picked(name: str, field: str) -> Any:
-            parts = {part: getattr(x, field) for part, x in found.splits.items()}
-            return _pick(parts, self.splits[name])
-
-        arranged = {
-            name: self._examples(name, *(picked(name, x) for x in ("images", "labels", "masks")))
-            for name in splits
-        }
-        return dataclasses.replace(found, splits=arranged)
-
-    def _examples(self, name: str, images: Any, labels: Any, masks: Any) -> Examples:
-        entries = self.splits[name]
-        groups = None if entries[0].group is None else [str(entry.group) for entry in entries]
-        places = [(entry.part, entry.row) for entry in entries]
-        return Examples(images, labels or (), self.origins[name], groups, masks, places)
+    def _files(self, source: Source, options: Options, splits: Sequence[str]) -> Listing:
+        images, masks = roots_of(source)
+        has_masks = options.kind.are_masks or source.task == "segmentation"
+        rows = []
+        for name, entry in self.entries(splits):
+            files = tuple(images / str(x) for x in (entry.file, *entry.channels))
+            if missing := [path for path in files if not path.is_file()]:
+                raise ChangedError(f"{missing[0]} is missing")
+            row = Row(Example(files), entry.target)
+            if has_masks:
+                row = Row(Example(files), mask=Example(tuple(masks / x for x in entry.target)))
+            rows.append(placed(row, name, entry))
+        listing = Listing(rows)
+        if has_masks and options.label_pattern:
+            listing = with_labels_from_paths(listing, masks, options.label_pattern)
+        return with_headers(listing, options)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Rows:
-    """Some rows of a source that is read on demand."""
-
-    source: Any
-    rows: Sequence[int]
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, index: int) -> Any:
-        return self.source[self.rows[index]]
+def placed(row: Row, split: str, entry: Entry) -> Row:
+    """A row in the split and the group that a run gave it."""
+    return row._replace(split=split, group=entry.group, fold=None, place=(entry.part, entry.row))
 
 
-def _pick(parts: Mapping[str, Any], entries: Sequence[Entry]) -> Any:
-    """The items of a split's entries, which all come from one part of the source."""
-    items, rows = parts[entries[0].part], [entry.row for entry in entries]
-    if items is None or not len(items):
-        return None
-    if isinstance(items, ImageFiles):
-        return ImageFiles([items.paths[row] for row in rows])
-    if isinstance(items, MaskFiles):
-        return MaskFiles([items.groups[row] for row in rows])
-    return items[rows] if type(items) is np.ndarray else _Rows(items, rows)
+def _salted(group: str, salt: str) -> str:
+    """A digest that stands for a patient's id."""
+    if group.startswith(_SALTED):  # It has come from a manifest.
+        return group
+    content = group.encode(errors="backslashreplace")
+    return _SALTED + hashlib.blake2b(content, digest_size=12, key=salt.encode()).hexdigest()
 
 
 def _checksum(split: Split) -> int:
@@ -203,19 +229,16 @@ def _checksum(split: Split) -> int:
     return checksum if tallies is split.labels else zlib.crc32(tallies.tobytes(), checksum)
 
 
-def _roots(source: Source) -> tuple[Path | None, Path | None]:
-    if not source.is_path:
-        return None, None
-    return root_of(source.data), source.masks and root_of(source.masks)
-
-
 def _from(root: Path, file: str) -> str:
-    return Path(file).relative_to(root).as_posix() if Path(file).is_relative_to(root) else file
+    """A table's files may lie beside its folder. A path that it gives in full stays so."""
+    is_near = Path(file).is_absolute() == root.is_absolute()
+    inner = Path(os.path.relpath(file, root)) if is_near else Path(file)
+    return Path(file).absolute().as_posix() if inner.parts[:2] == ("..", "..") else inner.as_posix()
 
 
 def _listing(source: Source) -> str:
     digest = hashlib.sha256()
     for spec in (source.data, source.masks) if source.is_path else ():
-        for item in () if spec is None else listing(spec):
+        for item in () if spec is None else contents(spec):
             digest.update(normal_text(item).encode(errors="replace"))
     return digest.hexdigest()

@@ -2,30 +2,19 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from capsjax._errors import InputError
-from capsjax.data._found import Examples
-from capsjax.data._grids import Grids
-from capsjax.data._images import (
-    MAX_PIXELS,
-    MaskFiles,
-    opened,
-    read_bytes,
-    start_of,
-    turned,
-    upright,
-)
-from capsjax.data._pixels import as_image_stack, size_of
+from capsjax.data._crops import histogram
+from capsjax.data._decoder import Decoder
+from capsjax.data._listing import Row
 from capsjax.data._preprocessing import is_grey
-from capsjax.data._tiff import is_tiff, read_tiff
-from capsjax.data._wholes import histogram
 
+_ROUNDING = 0.01  # Scans' masks are often whole numbers times a factor that is not exact.
 _GREY = 0x010101
 COLOUR = 1 << 32  # A colour's value is 0xRRGGBB plus this, unless it is a grey.
 
@@ -39,7 +28,7 @@ class Mask(NamedTuple):
     indices: np.ndarray
 
 
-def as_mask_value(name: str, given: Any) -> int | str:
+def as_mask_value(name: str, given: object) -> int | str:
     """An option that names a value, in its one form: a number, `#rrggbb` or `none`."""
     text = str(int(given)) if isinstance(given, Integral) and not isinstance(given, bool) else given
     if not isinstance(text, str) or not re.fullmatch(
@@ -74,49 +63,31 @@ def names_of(values: Sequence[int]) -> list[str]:
     return [f"#{bytes(colour).hex()}" for colour in colours(values)]
 
 
-def formats_of(files: Sequence[Path], by_pillow: bool) -> tuple[tuple[int, ...] | None, bool]:
-    """The palette, if all the files share one; and whether any is a JPEG."""
-    palettes = set[tuple[int, ...]]()
-    is_lossy = False
-    for path in files:
-        if is_tiff(start_of(path)) and not by_pillow:
-            palettes.add(tuple(read_tiff(path, path, MAX_PIXELS, header_only=True).palette or ()))
-            continue
-        with opened(path, path) as image:
-            palettes.add(tuple(image.getpalette() or ()) if image.mode == "P" else ())
-            is_lossy |= image.format in ("JPEG", "MPO")
-    longest = max(palettes, key=len, default=())
-    is_shared = longest and all(x and x == longest[: len(x)] for x in palettes)
-    return longest if is_shared else None, is_lossy
+def read_mask(row: Row, decoder: Decoder, is_indexed: bool, parts: Mapping[str, int]) -> Mask:
+    """An example's mask. Of several files, the highest value wins. With none, it has no values.
 
-
-def read_mask(examples: Examples, index: int, is_indexed: bool) -> Mask:
-    """An example's mask. Of several, the highest value wins. With none, it has no values."""
-    size = size_of(examples.images, index)
-    masks = examples.masks
-    if isinstance(masks, MaskFiles):
-        image_name = examples.images.paths[index]
-        read: Any = functools.partial(_stored, is_indexed=is_indexed, by_pillow=masks.by_pillow)
-        read = examples.images.read if isinstance(examples.images, Grids) else read
-        named = {str(path): read(path) for path in masks.groups[index]}
-    else:
-        image_name, name = f"image {index}", f"mask {index}"
-        stored = np.asarray(masks[index])
-        named = {
-            name: stored if isinstance(masks, Grids) else as_image_stack(stored[None], name)[0]
-        }
-    if not named:
-        return Mask("", np.zeros(0, int), np.array([np.prod(size)]), np.zeros(size, np.uint8))
-    for name, pixels in named.items():
-        if pixels.shape[:-1] != size:
+    If the row has labels, each file shows one class, whose value `parts` has.
+    """
+    assert row.mask is not None
+    grid = row.example.grid
+    names = [*map(str, row.mask.files)] or [f"mask {row.mask.item}"]
+    planes = []
+    for name, pixels in zip(
+        names, decoder.mask_parts(row.mask, row.example, is_indexed), strict=False
+    ):
+        if pixels.shape[:-1] != grid:
             raise InputError(
-                f"The size of {name} is {pixels.shape[:-1]}, but that of {image_name} is {size}. "
-                "Mend it, or leave such pairs of files out with --unmasked skip."
+                f"The size of {name} is {pixels.shape[:-1]}, but that of {row.example.name} is "
+                f"{grid}. Mend it, or leave such pairs of files out with --unmasked skip."
             )
-    first, *others = (_values(pixels, name) for name, pixels in named.items())
-    for other in others:
-        first = np.maximum(first, other)
-    return Mask(next(iter(named)), *_indexed(first))
+        planes.append(_values(pixels, name))
+    if not planes:
+        return Mask("", np.zeros(0, int), np.array([np.prod(grid)]), np.zeros(grid, np.uint8))
+    for k, part in enumerate(row.label):
+        if part not in parts:
+            raise InputError(f"{names[k]} is of the class {part}, which the run does not know.")
+        planes[k] = np.where(planes[k] != 0, np.uint8(parts[part]), np.uint8(0))
+    return Mask(names[0], *_indexed(functools.reduce(np.maximum, planes)))
 
 
 def _indexed(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -132,40 +103,17 @@ def _indexed(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     )
 
 
-def _stored(path: Path, is_indexed: bool, by_pillow: bool) -> np.ndarray:
-    content = read_bytes(path)
-    if is_tiff(content) and not by_pillow:
-        tiff = read_tiff(content, path, MAX_PIXELS)
-        assert tiff.pixels is not None
-        pixels = turned(tiff.pixels, tiff.orientation)
-        if tiff.palette and not is_indexed:
-            pixels = np.array(tiff.palette, np.uint8).reshape(-1, 3)[pixels[..., 0]]
-    else:
-        with opened(content, path) as image:
-            is_plain = is_indexed or image.mode in ("L", "F") or image.mode.startswith("I")
-            mode = "RGBA" if image.has_transparency_data else "L" if image.mode == "1" else "RGB"
-            pixels = upright(
-                image, np.atleast_3d(np.asarray(image if is_plain else image.convert(mode)))
-            )
-    if pixels.dtype == bool:  # White, as in a 1-bit PNG.
-        return pixels.astype(np.uint8) * np.uint8(255)
-    if pixels.shape[-1] == 4 and pixels.max() > 1:  # What is transparent is background.
-        is_cut_out = np.ptp(pixels[..., 3]) > 0 and not pixels[..., :3].any()
-        return pixels[..., 3:] if is_cut_out else pixels[..., :3] * (pixels[..., 3:] > 127)
-    return pixels
-
-
 def _values(pixels: np.ndarray, name: str) -> np.ndarray:
     if pixels.dtype != np.uint8:
-        low = pixels.min()
-        high = pixels.max()
-        if not (
-            low > -(1 << 24)
-            and high < 1 << 24
-            and (pixels.dtype.kind != "f" or (pixels % 1 == 0).all())
-        ):
+        whole = pixels.round() if pixels.dtype.kind == "f" else pixels
+        low, high = whole.min(), whole.max()
+        is_whole = whole is pixels or np.abs(whole - pixels).max() <= _ROUNDING
+        if not (is_whole and low > -(1 << 24) and high < 1 << 24):
             raise InputError(f"{name} must hold whole numbers: class ids, levels or colours.")
-        pixels = pixels.astype(np.uint8 if low >= 0 and high < 256 else np.int32)
+        pixels = whole.astype(np.uint8 if low >= 0 and high < 256 else np.int32)
+    if pixels.shape[-1] == 4 and pixels.max() > 1:  # What is transparent is background.
+        is_cut_out = np.ptp(pixels[..., 3]) > 0 and not pixels[..., :3].any()
+        pixels = pixels[..., 3:] if is_cut_out else pixels[..., :3] * (pixels[..., 3:] > 127)
     if pixels.shape[-1] > 1 and pixels.max() == 1 and (pixels.sum(-1) == 1).all():
         return pixels.argmax(-1)  # One channel for each class.
     if is_grey(pixels):

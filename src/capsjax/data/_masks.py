@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -12,25 +12,19 @@ from PIL import Image
 from capsjax._errors import InputError
 from capsjax._text import listed
 from capsjax.data._blending import threshold_for
-from capsjax.data._found import Examples, Found, Options
-from capsjax.data._images import MaskFiles
-from capsjax.data._mask_values import (
-    COLOUR,
-    Mask,
-    colours,
-    formats_of,
-    names_of,
-    read_mask,
-    value_of,
-)
-from capsjax.data._pixels import in_threads
-from capsjax.data._preprocessing import Preprocessing
-from capsjax.data._targets import Encoded, Targets
-from capsjax.data._wholes import Crops, WholeImages, Wholes, corner_around, filled, part_of
+from capsjax.data._crops import Crops, WholeMasks
+from capsjax.data._decoder import Decoder, each_checked, grid_for, threads_for
+from capsjax.data._listing import Listing, Row
+from capsjax.data._loader import Loader, corner_around, filled
+from capsjax.data._mask_values import COLOUR, Mask, colours, names_of, read_mask, value_of
+from capsjax.data._preprocessing import nearest, part_of
+from capsjax.data._targets import Encoded, FittedTargets, Targets
+
+if TYPE_CHECKING:
+    from capsjax.data._options import Options
 
 _MAX_CLASSES = 256
 _VOID = 255
-_LEAST_BACKGROUND = 0.4  # A smaller share of the pixels is questioned, unless it is the largest.
 _CROP_SIZE = 256
 # Shrinking loses detail if, in a few masks, a class keeps a lower IoU than this with itself.
 _LEAST_KEPT, _MASKS_TRIED = 0.85, 16
@@ -42,11 +36,7 @@ class _Read(NamedTuple):
     masks: Mapping[str, list[Mask]]
     corners: Mapping[str, np.ndarray]
     palette: tuple[int, ...] | None
-    is_lossy: bool
-
-    @property
-    def everything(self) -> list[Mask]:
-        return [mask for each in self.masks.values() for mask in each]
+    threshold: int | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -59,7 +49,6 @@ class Masks(Targets):
         ignored: The value of the pixels that count for nothing.
         threshold: For blurred black and white masks, the brightest level of the first class.
         ignores_outside: Whether the pixels that augmentation brings in are ignored, or class 0.
-        doubt: Why the background may be the wrong class.
     """
 
     task: Literal["segmentation"] = "segmentation"
@@ -69,45 +58,36 @@ class Masks(Targets):
     ignored: int | None = None
     threshold: int | None = None
     ignores_outside: bool = True
-    doubt: str | None = None
 
+    are_masks = True
     sides = (256, 256)
 
     @classmethod
-    def crop_size(cls, found: Found, size: Sequence[int]) -> int | None:
-        examples = found.splits["train"]
+    def crop_size(cls, listing: Listing, decoder: Decoder, size: Sequence[int]) -> int | None:
+        rows = listing.by_split()["train"]
         kept = collections.defaultdict[int, np.ndarray](lambda: np.zeros(2))
-        for index in np.unique(
-            np.linspace(0, len(examples.masks) - 1, _MASKS_TRIED, dtype=int)
-        ).tolist():
-            mask = read_mask(examples, index, is_indexed=False)
-            if max(mask.indices.shape) <= _CROP_SIZE:
+        for index in np.unique(np.linspace(0, len(rows) - 1, _MASKS_TRIED, dtype=int)):
+            if max(rows[index].example.grid) <= _CROP_SIZE:
                 continue
-            back = _nearest(_nearest(mask.indices, size), mask.indices.shape)
+            mask = read_mask(rows[index], decoder, False, _parts(listing))
+            back = nearest(nearest(mask.indices, size), mask.indices.shape)
             for k in np.argsort(-mask.counts[: len(mask.values)])[:32]:
                 before, after = mask.indices == k, back == k
-                kept[int(mask.values[k])] += (
-                    np.count_nonzero(before & after),
-                    np.count_nonzero(before | after),
-                )
-        return (
-            _CROP_SIZE
-            if any(both < _LEAST_KEPT * either for both, either in kept.values())
-            else None
-        )
+                kept[int(mask.values[k])] += (before & after).sum(), (before | after).sum()
+        loses_detail = any(both < _LEAST_KEPT * either for both, either in kept.values())
+        return _CROP_SIZE if loses_detail else None
 
     @classmethod
     def learn(
-        cls, found: Found, preprocessing: Preprocessing, options: Options
-    ) -> tuple[Self, Encoded]:
-        read = _read(found, preprocessing, options, may_index=True)
+        cls, listing: Listing, loaders: Mapping[str, Loader], options: "Options"
+    ) -> FittedTargets:
+        parts = _parts(listing)
+        read = _read(listing, loaders, options, parts, may_index=True, may_blend=not parts)
         notes = []
         pixels = collections.Counter[int]()
-        for mask in read.everything:
+        for mask in (mask for masks in read.masks.values() for mask in masks):
             pixels.update(dict(zip(mask.values.tolist(), mask.counts.tolist(), strict=False)))
-        is_exact = read.palette or len(preprocessing.size) != 2
-        threshold = None if is_exact else threshold_for(read.everything, read.is_lossy)
-        if threshold is not None:
+        if (threshold := read.threshold) is not None:
             bright = sum(n for value, n in pixels.items() if colours(value).mean() > threshold)
             notes.append(
                 f"The masks are blurred, with {len(pixels):,} values. They are read as black and "
@@ -121,45 +101,34 @@ class Masks(Targets):
                 f"The masks must hold 2 to {_MAX_CLASSES} values that are not ignored, but hold "
                 f"{len(values):,}: {listed(names_of(values))}."
             )
-        background = (
-            values[0]
-            if options.background is None
-            else _named("background", options.background, values)
-        )
-        doubt = _doubt(values, pixels) if options.background is None else None
-        if doubt:
-            notes.append(doubt)
-        if preprocessing.tiles and not preprocessing.is_array:
+        if options.background is None:
+            background = values[0] if parts else _usual_background(values, pixels)
+        else:
+            background = _named("background", options.background, values)
+        recipe = loaders["train"].recipe
+        if recipe.tiles and not recipe.is_array:
             notes.append(
                 "The images keep their own resolution: the network trains on crops and predicts in "
                 "tiles. --crop-size sets their side, and --image-size shrinks the images instead."
             )
-        learnt = cls(
-            names=tuple(names_of(values)),
+        targets = cls(
+            names=tuple([[*parts][k] for k in values] if parts else names_of(values)),
             values=tuple(values),
-            palette=read.palette,
+            palette=None if parts else read.palette,
             background=None if background is None else values.index(background),
             ignored=ignored,
             threshold=threshold,
-            doubt=doubt,
         )
-        return learnt, _encoded(learnt, found, read, preprocessing)._replace(notes=notes)
+        return FittedTargets(targets, _encoded(targets, listing, loaders, read, parts), notes)
 
-    def encode(self, found: Found, preprocessing: Preprocessing, options: Options) -> Encoded:
-        if not found.has_masks:
-            raise InputError("This run segments images. Name the data's masks with --masks.")
-        read = _read(found, preprocessing, options, may_index=self.palette is not None)
-        targets = self
-        if (
-            self.values == (0, 255)
-            and self.threshold is None
-            and read.palette is None
-            and len(preprocessing.size) == 2
-        ):
-            targets = dataclasses.replace(
-                self, threshold=threshold_for(read.everything, read.is_lossy)
-            )
-        return _encoded(targets, found, read, preprocessing)
+    def encode(
+        self, listing: Listing, loaders: Mapping[str, Loader], options: "Options"
+    ) -> Mapping[str, Encoded]:
+        parts = dict(zip(self.names, self.values, strict=True))
+        may_blend = self.values == (0, 255) and self.threshold is None
+        read = _read(listing, loaders, options, parts, self.palette is not None, may_blend)
+        targets = dataclasses.replace(self, threshold=read.threshold) if may_blend else self
+        return _encoded(targets, listing, loaders, read, parts)
 
     def table_for(self, mask: Mask) -> np.ndarray:
         """The class id of each of a mask's values."""
@@ -183,11 +152,11 @@ class Masks(Targets):
             )
         return np.array([ids[value] for value in mask.values.tolist()], dtype)
 
-    def strata(self, tallies: np.ndarray, options: Options) -> np.ndarray:
+    def strata(self, tallies: np.ndarray) -> np.ndarray:
         """The rarest class that each image has."""
         is_present = tallies[:, :-1] > 0
         images = np.where(is_present, is_present.sum(0), len(tallies) + 1)
-        return images.argmin(-1) if options.stratifies_masks else np.zeros(len(tallies), int)
+        return images.argmin(-1)
 
     def counts(self, tallies: np.ndarray) -> np.ndarray:
         return tallies[:, :-1].sum(0)
@@ -201,9 +170,14 @@ class Masks(Targets):
         background = "none" if self.background is None else self.names[self.background]
         ignored = "none" if self.ignored is None else names_of([*self.values, self.ignored])[-1]
         return (
-            f"a mask per image (background: {background}; ignored: {ignored}), with each class's "
-            "share of the pixels, and of the images that it is in"
+            f"a mask per example (background: {background}; ignored: {ignored}), with each class's "
+            "share of the pixels, and of the examples that it is in"
         )
+
+    def choices(self) -> dict[str, Any]:
+        background = None if self.background is None else self.values[self.background]
+        values = {"background": background, "ignore_label": self.ignored}
+        return {name: "none" if x is None else names_of([x])[0] for name, x in values.items()}
 
     def array(self, ids: np.ndarray) -> np.ndarray:
         """Class ids of any rank in the training masks' own values."""
@@ -221,68 +195,81 @@ class Masks(Targets):
         return image
 
 
-def _read(
-    found: Found, preprocessing: Preprocessing, options: Options, *, may_index: bool
-) -> _Read:
-    sources = [x.masks for x in found.splits.values() if isinstance(x.masks, MaskFiles)]
-    files = [path for source in sources for group in source.groups for path in group]
-    palette, is_lossy = formats_of(
-        [] if preprocessing.is_array else files, any(source.by_pillow for source in sources)
-    )
-    palette = palette if may_index else None
-    size = preprocessing.size
+def _parts(listing: Listing) -> dict[str, int]:
+    """The value of each class, if each has files of its own."""
+    names = sorted({name for row in listing.rows for name in row.label} - {"background"})
+    if len(names) >= _MAX_CLASSES:
+        raise InputError(f"--label-pattern finds {len(names):,} classes: {listed(names)}.")
+    return {name: k for k, name in enumerate(["background", *names])} if names else {}
 
-    def read(examples: Examples, index: int) -> tuple[Mask, list[int]]:
-        mask = read_mask(examples, index, palette is not None)
-        corner = [0, 0]
-        if not preprocessing.tiles:
-            return mask._replace(indices=_nearest(mask.indices, size)), corner
-        rarest = np.flatnonzero(mask.indices == mask.counts.argmin())
-        middle = np.unravel_index(rarest[len(rarest) // 2], mask.indices.shape)
-        corner = corner_around(np.array(middle), mask.indices.shape, size)
-        return mask._replace(indices=part_of(mask.indices, corner, size).copy()), corner
+
+def _read(
+    listing: Listing,
+    loaders: Mapping[str, Loader],
+    options: "Options",
+    parts: Mapping[str, int],
+    may_index: bool,
+    may_blend: bool,
+) -> _Read:
+    headers = [header for row in listing.rows if row.mask for header in row.mask.headers]
+    palettes = {header.palette or () for header in headers}
+    longest = max(palettes, key=len, default=())
+    is_indexed = may_index and bool(longest) and all(x and x == longest[: len(x)] for x in palettes)
+    loader = next(iter(loaders.values()))
+    recipe = loader.recipe
+
+    def read(row: Row) -> tuple[Mask, list[int]]:
+        mask = read_mask(row, loader.decoder, is_indexed, parts)
+        if not recipe.tiles:
+            return mask._replace(indices=nearest(mask.indices, recipe.size)), [0, 0]
+        indices = nearest(mask.indices, grid_for(row.example, recipe))
+        rarest = np.flatnonzero(indices == mask.counts.argmin())
+        middle = np.unravel_index(rarest[len(rarest) // 2] if len(rarest) else 0, indices.shape)
+        corner = corner_around([*map(int, middle)], indices.shape, recipe.size)
+        return mask._replace(indices=part_of(indices, corner, recipe.size).copy()), corner
 
     masks, corners = {}, {}
-    for name, x in found.splits.items():
-        each = functools.partial(read, x)
-        shown_as = f"Reading the {name} masks" if options.progress else None
-        results = list(
-            in_threads(each, len(x.masks), shown_as) if files else map(each, range(len(x.masks)))
-        )
-        for error in (result for result in results if isinstance(result, InputError)):
-            raise error
+    for name, rows in listing.by_split().items():
+        title = f"Reading the {name} masks" if options.progress else None
+        results = list(each_checked(read, rows, title, threads_for([x.example for x in rows])))
         masks[name] = [mask for mask, _ in results]
-        corners[name] = np.array([at for _, at in results])
-    return _Read(masks, corners, palette, is_lossy)
+        corners[name] = np.array([corner for _, corner in results])
+    threshold = None
+    if may_blend and not is_indexed and len(recipe.size) == 2:
+        everything = [mask for each in masks.values() for mask in each]
+        threshold = threshold_for(everything, any(header.is_lossy for header in headers))
+    return _Read(masks, corners, longest if is_indexed else None, threshold)
 
 
-def _encoded(targets: Masks, found: Found, read: _Read, preprocessing: Preprocessing) -> Encoded:
+def _encoded(
+    targets: Masks,
+    listing: Listing,
+    loaders: Mapping[str, Loader],
+    read: _Read,
+    parts: Mapping[str, int],
+) -> dict[str, Encoded]:
     """Turn what was read into class ids, and let go of it meanwhile."""
-    labels = {}
-    wholes = {}
     classes = len(targets.values)
 
-    def whole(examples: Examples, index: int) -> np.ndarray:
-        mask = read_mask(examples, index, read.palette is not None)
+    def whole(rows: Sequence[Row], decoder: Decoder, index: int) -> np.ndarray:
+        mask = read_mask(rows[index], decoder, read.palette is not None, parts)
         return targets.table_for(mask)[mask.indices]
 
-    for name, masks in read.masks.items():
-        rows = np.arange(len(masks))
-        examples = found.splits[name]
-        labels[name] = np.empty(
-            (len(masks), *preprocessing.size), targets.table_for(masks[0]).dtype
-        )
-        counts = np.zeros((len(masks), classes + 1), np.int64)
-        for row in rows[::-1]:
+    encoded = {}
+    for name, rows in listing.by_split().items():
+        masks, loader = read.masks[name], loaders[name]
+        size = loader.recipe.size
+        labels = np.empty((len(rows), *size), targets.table_for(masks[0]).dtype)
+        counts = np.zeros((len(rows), classes + 1), np.int64)
+        for row in reversed(range(len(rows))):
             mask = masks.pop()
             table = targets.table_for(mask)
-            ids = table[mask.indices]
-            labels[name][row] = filled(ids, preprocessing.size, classes)
+            labels[row] = filled(table[mask.indices], size, classes)
             np.add.at(counts[row], table, mask.counts)
-        images = WholeImages(examples.images, preprocessing)
-        crops = Crops(images, functools.partial(whole, examples), classes)
-        wholes[name] = Wholes(crops, rows, counts, read.corners[name])
-    return Encoded(labels, wholes)
+        crops = Crops(loader, functools.partial(whole, rows, loader.decoder), classes)
+        wholes = WholeMasks(crops, np.arange(len(rows)), counts, read.corners[name])
+        encoded[name] = Encoded(labels, wholes)
+    return encoded
 
 
 def _named(name: str, option: int | str, values: Sequence[int]) -> int | None:
@@ -295,7 +282,7 @@ def _named(name: str, option: int | str, values: Sequence[int]) -> int | None:
 
 
 def _ignored(
-    values: Sequence[int], is_indexed: bool, options: Options, notes: list[str]
+    values: Sequence[int], is_indexed: bool, options: "Options", notes: list[str]
 ) -> int | None:
     if options.ignore_label is not None:
         return _named("ignore_label", options.ignore_label, values)
@@ -313,22 +300,16 @@ def _ignored(
     return void
 
 
-def _doubt(values: Sequence[int], pixels: Mapping[int, int]) -> str | None:
+def _usual_background(values: Sequence[int], pixels: Mapping[int, int]) -> int | None:
+    """The lowest value if it has most of the pixels, and none if no value has."""
     shares = np.array([pixels[value] for value in values]) / sum(pixels[value] for value in values)
-    if shares[0] >= _LEAST_BACKGROUND or shares.argmax() == 0:
+    if shares.max() <= 0.5:
         return None
-    names = names_of(values)
-    return (
-        f"Is {names[0]} the background? It has only {shares[0]:.0%} of the pixels, and the mean "
-        f"Dice and IoU leave it out. If not, give --background {names[shares.argmax()]!r} or "
-        "--background none."
+    if shares.argmax() == 0:
+        return values[0]
+    lowest, commonest = (names_of(values)[k] for k in (0, shares.argmax()))
+    raise InputError(
+        f"The masks' value {commonest} has {shares.max():.0%} of the pixels. It may be a ground "
+        "or a large object, and the mean Dice and IoU leave the background out. Give --background "
+        f"{commonest!r}, --background {lowest!r} or --background none."
     )
-
-
-def _nearest(mask: np.ndarray, size: Sequence[int]) -> np.ndarray:
-    if mask.shape == tuple(size):
-        return mask
-    rows, columns = (
-        (2 * np.arange(n) + 1) * old // (2 * n) for n, old in zip(size, mask.shape, strict=True)
-    )
-    return mask[rows][:, columns]

@@ -2,12 +2,14 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from capsjax.data._sources import _smallnorb as smallnorb
 from capsjax.data._sources._builtin import PUBLISHED
+from capsjax.data._sources._paths import has_own_masks
 
 GENERATED = ("multimnist", "multimnist:sample", "affine_mnist", "affine_mnist:sample")
 NAMES = ("sample", *PUBLISHED, *smallnorb.NAMES, *GENERATED)
@@ -37,11 +39,13 @@ class Source:
         return isinstance(self.data, str) and (self.data in NAMES or self.data.startswith("tfds:"))
 
     @property
-    def recipe_name(self) -> str:
-        """The named set whose training recipes suit it; empty for a user's own data."""
+    def set_name(self) -> str:
+        """The named set, without a choice of its splits, version or configuration; or nothing."""
         if not self.is_named:
             return ""
-        return "smallnorb" if self.data.removeprefix("tfds:") in smallnorb.NAMES else self.data
+        if self.data.removeprefix("tfds:") in smallnorb.NAMES:
+            return "smallnorb"
+        return re.sub(r"(/|:\d).*", "", self.data)
 
     @property
     def is_generated(self) -> bool:
@@ -56,7 +60,8 @@ class Source:
     @property
     def task(self) -> str:
         """The task, as far as it is known before the data is read."""
-        return "classification" if self.masks is None else "segmentation"
+        has_masks = self.is_path and has_own_masks(Path(self.data).expanduser())
+        return "segmentation" if has_masks or self.masks is not None else "classification"
 
     @property
     def place(self) -> Place:

@@ -3,21 +3,33 @@
 import abc
 import dataclasses
 from collections.abc import Mapping, Sequence
-from types import MappingProxyType
-from typing import ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from capsjax.data._found import Found, Options
-from capsjax.data._preprocessing import Preprocessing
-from capsjax.data._wholes import Wholes
+from capsjax._errors import InputError
+from capsjax.data._cells import Table
+from capsjax.data._crops import WholeMasks
+from capsjax.data._decoder import Decoder
+from capsjax.data._listing import Label, Listing
+from capsjax.data._loader import Loader
+
+if TYPE_CHECKING:
+    from capsjax.data._options import Options
 
 
 class Encoded(NamedTuple):
-    """Each split's `Split.labels`, what else it has, and any reading that could surprise."""
+    """A split's `Split.labels`, and what else it has."""
 
-    labels: Mapping[str, np.ndarray]
-    wholes: Mapping[str, Wholes] = MappingProxyType({})
+    labels: np.ndarray
+    masks: WholeMasks | None = None
+
+
+class FittedTargets(NamedTuple):
+    """The targets of some training data, each split's encoding, and what could surprise."""
+
+    targets: "Targets"
+    encoded: Mapping[str, Encoded]
     notes: Sequence[str] = ()
 
 
@@ -34,27 +46,49 @@ class Targets(abc.ABC):
     names: tuple[str, ...]
 
     noun: ClassVar[str] = "class"  # What each name stands for.
+    are_masks: ClassVar[bool] = False
+    are_numbers: ClassVar[bool] = False  # Then they may be missing, and look like any column.
     # An image's longer side above the first number is scaled to the second.
     sides: ClassVar[tuple[int, int]] = (64, 48)
 
     @classmethod
-    def crop_size(cls, found: Found, size: Sequence[int]) -> int | None:
+    def from_cells(
+        cls, table: Table, columns: Sequence[int], known: Sequence[str]
+    ) -> list[Label | None]:
+        """Each row's target, or None if it has none. `known` are a stored run's classes."""
+        raise InputError(f"This task needs --masks, and {table.path} is a table.")
+
+    @classmethod
+    def from_arrays(
+        cls, arrays: Sequence[np.ndarray], names: Sequence[str] | None
+    ) -> tuple[list[Label | None], Sequence[str] | None]:
+        """The same for the rows of some arrays, one after another; and the names in order."""
+        raise InputError("This task needs masks, and the data has labels.")
+
+    @classmethod
+    def crop_size(cls, listing: Listing, decoder: Decoder, size: Sequence[int]) -> int | None:
         """The side of the crops to train on, if the targets would suffer from being shrunk."""
         return None
 
     @classmethod
     @abc.abstractmethod
     def learn(
-        cls, found: Found, preprocessing: Preprocessing, options: Options
-    ) -> tuple[Self, Encoded]:
+        cls, listing: Listing, loaders: Mapping[str, Loader], options: "Options"
+    ) -> FittedTargets:
         """Find the classes of some training data, and encode it."""
 
     @abc.abstractmethod
-    def encode(self, found: Found, preprocessing: Preprocessing, options: Options) -> Encoded:
+    def encode(
+        self, listing: Listing, loaders: Mapping[str, Loader], options: "Options"
+    ) -> Mapping[str, Encoded]:
         """Encode other data in these terms."""
 
+    def fitted_to(self, labels: np.ndarray) -> Self:
+        """These targets with any statistics taken from a training split's labels alone."""
+        return self
+
     @abc.abstractmethod
-    def strata(self, tallies: np.ndarray, options: Options) -> np.ndarray:
+    def strata(self, tallies: np.ndarray) -> np.ndarray:
         """A number for each example. Held-out splits take the same share of each number."""
 
     @abc.abstractmethod
@@ -68,3 +102,7 @@ class Targets(abc.ABC):
     @abc.abstractmethod
     def summary(self) -> str:
         """What an example's target is, in words."""
+
+    def choices(self) -> dict[str, Any]:
+        """The options of this kind, with the values that they came to."""
+        return {}

@@ -3,13 +3,54 @@
 from typing import Any
 
 from capsjax._runs._migrations._defaults import CHANGED_DEFAULTS, authors_lambdas
+from capsjax._spec import RunSpec
+from capsjax.data._source import Source
+
+
+def has_manifest(spec: RunSpec) -> bool:
+    """Whether a run lists its examples."""
+    return spec.data.migrated_from not in (1, 2, 3)
 
 
 def migrate_config(config: dict[str, Any], version: int) -> dict[str, Any]:
     """The fields of a `RunSpec`."""
     if version <= 3:
         config = _to_format_4(config, version)
-    return _to_format_5(config)
+    if version <= 4:
+        config = _to_format_5(config)
+    return _to_format_6(config, version)
+
+
+def _to_format_6(config: dict[str, Any], version: int) -> dict[str, Any]:
+    """Note how its data was read, in place of the options that said so."""
+    data = config["data"]
+    data.pop("has_manifest", None)
+    config.pop("marks_pictures", None)
+    config["targets"].pop("doubt", None)
+    config["validates_as_tested"] = False
+    _merge_grid_network(config["model"], len(config["preprocessing"]["size"]))
+    if config["targets"].get("multi_label"):
+        config["targets"]["tells_count"] = True
+    data["migrated_from"] = version
+    for name in ("links_copies", "stratifies_masks", "known_classes", "like"):
+        data["options"].pop(name, None)
+    if data["place"][0] is None or not Source(data["place"][0]).is_named:
+        data["options"]["holdout"] = "random"
+    for values in (config["settings"], config["requested"], data["options"]):
+        if values.get("path_column") is not None:
+            values["path_column"] = [values["path_column"]]
+    return config
+
+
+def _merge_grid_network(model: dict[str, Any], rank: int) -> None:
+    """Arrays had networks of their own, whose parameters today's have under the same names."""
+    if not str(model["network"]).startswith("Grid"):
+        return
+    model["network"] = model["network"].removeprefix("Grid")
+    if model["network"] != "SegCaps":
+        model["options"] |= {"any_size": True, "hears_loudness": False}
+    elif rank == 3:
+        model["options"]["window"] = 3
 
 
 def _to_format_5(config: dict[str, Any]) -> dict[str, Any]:
@@ -36,7 +77,7 @@ def _to_format_4(config: dict[str, Any], version: int) -> dict[str, Any]:
             rule["options"]["damped"] = False
     if version <= 2:
         settings |= {"select_by": "accuracy", "standardize": False}
-        data |= {"options": {"links_copies": False}, "masks": None, "mask_values": None}
+        data |= {"options": {}, "masks": None, "mask_values": None}
         config |= {"own": {}, "class_weights": None}
     settings.setdefault("muon", settings["preset"] in ("residual", "segcaps"))
 
@@ -56,7 +97,6 @@ def _to_format_4(config: dict[str, Any], version: int) -> dict[str, Any]:
         targets["threshold"] = (
             127 if targets["values"] == [0, 255] and not targets["palette"] else None
         )
-        data["options"]["stratifies_masks"] = False
     config["requested"].pop("routing_options", None)
     # Which values were the preset's own is not known, but it never had one for these.
     required = config["requested"].keys() & {"init_from", "folds", "freeze", "class_weights"}
@@ -69,8 +109,6 @@ def _to_format_4(config: dict[str, Any], version: int) -> dict[str, Any]:
             "place": [data["source"], data["data_dir"], data["masks"]],
             "options": data["options"],
             "fingerprint": data["fingerprint"],
-            "has_manifest": False,
         },
         "muon_moves_convolutions": settings["preset"] != "segcaps",
-        "marks_pictures": False,
     }

@@ -1,21 +1,26 @@
-"""Arrays and random-access sources, in memory or in an .npz file."""
+"""Arrays and random-access sources: in memory, or in .npz, .mat or .npy files."""
 
 import dataclasses
 import re
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from capsjax._errors import InputError
 from capsjax._text import listed
-from capsjax.data._axes import require_pictures
-from capsjax.data._found import Examples, Found, Options, split_name, words_of
-from capsjax.data._labels import class_name, labels_from_array, rename
-from capsjax.data._pixels import as_image_stack
+from capsjax.data._axes import arranged, axes_for_run, conventional_axes
+from capsjax.data._listing import Example, Label, Listing, Row, split_name, words_of
+from capsjax.data._options import Options
+from capsjax.data._readers import Header, check_size
+from capsjax.data._readers._arrays import mat_arrays
+from capsjax.data._readers._header import check_room
+from capsjax.data._readers._pictures import as_shown
+from capsjax.data._sources._files import visible_entries
 
 _ROLES = {
     **dict.fromkeys(("images", "image", "imgs", "x", "data", "signals", "volumes"), "images"),
@@ -24,159 +29,219 @@ _ROLES = {
 
 
 @dataclasses.dataclass(frozen=True)
-class _Field:
-    """The images or the labels of a source of `(image, label)` pairs or of dictionaries."""
+class Lazy:
+    """Items that are made when they are asked for. `shapes` are theirs, if those are known."""
 
-    source: Any
-    name: str
+    count: int
+    item: Callable[[int], Any]
+    shapes: Sequence[tuple[int, ...]] = ()
 
     def __len__(self) -> int:
-        return len(self.source)
+        return self.count
 
     def __getitem__(self, index: int) -> Any:
-        item = self.source[index]
-        if isinstance(item, Mapping) and self.name in item:
-            return item[self.name]
-        if isinstance(item, tuple | list) and len(item) == 2:
-            return item[("image", "label").index(self.name)]
-        raise InputError(
-            f'Example {index} must be (image, label) or have the keys "image" and "label".'
-        )
+        return self.item(index)
+
+
+def examples_in(items: Any, axes: str | None = None, name: str = "The examples") -> list[Example]:
+    """The examples of an array or of a sequence. With no `axes`, they are `[*grid, channels]`."""
+    if hasattr(items, "__array__"):
+        array = items if axes is None else arranged(items, axes, name)
+        check_size(array.shape[1:], name)
+        headers = (Header(array.shape[1:]),)
+        return [Example((), array, k, headers) for k in range(len(array))]
+
+    def as_example(item: Any, k: int) -> np.ndarray:
+        return item if axes is None else arranged(item, axes.replace("n", ""), f"{name}[{k}]")
+
+    shapes = getattr(items, "shapes", None) or [np.shape(items[k]) for k in range(len(items))]
+    source = Lazy(len(shapes), lambda k: as_example(items[k], k))
+    first = {shape: k for k, shape in reversed([*enumerate(shapes)])}
+    own = {x: (Header(as_example(np.broadcast_to(0, x), k).shape),) for x, k in first.items()}
+    return [Example((), source, k, own[shape]) for k, shape in enumerate(shapes)]
+
+
+def labelled(
+    examples: Sequence[Example], labels: Sequence[Label | None], splits: Sequence[str]
+) -> Listing:
+    """The rows of those examples that have a target."""
+    fields = zip(examples, labels, splits, strict=True)
+    rows = [Row(example, label, split) for example, label, split in fields if label is not None]
+    lacking = len(examples) - len(rows)
+    return Listing(
+        rows, notes=[f"Left out {lacking:,} examples with no target."] if lacking else []
+    )
 
 
 def read_objects(
-    data: Any,
-    class_names: Sequence[str] | None = None,
-    options: Options | None = None,
-    masks: Any = None,
-) -> Found:
+    data: Any, options: Options, class_names: Sequence[str] | None = None, masks: Any = None
+) -> Listing:
     """Read `(images, labels)`, a source of examples, or a dictionary of either by split."""
-    splits = {}
-    widths = set()
-    notes = list[str]()
-    options = options or Options()
     data = data if masks is None else (data, masks)
+    parts = {}
     for word, part in (data if isinstance(data, Mapping) else {"train": data}).items():
-        if (name := split_name(str(word))) is None or name in splits:
+        if (split := split_name(str(word))) is None or split in parts:
             raise InputError(f"The splits must be train, val and test, but one is {word!r}.")
-        splits[name], width = _read_examples(part, name, options, masks is not None)
-        splits[name] = _as_pictures(splits[name], name, options, notes)
-        widths.add(width)
-    notes = list(dict.fromkeys(notes))
-    if options.task == "regression":
-        return Found(splits, class_names and [*map(str, class_names)], notes=notes)
-    if class_names is None:
-        columns = widths.pop() if len(widths) == 1 else None
-        numbers = [str(k) for k in range(columns)] if columns else None
-        return Found(splits, numbers, notes=notes).without_unused_classes()
-    if any(x.masks is not None for x in splits.values()):
+        parts[split] = _pair(part)
+    if not parts:
+        raise InputError("The data is an empty dictionary.")
+    _, first_targets = next(iter(parts.values()))
+    are_masks = masks is not None or options.kind.are_masks or _are_grids(first_targets)
+    examples, splits, mask_examples = [], [], []
+    for split, (images, targets) in parts.items():
+        name = f"The {split} examples"
+        if not len(images) or not len(targets):
+            raise InputError(f"The {split} split is empty.")
+        axes = _axes_of(images, np.shape(targets[0]) if are_masks else None, options, name)
+        own = examples_in(_without_modes(images), axes, name)
+        if are_masks:
+            targets = examples_in(targets, axes, f"The {split} masks")
+            mask_examples += targets
+        if len(own) != len(targets):
+            raise InputError(
+                f"The {split} split has {len(own)} examples and {len(targets)} "
+                f"{'masks' if are_masks else 'labels'}; it needs as many of each."
+            )
+        examples += own
+        splits += [split] * len(own)
+    if are_masks and class_names is not None:
         raise InputError("class_names is for labels. The classes of masks are their values.")
-
-    names = [class_name(name, "class_names") for name in class_names]
-    if len(set(names)) != len(names):
-        raise InputError(f"class_names holds a name twice: {names}.")
-    # All at once: a split alone may not show whether the labels count from 0 or from 1.
-    renamed = iter(
-        rename([label for x in splits.values() for label in x.labels], names, "The data")
-    )
-    return Found(
-        {k: Examples(x.images, [next(renamed) for _ in x.labels]) for k, x in splits.items()},
-        names,
-        notes=notes,
-    )
+    if are_masks:
+        fields = zip(examples, splits, mask_examples, strict=True)
+        listing = Listing([Row(x, split=split, mask=mask) for x, split, mask in fields])
+    else:
+        labels, names = options.kind.from_arrays([x for _, x in parts.values()], class_names)
+        listing = labelled(examples, labels, splits).replace(class_names=names)
+    listing = listing.replace(assumed={"axes": axes})
+    return listing.without_unused_classes() if class_names is None else listing
 
 
-def _as_pictures(x: Examples, split: str, options: Options, notes: list[str]) -> Examples:
-    """Unless their axes are named, arrays must plainly be pictures."""
-    name = f"The {split} images"
-    is_array = hasattr(x.images, "__array__")
-    images = np.asanyarray(x.images) if is_array else x.images
-    if options.axes or (options.like and options.like.is_array):
-        return dataclasses.replace(x, images=images)
-    if options.like is None and len(images):  # A stored run keeps its own reading.
-        notes += require_pictures(images if is_array else np.asarray(images[0])[None], name)
-    return dataclasses.replace(x, images=as_image_stack(images, name) if is_array else images)
-
-
-def _read_examples(
-    data: Any, split: str, options: Options, has_masks: bool
-) -> tuple[Examples, int | None]:
+def _pair(data: Any) -> tuple[Any, Any]:
+    """The examples and the targets of one split."""
     if isinstance(data, tuple) and len(data) == 2 and hasattr(data[1], "__len__"):
-        images, labels = data
-        if hasattr(labels, "__array__"):
-            labels = np.atleast_1d(np.asarray(labels))
-        are_grids = len(labels) and np.ndim(labels[0]) >= 2 and min(np.shape(labels[0])[:2]) > 1
-        if are_grids or options.task == "segmentation" or (has_masks and options.axes):
-            return Examples(images, (), masks=labels), None
-    elif isinstance(data, np.ndarray) and data.dtype.kind in "buif":
+        images, targets = (np.asanyarray(x) if hasattr(x, "__array__") else x for x in data)
+        return images, np.atleast_1d(targets) if isinstance(targets, np.ndarray) else targets
+    if isinstance(data, np.ndarray) and data.dtype.kind in "buif":
         raise InputError(
             "The data is images without labels. Give both as a pair: (images, labels)."
         )
-    elif hasattr(data, "__len__") and hasattr(data, "__getitem__"):
-        images, labels = _Field(data, "image"), _Field(data, "label")
-        labels = [labels[k] for k in range(len(labels))]
-    else:
+    if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
         raise InputError(
             "Data must be a name, a path, (images, labels), a source with __len__ and "
             f"__getitem__, or a dictionary of splits; it is a {type(data).__name__}."
         )
-    if options.task == "regression":
-        return Examples(images, [tuple(map(str, np.ravel(x).tolist())) for x in labels]), None
-    names, width = labels_from_array(labels, f"The {split} labels")
-    return Examples(images, names), width
+
+    def fields(index: int) -> Sequence[Any]:
+        item = data[index]
+        if isinstance(item, Mapping) and item.keys() >= {"image", "label"}:
+            return item["image"], item["label"]
+        if isinstance(item, tuple | list) and len(item) == 2:
+            return item
+        raise InputError(
+            f'Example {index} must be (image, label) or have the keys "image" and "label".'
+        )
+
+    seen = [(np.shape(image), label) for image, label in map(fields, range(len(data)))]
+    return Lazy(len(seen), lambda k: fields(k)[0], [x for x, _ in seen]), [x for _, x in seen]
 
 
-def read_npz(path: Path, options: Options | None = None) -> Found:
-    """Read arrays named like `images` and `labels`, `x_train` or `test_labels`."""
+def _without_modes(images: Any) -> Any:
+    """Pillow's images as their pixels, since one may have a palette or an opacity."""
+    if not isinstance(images[0], Image.Image):
+        return images
+    return Lazy(len(images), lambda k: as_shown(images[k]))
+
+
+def _are_grids(targets: Any) -> bool:
+    return len(targets) > 0 and np.ndim(targets[0]) >= 2 and min(np.shape(targets[0])[:2]) > 1
+
+
+def _axes_of(images: Any, mask: tuple[int, ...] | None, options: Options, name: str) -> str:
+    is_array = hasattr(images, "__array__")
+    shape = images.shape if is_array else (len(images), *np.shape(images[0]))
+    if not is_array and isinstance(images[0], Image.Image) and options.axes in (None, "nhw"):
+        return "nhw"
+    if options.run:
+        return axes_for_run(shape, options.run.preprocessing, "several")
+    if options.axes:
+        return options.axes
+    # A signal's mask has no channels, so only a picture has one of its own two sides.
+    if len(shape) == 3 and mask is not None and mask[:2] == shape[1:]:
+        return "nhw"
+    return conventional_axes(shape[1:], name)
+
+
+def read_array_file(path: Path, options: Options) -> Listing:
+    """Read an .npz or .mat file of arrays named like `images` and `labels`, or `x_train`."""
+    if path.suffix.lower() == ".mat":
+        try:
+            arrays = mat_arrays(path)
+        except Exception as error:  # The readers raise many kinds.
+            raise InputError(f"Cannot read {path}: {error}") from None
+        return _read_named(path, list(arrays), arrays.__getitem__, options)
     if not zipfile.is_zipfile(path):
         raise InputError(f"{path} is corrupt, or is not an .npz file.")
-    parts: dict[str, dict[str, np.ndarray]] = {}
     with np.load(path, allow_pickle=False) as archive:
+        check_room(sum(x.file_size for x in archive.zip.infolist()), path)
+        return _read_named(path, list(archive), archive.__getitem__, options)
 
-        def read(key: str) -> np.ndarray:
-            try:
-                return np.asarray(archive[key])
-            except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-                if "allow_pickle" in str(error):
-                    raise InputError(
-                        f"{path}: {key!r} holds Python objects, which are never unpickled. "
-                        "Save it as an array of numbers or strings."
-                    ) from None
-                raise InputError(f"{path}: {key!r} is corrupt ({error}).") from None
 
-        keys = sorted(archive, key=lambda key: "masks" in key.lower())
-        unused = []
-        for key in keys:
-            words = words_of({"arr_0": "x", "arr_1": "y"}.get(key, key))
-            roles = [_ROLES[word] for word in words if word in _ROLES]
-            splits = [name for word in words if (name := split_name(word))]
-            is_known = (
-                len(roles) == 1
-                and len(words) == 1 + len(splits)
-                and (key in ("arr_0", "arr_1") or not re.search(r"\d", key))
-            )
-            if key == "class_names":
-                continue
-            if not is_known:
-                unused.append(key)
-            elif roles[0] in (part := parts.setdefault(splits[0] if splits else "train", {})):
-                if "masks" not in words:
-                    raise InputError(
-                        f"{path} holds {keys}: {key!r} has the role of another array. Keep one."
-                    )
-                unused.append(key)
-            else:
-                part[roles[0]] = read(key)
-        names = read("class_names").tolist() if "class_names" in keys else None
-    notes = [f"Left out the arrays {listed(unused)}, whose names say no role."] if unused else []
+def array_files(folder: Path) -> dict[str, Path]:
+    """A folder's .npy files by name, if they are a set's examples and targets."""
+    files = {x.stem: x for x in visible_entries(folder) if x.suffix.lower() == ".npy"}
+    roles = {role for role, _ in filter(None, map(_role_of, files))}
+    return files if len(roles) == 2 else {}
+
+
+def read_array_files(folder: Path, files: Mapping[str, Path], options: Options) -> Listing:
+    """Read those. They are mapped, and so stream."""
+    return _read_named(folder, list(files), lambda x: np.load(files[x], mmap_mode="r"), options)
+
+
+def _role_of(key: str) -> tuple[str, str] | None:
+    """Whether a name is that of examples or of targets, and of which split."""
+    key = {"arr_0": "x", "arr_1": "y"}.get(key, key)
+    words = words_of(key)
+    roles = [_ROLES[word] for word in words if word in _ROLES]
+    splits = [name for word in words if (name := split_name(word))]
+    is_known = len(roles) == 1 and len(words) == 1 + len(splits) and not re.search(r"\d", key)
+    return (roles[0], splits[0] if splits else "train") if is_known else None
+
+
+def _read_named(
+    path: Path, keys: list[str], load: Callable[[str], np.ndarray], options: Options
+) -> Listing:
+    def read(key: str) -> np.ndarray:
+        try:
+            return np.asanyarray(load(key))
+        except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+            if "object" in str(error).lower():
+                raise InputError(
+                    f"{path}: {key!r} holds Python objects, which are never unpickled. Save it as "
+                    "an array of numbers or strings."
+                ) from None
+            raise InputError(f"{path}: {key!r} is corrupt ({error}).") from None
+
+    parts: dict[str, dict[str, str]] = {}
+    for key in sorted(keys, key=lambda key: "masks" in key.lower()):
+        if found := _role_of(key):
+            role, split = found
+            if (
+                parts.setdefault(split, {}).setdefault(role, key) != key
+                and "masks" not in key.lower()
+            ):
+                raise InputError(f"{path}: {key!r} has the role of another array. Keep one.")
     if len(parts) > 1 and list(parts.get("test", ())) == ["images"]:
         del parts["test"]
-        notes.append("Left out the test images, which have no labels.")
     if not parts or any(len(part) != 2 for part in parts.values()):
         raise InputError(
             f"{path} holds {keys}, but needs 'images' and 'labels', or such pairs as "
             "'train_images' and 'train_labels' or 'x_test' and 'y_test'."
         )
-    return read_objects(
-        {k: (x["images"], x["labels"]) for k, x in parts.items()}, names, options
-    ).noting(*notes)
+    arrays = {split: (read(x["images"]), read(x["labels"])) for split, x in parts.items()}
+    names = read("class_names").tolist() if "class_names" in keys else None
+    listing = read_objects(arrays, options, names)
+    used = {"class_names", *(key for part in parts.values() for key in part.values())}
+    unused = [key for key in keys if key not in used]
+    note = f"Left out the arrays {listed(unused)}, which are no examples with their targets."
+    return listing.noting(note) if unused else listing

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from capsjax._errors import InputError
 from capsjax._files import cache_folder
-from capsjax.data._found import Found, split_name
-from capsjax.data._sources._arrays import read_npz, read_objects
+from capsjax.data._listing import Listing, split_name
+from capsjax.data._options import Options
+from capsjax.data._sources._arrays import read_array_file, read_objects
 from capsjax.data._sources._idx import find_idx_files, parse_idx, unpack
 
 NETWORK_TIMEOUT = 5  # Seconds.
@@ -68,14 +69,14 @@ PUBLISHED = {
 }
 
 
-def read_sample() -> Found:
+def read_sample() -> Listing:
     """The digits that ship with the package."""
     resource = importlib.resources.files("capsjax.data") / "sample" / "mnist.npz"
     with importlib.resources.as_file(resource) as path:
-        return read_npz(path)
+        return read_array_file(path, Options()).replace(assumed={})
 
 
-def read_published(name: str, folder: Path | None) -> Found:
+def read_published(name: str, folder: Path | None) -> Listing:
     """Read a published set from `folder`, or else from the cache, downloading what is missing."""
     published = PUBLISHED[name]
     local = None if folder is None else find_idx_files(folder)
@@ -98,7 +99,7 @@ def read_published(name: str, folder: Path | None) -> Found:
             )
         arrays[key] = parse_idx(raw, path)
     splits = {k: (arrays[k, "images"], arrays[k, "labels"]) for k in ("train", "test")}
-    return read_objects(splits, published.class_names.split(","))
+    return read_objects(splits, Options(), published.class_names.split(",")).replace(assumed={})
 
 
 def download(url: str, file: str, sha256: str, folder: Path) -> Path:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import numpy as np
 from PIL import Image
 
-from capsjax.data._dataset import About, Dataset, Split, about, converted, with_about
+from capsjax.data._dataset import Dataset, Split, converted, metadata_of, with_metadata
 from capsjax.data._labels import Labels
-from capsjax.data._preprocessing import Preprocessing, conform
+from capsjax.data._preprocessing import Preprocessing, fitted
 
 # How many training images are made from each training digit.
 _REPEATS = 10
@@ -19,7 +19,7 @@ _Maker = Callable[[Split, int, np.random.RandomState], Split]
 def multimnist(digits: Dataset, seed: int) -> Dataset:
     """Two digits of different classes, each shifted up to 4 pixels on 36x36, added and clipped."""
     pairs = Labels(names=digits.class_names, multi_label=True, per_image=2)
-    return with_about(_generate(digits, seed, 36, _overlaid, _overlaid), targets=pairs)
+    return with_metadata(_generate(digits, seed, 36, _overlaid, _overlaid), targets=pairs)
 
 
 def affine_mnist(digits: Dataset, seed: int) -> Dataset:
@@ -31,7 +31,7 @@ def resized(dataset: Dataset, preprocessing: Preprocessing) -> Dataset:
     """A generated set at another size."""
 
     def convert(images: np.ndarray) -> np.ndarray:
-        flat = conform(images.reshape(-1, *images.shape[-3:]), preprocessing)
+        flat = fitted(images.reshape(-1, *images.shape[-3:]), preprocessing)
         return flat.reshape(*images.shape[:-3], *flat.shape[1:])
 
     train, validation, test = (
@@ -44,15 +44,15 @@ def resized(dataset: Dataset, preprocessing: Preprocessing) -> Dataset:
 
 def _generate(digits: Dataset, seed: int, side: int, make: _Maker, make_test: _Maker) -> Dataset:
     random = [np.random.RandomState([seed, k]) for k in range(3)]
-    read = about(digits)
+    read = metadata_of(digits)
     return Dataset(
         class_names=digits.class_names,
         preprocessing=dataclasses.replace(digits.preprocessing, size=(side, side)),
         train=make(digits.train, _REPEATS, random[0]),
         validation=make(digits.validation, 1, random[1]),
         test=make_test(digits.test, 1, random[2]),
-        _about=About(
-            read.targets, f"{read.fingerprint}-{side}-{seed}", read.options, sizes=read.sizes
+        _metadata=dataclasses.replace(
+            read, fingerprint=f"{read.fingerprint}-{side}-{seed}", divide=None
         ),
     )
 

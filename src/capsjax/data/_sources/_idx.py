@@ -1,5 +1,6 @@
 """Folders of IDX files, the format of MNIST and its kin."""
 
+import dataclasses
 import gzip
 import math
 import re
@@ -9,9 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from capsjax._errors import InputError
-from capsjax.data._found import Found, Options, split_name
-from capsjax.data._images import visible_entries
+from capsjax.data._listing import Listing, split_name
+from capsjax.data._options import Options
 from capsjax.data._sources._arrays import read_objects
+from capsjax.data._sources._files import visible_entries
 
 _NAME = re.compile(r"(.*?)[-_.]?(images|labels)[-_.]idx\d[-_.][a-z]+(\.gz)?", re.IGNORECASE)
 _DTYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
@@ -58,7 +60,7 @@ def parse_idx(raw: bytes, path: Path) -> np.ndarray:
     return np.frombuffer(raw, dtype, offset=start).reshape(shape)
 
 
-def read_idx(files: IdxFiles, options: Options) -> Found:
+def read_idx(files: IdxFiles, options: Options) -> Listing:
     """Read each split's images and labels."""
     splits, notes = {}, []
     for (split, _), path in files.items():
@@ -71,4 +73,6 @@ def read_idx(files: IdxFiles, options: Options) -> Found:
                 notes.append(f"Left out all but the first column of {pair[1]}.")
                 labels = labels[:, 0]
             splits[split] = (images, labels)
-    return read_objects(splits, None, options).noting(*notes)
+    if images.ndim == 3 and not options.axes:  # The format's pictures.
+        options = dataclasses.replace(options, axes="nhw")
+    return read_objects(splits, options).noting(*notes)

@@ -2,12 +2,10 @@
 
 import itertools
 import re
-import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from capsjax._errors import InputError
-from capsjax.data._found import split_within
 
 MASK_FOLDER = re.compile(
     r"[_ -]?(annot|annotations?|masks?|labels?|(?<![a-z])(gt|seg))$", re.IGNORECASE
@@ -51,24 +49,4 @@ def _are_runs(cell: str) -> bool:
     is_sorted = numbers == sorted(numbers)  # As a list of labels may be.
     return not is_sorted and all(
         0 < length <= after - start for (start, length), (after, _) in itertools.pairwise(runs)
-    )
-
-
-def refuse_mask_folders(root: Path, folders: Sequence[Path]) -> None:
-    """Refuse to classify a folder such as `trainannot`, which holds the masks of `train`."""
-    names = {x.name for x in folders}
-    for folder in folders:
-        if MASK_FOLDER.sub("", folder.name) in names - {folder.name} and _mirrors(folder):
-            quoted = shlex.quote(str(root))
-            raise InputError(
-                f"{folder} seems to hold masks. To learn them, use: --data {quoted} --masks "
-                f"{quoted}"
-            )
-
-
-def _mirrors(folder: Path) -> bool:
-    images = folder.with_name(MASK_FOLDER.sub("", folder.name))
-    has_split = split_within(images.name) is not None
-    return has_split and bool(
-        {x.stem for x in folder.iterdir()} & {x.stem for x in images.iterdir()}
     )

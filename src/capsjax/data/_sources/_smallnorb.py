@@ -10,8 +10,9 @@ import numpy as np
 
 from capsjax._errors import InputError
 from capsjax._files import cache_folder
-from capsjax.data._found import Examples, Found
+from capsjax.data._listing import Listing, Row
 from capsjax.data._preprocessing import Preprocessing
+from capsjax.data._sources._arrays import examples_in
 from capsjax.data._sources._builtin import download
 from capsjax.data._sources._idx import unpack
 
@@ -36,7 +37,7 @@ MAGIC = {np.dtype("u1"): 0x1E3D4C55, np.dtype("<i4"): 0x1E3D4C54}
 
 _PREPROCESSING = Preprocessing(size=(48, 48), channels=2, crop=32, standardize=True)
 # Each kind of file's type of entry, and the shape of one example's part in it.
-_CONTENTS: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {
+_CONTENTS: dict[str, tuple[np.dtype, tuple[int, ...]]] = {
     "dat": (np.dtype("u1"), (2, 96, 96)),
     "cat": (np.dtype("<i4"), ()),
     "info": (np.dtype("<i4"), (4,)),
@@ -56,7 +57,7 @@ class StereoPairs(NamedTuple):
     azimuth: np.ndarray
 
 
-def read_smallnorb(views: str, folder: Path | None) -> Found:
+def read_smallnorb(views: str, folder: Path | None) -> Listing:
     """Read the files in `folder`, or else those in the cache, downloading what is missing."""
     paths = {(split, kind): _locate(split, kind, folder) for split, kind in CHECKSUMS}
     splits = {split: _read_split(split, paths) for split in STEMS}
@@ -72,16 +73,17 @@ def read_smallnorb(views: str, folder: Path | None) -> Found:
     )
 
 
-def examples_of(splits: Mapping[str, StereoPairs], views: str) -> Found:
+def examples_of(splits: Mapping[str, StereoPairs], views: str) -> Listing:
     """All the pairs, or only familiar `views` for training and only new ones for testing."""
-    found = {}
-    for name, pairs in splits.items():
-        rows = _rows_of_views(pairs, name, views) if views else np.arange(len(pairs.category))
-        classes = [CLASS_NAMES[k] for k in pairs.category[rows]]
-        objects = [f"{x} {k}" for x, k in zip(classes, pairs.instance[rows], strict=True)]
-        images = pairs.images[rows] if views else pairs.images
-        found[name] = Examples(images, [(x,) for x in classes], f"its {name} split", objects)
-    return Found(found, CLASS_NAMES, _PREPROCESSING, has_own_groups=True).without_unused_classes()
+    rows = []
+    for split, pairs in splits.items():
+        examples = examples_in(pairs.images)
+        for k in _rows_of_views(pairs, split, views) if views else range(len(examples)):
+            name = CLASS_NAMES[pairs.category[k]]
+            rows.append(Row(examples[k], (name,), split, f"{name} {pairs.instance[k]}"))
+    origins = {split: f"its {split} split" for split in splits}
+    listing = Listing(rows, origins, CLASS_NAMES, _PREPROCESSING, holds_out_in_order=True)
+    return listing.without_unused_classes()
 
 
 def _rows_of_views(pairs: StereoPairs, split: str, views: str) -> np.ndarray:
@@ -124,7 +126,7 @@ def _read_split(split: str, paths: Mapping[tuple[str, str], Path]) -> StereoPair
     return StereoPairs(images, arrays["cat"], instance, elevation, azimuth / 2)
 
 
-def _read_matrix(path: Path, dtype: np.dtype[Any], example: tuple[int, ...]) -> np.ndarray:
+def _read_matrix(path: Path, dtype: np.dtype, example: tuple[int, ...]) -> np.ndarray:
     """The array `[n, *example]` in a file. Its header is the magic number, rank and sides."""
     raw = unpack(path)
     rank = 1 + len(example)

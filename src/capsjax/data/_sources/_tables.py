@@ -1,263 +1,280 @@
-"""A CSV or TSV file of labels, with the images' paths or their pixels."""
+"""A CSV or TSV file of targets, with the examples' paths or with their own numbers."""
 
-import collections
 import dataclasses
-import math
-import re
-from collections.abc import Collection, Iterator, Sequence
+import itertools
+import statistics
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
-
-import numpy as np
+from typing import Any
 
 from capsjax._errors import InputError
-from capsjax._text import listed
-from capsjax.data._axes import are_flat_pictures
-from capsjax.data._found import Examples, Found, Label, Options
-from capsjax.data._images import ImageFiles, is_example_name, normal_text
-from capsjax.data._sources._columns import Columns, flag, pixel_columns, read_columns, split_of
-from capsjax.data._sources._outlines import refuse_run_lengths
-from capsjax.data._sources._rows import SAMPLE, Locator, Row, read_rows
-from capsjax.data._sources._signals import signal_columns, signals_of
-
-_WHOLE = re.compile(r"([+-]?\d+)\.0+")
-_EXPONENT = re.compile(r"-?\d\.\d{6,}e\+0\d")  # As NumPy saves a whole number.
-_WHOLE_WITH_COMMA = re.compile(r"([+-]?\d+),0+")
-_SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])|NaN|nan|N/A|n/a|NULL")
-_MISSING = ("NA", "<NA>", "null", "\\N")
-_LIST = re.compile(r"""[\[({]\s*((['"].*['"]|[\d\s,.]*)\s*,?)\s*[\])}]""")
-_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([\d.]+)""")
-# What other scripts turn into when they are read as Western European text.
-_GARBLED = re.compile(
-    "[\u0192\u201a\u2020\u2021\u02c6\u2030\u2039\u02dc\u203a\xa2\xa4\xa6\xa8\xac\xaf\xb6\xb8\ufffd]|[^\0-\x7f]{4}"
+from capsjax._text import listed, normal_text
+from capsjax.data._cells import SAMPLE, Table, is_number, read_cells
+from capsjax.data._label_cells import are_flags, tidy
+from capsjax.data._listing import Example, Label, Layout, Listing, Row
+from capsjax.data._options import Options
+from capsjax.data._readers import FORMATS, ending_of
+from capsjax.data._sources._arrays import examples_in
+from capsjax.data._sources._columns import (
+    LABEL_HEADING,
+    NoLabelsError,
+    holds_folds,
+    label_columns,
+    named_columns,
+    path_column,
+    split_column,
+    split_of,
 )
+from capsjax.data._sources._locator import Locator
+from capsjax.data._sources._outlines import refuse_run_lengths
+from capsjax.data._sources._step_columns import (
+    LEAST_STEPS,
+    holds_steps,
+    labels_beside_steps,
+    with_header,
+)
+from capsjax.data._sources._steps import Steps, read_steps
 
 
-class _Entry(NamedTuple):
-    line: int
-    split: str | None
-    label: Label
-    group: str | None
+@dataclasses.dataclass
+class _Columns:
+    """The columns of each role, under its option's name."""
+
+    path_column: list[int]
+    example_column: list[int]
+    label_column: list[int]
+    split_column: list[int]
+    group_column: list[int]
+
+    def others(self, table: Table) -> list[int]:
+        """The columns that hold something and have no role yet."""
+        taken = set().union(*vars(self).values())
+        return [k for k in table.filled_columns() if k not in taken]
 
 
-def read_table(table: Path, options: Options) -> Found:
-    """List the images of each split. Files are in path order, whatever the order of the rows."""
-    rows, encoding = read_rows(table)
-    if not options.known_classes and options.label_column is None:
-        refuse_run_lengths(table, [cells for _, cells in rows[:SAMPLE]])
-    locator = Locator(table)
-    columns = read_columns(table, rows, locator, options, _value_columns(table, rows, options))
-    if not columns.body:
-        raise InputError(f"{table} has a header but no rows.")
-    notes = columns.notes()
-    images = list[Path | int]()
-    is_by_name = any(is_example_name(cell) for cell in columns.values(columns.images[0]))
-    for k, (line, cells) in enumerate(columns.body):
-        cell, where = cells[columns.images[0]], f"{table}, line {line}"
-        if is_by_name and not is_example_name(cell) and not locator.candidates(cell):
-            raise InputError(f"{where}: {cell!r} is not the path of an image.")
-        images.append(
-            k
-            if columns.holds != "paths"
-            else locator.locate(cell, _split(columns, cells, where), where)
+def read_table(path: Path, options: Options, *, needs_labels: bool = True) -> Listing:
+    """List a table's examples. To train on, files are in path order whatever the rows' order."""
+    locator = Locator(path)
+    table, names_files = _headed(read_cells(path), locator, options)
+    columns = _find_columns(table, locator if names_files else None, options, needs_labels)
+    labels = columns.label_column
+    targets: Sequence[Label | None] = [()] * len(table.rows)
+    if labels and needs_labels:
+        known = options.run.targets.names if options.run else ()
+        targets = options.kind.from_cells(table, labels, known)
+    rows = [None if x is None else _row(table, k, x, columns) for k, x in enumerate(targets)]
+    if not any(rows):
+        raise NoLabelsError(f"{path} lists examples but no labels.")
+
+    unused = columns.others(table)
+    found: dict[str, Any] = {}
+    for option, own in vars(columns).items():
+        if own and getattr(options, option) is None:
+            names = tuple(map(table.name, own))
+            found[option] = names if option in ("path_column", "label_column") else names[0]
+    if names_files:
+        listing = _with_files(
+            table,
+            _with_attributes(table, rows, unused),
+            columns.path_column,
+            locator,
+            merges=needs_labels,
         )
-    entries = _merged(table, images, _entries(columns, "1252" in encoding, options), notes)
-    _refuse_missing(table, entries.values(), options.known_classes)
-
-    by_split = collections.defaultdict(list)
-    for key in sorted(
-        entries, key=lambda x: x if isinstance(x, int) else [*map(normal_text, x.parts)]
-    ):
-        by_split[entries[key].split or "train"].append(key)
-    are_signals = columns.holds == "signals"
-    pixels = (
-        signals_of(columns)
-        if are_signals
-        else _pixels(columns)
-        if columns.holds == "pixels"
-        else None
-    )
-    origin = f"the table {table}" + (
-        "" if columns.split is None else f", by its column {columns.name(columns.split)}"
-    )
-    splits = {
-        split: Examples(
-            ImageFiles(keys) if pixels is None else pixels[keys],  # type: ignore[arg-type,index]
-            [entries[key].label for key in keys],
-            origin,
-            None if columns.group is None else [str(entries[key].group) for key in keys],
-        )
-        for split, keys in by_split.items()
-    }
-    used = {name for entry in entries.values() for name in entry.label}
-    if columns.are_flags and (
-        empty := [x for x in map(columns.name, columns.labels) if _tidy(x) not in used]
-    ):
-        notes.append(f"Left out the classes that no example has: {listed(empty)}.")
-    names = [*map(columns.name, columns.labels)] if options.task == "regression" else None
-    return Found(splits, names, notes=notes, axes="nl" if are_signals else None)
-
-
-def _value_columns(table: Path, rows: list[Row], options: Options) -> Columns | None:
-    """The columns that hold the examples themselves, if there are any."""
-    if options.path_column is not None:
-        return None
-    are_signals = options.axes == "nl" or (options.like is not None and options.like.is_array)
-    pixels = None if are_signals else pixel_columns(table, rows)
-    if pixels is None:
-        return signal_columns(table, rows, options)
-    if options.like or len(pixels.images) == 1 or any(pixels.headings):
-        return pixels
-    sample = _pixels(dataclasses.replace(pixels, body=pixels.body[:SAMPLE]))
-    return (
-        pixels
-        if are_flat_pictures(sample.reshape(len(sample), -1))
-        else signal_columns(table, rows, options)
-    )
-
-
-def _refuse_missing(table: Path, entries: Collection[_Entry], known: Sequence[str]) -> None:
-    """Among codes such as EU and AS, NA is a code too. Elsewhere it stands for no label."""
-    used = {name for entry in entries for name in entry.label}
-    are_codes = all(re.fullmatch("[A-Z]{2}", name) for name in used)
-    missing = set() if are_codes else used.intersection(_MISSING).difference(known)
-    if lines := [entry.line for entry in entries if missing.intersection(entry.label)]:
-        raise InputError(
-            f"{table}, line {listed(lines)}: {min(missing)} stands for a missing label. Label or "
-            "delete those rows; if it is a class, give it another name."
+    else:
+        steps = read_steps(table, unused, _keys(table, columns), options)
+        unused = sorted(set(unused).difference(steps.columns))
+        found["axes"] = steps.axes
+        listing = _with_steps(
+            table, _with_attributes(table, rows, unused), steps, labels, 0 in unused
         )
 
+    origin = f"the table {path}"
+    origin += "".join(f", by its column {table.name(k)}" for k in columns.split_column)
+    return listing.replace(
+        origins={row.split: origin for row in listing.rows},
+        class_names=[*map(table.name, labels)] if options.kind.are_numbers and labels else None,
+        read=found if table.has_names else {},
+        assumed={} if table.has_names else found,
+    ).noting(*_left_out(table, targets, labels, unused))
 
-def _merged(
-    table: Path, images: Sequence[Path | int], rows: Iterator[_Entry], notes: list[str]
-) -> dict[Path | int, _Entry]:
-    """One entry for each image, with the labels of all of its rows."""
-    entries: dict[Path | int, _Entry] = {}
+
+def _find_columns(
+    table: Table, locator: Locator | None, options: Options, needs_labels: bool
+) -> _Columns:
+    """Those that the options name, and then those that the table shows."""
+    roles = (field.name for field in dataclasses.fields(_Columns))
+    columns = _Columns(*(named_columns(table, getattr(options, role)) for role in roles))
+    if locator and not columns.path_column:
+        columns.path_column = [path_column(table, columns.others(table), locator)]
+    if options.split_column is None and needs_labels:
+        columns.split_column = split_column(
+            table, columns.others(table), bool(options.label_column)
+        )
+    others = columns.others(table)
+    if not columns.label_column and not locator:
+        keyed = [k for k in columns.example_column if LABEL_HEADING.fullmatch(table.headings[k])]
+        columns.label_column = keyed or labels_beside_steps(table, others, options, needs_labels)
+    elif not columns.label_column and needs_labels and not options.label_pattern:
+        numeric = [k for k in others if options.kind.are_numbers and table.is_numeric(k)]
+        columns.label_column = label_columns(table, numeric or others)
+    if needs_labels and not (columns.label_column or options.label_pattern):
+        raise NoLabelsError(f"{table.path} lists examples but no labels.")
+    headed = [k for k, heading in enumerate(table.headings) if heading]
+    end = max([*headed, *columns.path_column, *columns.label_column]) + 1 if headed else None
+    for row, cells in enumerate(table.rows if end else ()):
+        if any(cells[end:]):
+            raise InputError(f"{table.where(row)} has more cells than the header.")
+    return columns
+
+
+def _keys(table: Table, columns: _Columns) -> list[tuple[str, ...]]:
+    """What the rows of one example share. With only their label, each stretch of it is one."""
+    keys = [tuple(cells[k] for k in columns.example_column) for cells in table.rows]
+    if not columns.example_column or set(columns.example_column) - set(columns.label_column):
+        return keys if columns.example_column else []
+    stretches = [list(rows) for _, rows in itertools.groupby(keys)]
+    if statistics.median(map(len, stretches)) < LEAST_STEPS:
+        return keys
+    return [(*key, f"stretch {k + 1}") for k, rows in enumerate(stretches) for key in rows]
+
+
+def _left_out(
+    table: Table, targets: Sequence[Label | None], labels: Sequence[int], unused: Sequence[int]
+) -> Iterator[str]:
+    name = table.path.name
+    if lines := [line for line, x in zip(table.lines, targets, strict=True) if x is None]:
+        yield f"Left out {len(lines):,} rows of {name} with no target: line {listed(lines)}."
+    if table.titles:
+        yield f"Left out {table.titles:,} lines of {name} that are titles or comments."
+    if unused:
+        yield f"Left out the column(s) {', '.join(map(table.name, unused))}."
+    if len(labels) > 1 and all(are_flags(table.column(k)) for k in labels):
+        used = {name for label in targets for name in label or ()}
+        if empty := [x for x in map(table.name, labels) if tidy(x) not in used]:
+            yield f"Left out the classes that no example has: {listed(empty)}."
+
+
+def _headed(table: Table, locator: Locator, options: Options) -> tuple[Table, bool]:
+    """The table from its first example on, and whether its rows name files."""
+    if not table.rows:
+        raise NoLabelsError(
+            f"{table.path} needs rows with an image's path and a label, such as: cats/1.png,cat"
+        )
+    sample = table.rows[:SAMPLE]
+    if not options.run and options.label_column is None:
+        refuse_run_lengths(table.path, sample)
+    middle = sample[len(sample) // 2]
+    kinds = {_kind(cell) for cell in middle} - {None}
+    if kinds and not options.example_column:
+        return table.headed(lambda cells: not kinds.isdisjoint(map(_kind, cells))), True
+    is_wide = holds_steps(middle) and not are_flags(
+        [x for x in middle[1:] if is_number(x)] or ["-"]
+    )
+    may_name_files = options.path_column or not (is_wide or options.example_column)
+    named = [
+        k
+        for k, cells in enumerate(sample)
+        if may_name_files and any(map(locator.candidates, filter(None, cells)))
+    ]
+    if not named and not options.path_column:
+        return with_header(table), False
+    # The first rows' files may be missing, so the rows start no later than after a full one.
+    least = max(2, sum(map(bool, middle)) - 1)
+    full = next((k for k, cells in enumerate(sample) if sum(map(bool, cells)) >= least), 0)
+    first = sample[min(*named[:1], full + 1, len(sample) - 1)]
+    return table.headed(lambda cells: cells is first), True
+
+
+def _kind(cell: str) -> str | None:
+    row = FORMATS.get(ending_of(cell))
+    return row.kind if row else None
+
+
+def _row(table: Table, k: int, label: Label, columns: _Columns) -> Row:
+    """All that a row says but its example."""
+    row, cells = Row(Example(), label), table.rows[k]
+    for column in columns.group_column:
+        if not cells[column]:
+            raise InputError(f"{table.where(k)} has no group. If it is unknown, give it its own.")
+        row = row._replace(group=tidy(cells[column]))
+    for column in columns.split_column:
+        if holds_folds(table, column) and cells[column]:
+            return row._replace(fold=tidy(cells[column]))
+        if (split := split_of(table, column, cells[column])) is None:
+            raise InputError(
+                f"{table.where(k)}: the split is {cells[column]!r}, not train, val or test. If the "
+                f"column {table.name(column)} holds no splits, give --split-column none."
+            )
+        row = row._replace(split=split)
+    return row
+
+
+def _with_attributes(
+    table: Table, rows: Sequence[Row | None], columns: Sequence[int]
+) -> list[Row | None]:
+    names = {k: table.name(k) for k in columns}
+    return [
+        row and row._replace(attributes={name: tidy(cells[k]) for k, name in names.items()})
+        for row, cells in zip(rows, table.rows, strict=True)
+    ]
+
+
+def _with_files(
+    table: Table,
+    rows: Sequence[Row | None],
+    columns: Sequence[int],
+    locator: Locator,
+    merges: bool,
+) -> Listing:
+    """With `merges`, one row for each example, with the labels of all of its rows."""
+    has_splits = any(row and row.split != "train" for row in rows)
+    located = []
+    for k, row in enumerate(rows):
+        if row is not None:
+            part = row.fold or (row.split if has_splits else None)
+            files = tuple(locator.locate(table.rows[k][x], part, table.where(k)) for x in columns)
+            located.append((k, row._replace(example=Example(files))))
+    if not merges:
+        return Listing([row for _, row in located])
+    merged: dict[tuple[Path, ...], tuple[int, Row]] = {}
     repeats = []
-    for image, row in zip(images, rows, strict=True):
-        first = entries.setdefault(image, row)
-        if (first.split, first.group) != (row.split, row.group):
-            place = f"{first.split} split" if first.split != row.split else f"group {first.group}"
-            raise InputError(f"{table}, line {row.line}: {image} is already in the {place}.")
+    for k, row in located:
+        first_k, first = merged.setdefault(row.example.files, (k, row))
+        if (first.split, first.group, first.fold) != (row.split, row.group, row.fold):
+            raise InputError(
+                f"{table.where(k)}: {row.example.name} is already in another split, fold or group."
+            )
         if not set(row.label) <= set(first.label):
-            repeats.append(f"line {row.line} (as on line {first.line})")
-            entries[image] = first._replace(label=tuple(dict.fromkeys(first.label + row.label)))
+            repeats.append(f"line {table.lines[k]} (as on line {table.lines[first_k]})")
+            label = tuple(dict.fromkeys(first.label + row.label))
+            merged[row.example.files] = first_k, first._replace(label=label)
+    notes = []
     if repeats:
         notes.append(
-            f"{table.name} lists an image again with another label on {listed(repeats)}. It gets "
-            "both, which makes the data multi-label."
+            f"{table.path.name} lists an example again with another label on {listed(repeats)}. "
+            "It gets both, which makes the data multi-label."
         )
-    return entries
+    order = sorted(merged, key=lambda files: [*map(normal_text, files[0].parts)])
+    return Listing([merged[files][1] for files in order], notes=notes)
 
 
-def _split(columns: Columns, cells: list[str], where: str) -> str | None:
-    if columns.split is None:
-        return None
-    if (split := split_of(columns, cells[columns.split])) is None:
-        raise InputError(
-            f"{where}: the split is {cells[columns.split]!r}, not train, val or test. If the "
-            "column "
-            f"{columns.name(columns.split)} holds no splits, give --split-column none."
-        )
-    return split
+def _facts(row: Row | None) -> object:
+    return row and (row.label, row.split, row.group, row.fold)
 
 
-def _entries(columns: Columns, is_western: bool, options: Options) -> Iterator[_Entry]:
-    are_numbers = options.task == "regression"
-    if options.task is None and options.like is None:
-        _refuse_fractions(columns)
-    has_decimal_commas = not (columns.are_flags or are_numbers) and _has_decimal_commas(columns)
-    for line, cells in columns.body:
-        where, own = f"{columns.table}, line {line}", [cells[k] for k in columns.labels]
-        if columns.are_flags:
-            names = [_tidy(columns.name(k)) for k in columns.labels if flag(cells[k])]
-        elif are_numbers:
-            names = [_number(cell, where) for cell in own]
-        elif not any(own):
-            raise InputError(f"{where} has no label.")
-        else:
-            names = [name for cell in own for name in _names(cell, has_decimal_commas, where)]
-        text = " ".join(names if columns.are_flags else own)
-        if is_western and _GARBLED.search(text):
+def _with_steps(
+    table: Table, rows: Sequence[Row | None], steps: Steps, labels: Sequence[int], skips_first: bool
+) -> Listing:
+    found = []
+    for (first, *others), example in zip(steps.rows, examples_in(steps.examples), strict=True):
+        for k in (k for k in others if _facts(rows[k]) != _facts(rows[first])):
             raise InputError(
-                f"{where}: the label {text!r} is garbled, because the file's encoding is not "
-                'Unicode or Western European. Save it as UTF-8 ("CSV UTF-8" in Excel).'
+                f"{table.where(k)} has another target, split or group than line "
+                f"{table.lines[first]}, of the same example. Name more columns in --example-column."
             )
-        group = None if columns.group is None else _tidy(cells[columns.group])
-        if group == "":
-            raise InputError(f"{where} has no group. Give it one of its own if it is unknown.")
-        label = tuple(names if are_numbers else dict.fromkeys(names))
-        yield _Entry(line, _split(columns, cells, where), label, group)
-
-
-def _number(cell: str, where: str) -> str:
-    text = cell.replace(",", ".").replace("\u2212", "-")
-    if not re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", text):
-        raise InputError(f"{where}: {cell!r} is not a number.")
-    return repr(float(text))
-
-
-def _refuse_fractions(columns: Columns) -> None:
-    """With a decimal comma, 0,41 would be the labels 0 and 41."""
-    cells = columns.values(columns.labels[0])
-    pairs = [cell.split(",") for cell in cells if re.fullmatch(r"-?\d+,\d+", cell)]
-    wholes, fractions = ({pair[k] for pair in pairs} for k in (0, 1))
-    if len(pairs) > 0.8 * len(cells) and len(fractions) > 3 * len(wholes):
-        raise InputError(
-            f"{columns.table}: labels such as {','.join(pairs[0])} seem to be numbers. To predict "
-            "them, give --task regression; if each is two classes, --task classification."
-        )
-
-
-def _has_decimal_commas(columns: Columns) -> bool:
-    """Whether `3,0` is the number 3, and not the labels 3 and 0."""
-    cells = [(line, row[k]) for line, row in columns.body for k in columns.labels if row[k]]
-    wholes = [(line, cell) for line, cell in cells if _WHOLE_WITH_COMMA.fullmatch(cell)]
-    if not wholes or sum("," in cell for _, cell in cells) > len(wholes):
-        return False
-    if len(wholes) < len(cells):
-        line, cell = wholes[0]
-        raise InputError(
-            f"{columns.table}, line {line}: {cell!r} may be one number or two labels. Write "
-            f"{cell.partition(',')[0]} or {cell.replace(',', ';')}."
-        )
-    return True
-
-
-def _tidy(name: str) -> str:
-    if _EXPONENT.fullmatch(name) and float(name).is_integer():
-        return str(int(float(name)))
-    name = normal_text(" ".join(name.split()))
-    whole = _WHOLE.fullmatch(name)
-    return whole[1] if whole else name
-
-
-def _names(cell: str, has_decimal_commas: bool, where: str) -> list[str]:
-    if "\n" in cell or _SPREADSHEET_ERROR.fullmatch(cell) or (cell and not cell.strip(";|, ")):
-        raise InputError(f"{where}: {cell!r} is not a label.")
-    if _LIST.fullmatch(cell):
-        parts = ["".join(groups) for groups in _ITEM.findall(cell)]
-    elif has_decimal_commas:
-        parts = [cell.partition(",")[0]]
-    else:
-        parts = cell.split() if re.fullmatch(r"[\d ]+", cell) else re.split("[;|,]", cell)
-    return [_tidy(part) for part in parts if part.strip()]
-
-
-def _pixels(columns: Columns) -> np.ndarray:
-    images: list[np.ndarray] = []
-    for line, cells in columns.body:
-        texts = " ".join(cells[k] for k in columns.images).split()
-        where = f"{columns.table}, line {line}"
-        side = math.isqrt(len(texts))
-        if side**2 != len(texts) or (images and len(texts) != images[0].size):
-            raise InputError(
-                f"{where} has {len(texts)} pixels. Every row needs as many, and they must make a "
-                "square. Save other images as files, or as an .npz file."
-            )
-        try:
-            images.append(np.array(texts, np.float32).reshape(side, side, 1))
-        except ValueError as error:
-            raise InputError(f"{where}: a pixel is not a number ({error}).") from None
-    stack = np.stack(images)
-    return stack.astype(np.uint8) if np.array_equal(stack, stack.round().clip(0, 255)) else stack
+        if row := rows[first]:
+            found.append(row._replace(example=example))
+    if table.has_names:
+        return Listing(found)
+    layout = Layout(width=len(table.headings), label_columns=(*labels,), counts_rows=skips_first)
+    return Listing(found, layout=layout)

@@ -1,7 +1,6 @@
 """Image classification sets from TensorFlow Datasets, and recipes for the papers' sets."""
 
 import contextlib
-import dataclasses
 import difflib
 import importlib.util
 import sys
@@ -9,6 +8,7 @@ import urllib.error
 import urllib.request
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,10 @@ import numpy as np
 from capsjax._errors import InputError
 from capsjax._files import cache_folder
 from capsjax._text import listed
-from capsjax.data._found import Examples, Found, split_name
+from capsjax.data._listing import Listing, Row, split_name
 from capsjax.data._preprocessing import Preprocessing
 from capsjax.data._sources import _smallnorb as smallnorb
+from capsjax.data._sources._arrays import Lazy, examples_in
 from capsjax.data._sources._builtin import NETWORK_TIMEOUT
 
 _PREPROCESSING = {
@@ -28,25 +29,21 @@ _PREPROCESSING = {
 _NORB_FEATURES = ("label_category", "instance", "label_elevation", "label_azimuth")
 
 
-@dataclasses.dataclass(frozen=True)
-class _Images:
-    """Some rows of a TFDS source, with one or more image features as channels."""
+def _images(builder: Any, split: str, keys: Sequence[str]) -> Lazy:
+    """A split's images, with one or more features as their channels."""
+    source = builder.as_data_source(split)
+    *grid, channels = builder.info.features[keys[0]].shape
+    is_fixed = None not in (*grid, channels)
 
-    source: Any
-    rows: Sequence[int]
-    keys: Sequence[str]
+    def image(row: int) -> np.ndarray:
+        record = source[row]
+        return np.concatenate([np.atleast_3d(record[key]) for key in keys], -1)
 
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, index: int | np.ndarray) -> Any:
-        if np.ndim(index):
-            return dataclasses.replace(self, rows=np.take(self.rows, index).tolist())
-        record = self.source[self.rows[int(index)]]
-        return np.concatenate([np.atleast_3d(record[key]) for key in self.keys], -1)
+    shapes = [(*grid, channels * len(keys))] * len(source) if is_fixed else ()
+    return Lazy(len(source), image, shapes)
 
 
-def read_tfds(spec: str, folder: Path | None) -> Found:
+def read_tfds(spec: str, folder: Path | None) -> Listing:
     """Read `NAME`, `smallnorb:azimuth` or `smallnorb:elevation`, preparing it if need be."""
     if not all(map(importlib.util.find_spec, ("array_record", "tensorflow_datasets"))):
         raise InputError(
@@ -73,40 +70,33 @@ def read_tfds(spec: str, folder: Path | None) -> Found:
         pairs = {x: _stereo_pairs(builder, x, undecoded) for x in ("train", "test")}
         return smallnorb.examples_of(pairs, views)
     names = [name.strip() for name in builder.info.features[label_key].names]
-    splits, unused = {}, []
+    rows, origins, unused = list[Row](), {}, []
     for word in builder.info.splits:
-        if (split := split_name(word)) is None or split in splits:
+        split = split_name(word)
+        source = builder.as_data_source(word, decoders=undecoded) if split else ()
+        labels = [source[row][label_key] for row in range(len(source))]
+        if split is None or split in origins or max(labels) < 0:  # Some sets keep theirs secret.
             unused.append(word)
             continue
-        source = builder.as_data_source(word, decoders=undecoded)
-        rows, labels = [], []
-        for row in range(len(source)):
-            record = source[row]
-            if record[label_key] >= 0:
-                rows.append(row)
-                labels.append((names[record[label_key]],))
-        if rows:  # Some sets keep their test labels secret.
-            splits[split] = Examples(
-                _Images(builder.as_data_source(word), rows, image_keys), labels, f"its {word} split"
-            )
-        else:
-            unused.append(word)
+        examples = zip(examples_in(_images(builder, word, image_keys)), labels, strict=True)
+        rows += [Row(example, (names[label],), split) for example, label in examples if label >= 0]
+        origins[split] = f"its {word} split"
     if len(set(names)) != len(names):
         raise InputError(f"tfds:{name} gives two classes the same name.")
     notes = [f"Left out the splits {listed(unused)}."] if unused else []
-    return Found(splits, names, _PREPROCESSING.get(builder.name), notes).without_unused_classes()
+    preprocessing = _PREPROCESSING.get(builder.name)
+    return Listing(rows, origins, names, preprocessing, notes).without_unused_classes()
 
 
 def _stereo_pairs(builder: Any, split: str, undecoded: dict[str, Any]) -> smallnorb.StereoPairs:
     source = builder.as_data_source(split, decoders=undecoded)
-    rows = range(len(source))
-    records = (source[row] for row in rows)
+    records = (source[row] for row in range(len(source)))
     table = np.array([[record[key] for key in _NORB_FEATURES] for record in records])
-    images = _Images(builder.as_data_source(split), rows, list(undecoded))
+    images = _images(builder, split, list(undecoded))
     return smallnorb.StereoPairs(images, *table.T)
 
 
-def _builder(tfds: Any, name: str, folder: Path | None) -> Any:
+def _builder(tfds: ModuleType, name: str, folder: Path | None) -> Any:
     try:
         return tfds.builder(name, data_dir=folder, file_format="array_record")
     except tfds.core.DatasetNotFoundError:
@@ -121,7 +111,7 @@ def _builder(tfds: Any, name: str, folder: Path | None) -> Any:
         ) from None
 
 
-def _feature_keys(tfds: Any, builder: Any) -> tuple[Sequence[str], str]:
+def _feature_keys(tfds: ModuleType, builder: Any) -> tuple[Sequence[str], str]:
     if builder.name == "smallnorb":
         return ("image", "image2"), "label_category"
     features = builder.info.features
@@ -135,7 +125,7 @@ def _feature_keys(tfds: Any, builder: Any) -> tuple[Sequence[str], str]:
     raise InputError(f"tfds:{builder.name} is not a set of images with one class each.")
 
 
-def _prepare(tfds: Any, builder: Any, folder: Path | None) -> None:
+def _prepare(tfds: ModuleType, builder: Any, folder: Path | None) -> None:
     if importlib.util.find_spec("tensorflow") is None:
         raise InputError(
             f"Preparing tfds:{builder.name} needs TensorFlow, once. Install it with "
