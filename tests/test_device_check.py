@@ -27,10 +27,11 @@ FAULTS = {
     "sound": "",
     "wrong": "Route.backward = lambda *args: [1.01 * x for x in backward(*args)]",
     "crashing": "Route.backward = lambda *args: os.abort()",
+    "raising": "def fail(*args): raise OSError('no /home/me/x.so')\nRoute.backward = fail",
     "slow": """
 def slowly(*args):
-    first, *others = backward(*args)
-    return [jax.pure_callback(lambda x: (time.sleep(0.1), x)[1], first, first), *others]
+    kernel, poses, *others = backward(*args)
+    return [kernel, jax.pure_callback(lambda x: (time.sleep(0.1), x)[1], poses, poses), *others]
 Route.backward = slowly
 """,
 }
@@ -51,8 +52,9 @@ def test_the_verdict_on_a_kernel(fault, tmp_path):
     (stored,) = (
         json.loads(x.read_text())["verdict"] for x in tmp_path.glob("kernels/*/verdict.json")
     )
-    assert stored["passed"] == is_right and (fault == "sound" or not stored["is_faster"])
+    assert stored["passed"] == is_right and (fault == "sound" or not stored["launch_shapes"])
     assert ("crashed with signal 6" in table) == (fault == "crashing")
+    assert ("OSError: no x.so" in table) == (fault == "raising")
     assert (" ms" in table, "**NO**" in table, "/" in table) == (True, not is_right, False)
 
 
@@ -61,18 +63,19 @@ def test_a_part_that_hangs_is_stopped():
         in_own_process("time:sleep", 60, seconds=1)
 
 
-def test_a_card_gets_the_kernel_only_where_it_passed_and_was_faster(tmp_path, monkeypatch):
+def test_a_card_gets_the_kernel_only_where_it_passed(tmp_path, monkeypatch):
     monkeypatch.setenv("CAPSJAX_CACHE", str(tmp_path))
     about, installed = _verdict.identity(), tmp_path / "installed.so"
     with pytest.raises(OSError, match="run capsjax check-device"):
         _libraries.cuda_library(installed)
     installed.touch()
     assert _libraries.cuda_library(installed) == installed
-    for passed, is_faster in ((False, True), (True, False)):
-        write_verdict(about, Verdict(passed, is_faster, "it is no good"))
-        with pytest.raises(OSError, match="found that it is no good"):
-            _libraries.cuda_library(installed)
-    write_verdict(about, Verdict(True, True, ""))
+    assert _verdict.launch_shapes() == {}
+    write_verdict(about, Verdict(False, "it is no good"))
+    with pytest.raises(OSError, match="found that it is no good"):
+        _libraries.cuda_library(installed)
+    write_verdict(about, Verdict(True, "", {"em, given votes": 3}))
+    assert _verdict.launch_shapes() == {"em, given votes": 3}
     (verdict_folder(about) / "cuda.so").touch()
     assert _libraries.cuda_library(installed) == verdict_folder(about) / "cuda.so"
     assert not any(_verdict.read_verdict(about | {name: "other"}) for name in about)

@@ -15,8 +15,8 @@ import capsjax
 from capsjax import nn
 from capsjax._kernels import load_library
 from experiments.bench import plain_shapes
+from experiments.bench.agreement import difference
 from experiments.bench.geometry import LAMBDAS
-from experiments.bench.processes import difference
 from experiments.bench.shapes import WINDOW, Shape
 
 _TOLERANCE = 2e-3
@@ -109,7 +109,7 @@ def gradient_of(function: Callable[..., Any]) -> Any:
 def kernel_bytes() -> int:
     """The most that the kernel's threads have held at once since this was last asked."""
     library = load_library(jax.default_backend())
-    if isinstance(library, str) or library.platform != "cpu":
+    if isinstance(library, str) or library.is_cuda:
         return 0
     library.handle.capsjax_most_bytes.restype = ctypes.c_int64
     return library.handle.capsjax_most_bytes()

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from experiments.bench.agreement import difference
 from experiments.bench.workloads import Work
 
 # A contender sits out further rounds once it has been timed for this long, and twice.
@@ -84,14 +85,6 @@ def _turn() -> float:
 
 def _memory() -> dict[str, int | None]:
     return {"process_peak_bytes": peak_bytes(), **_contender.memory()}
-
-
-def difference(values: Mapping[str, np.ndarray], reference: Mapping[str, np.ndarray]) -> float:
-    """The largest relative error of any array: the result, and each gradient."""
-    errors = [
-        np.linalg.norm(values[k] - x) / max(np.linalg.norm(x), 1e-6) for k, x in reference.items()
-    ]
-    return float(np.max(errors))
 
 
 def take_turns(

@@ -23,6 +23,7 @@ Part = Literal[
     "shapes",
     "beyond",
     "random",
+    "unseen",
     "compare",
     "segmentation",
     "rules",
@@ -33,7 +34,8 @@ Part = Literal[
 ]
 
 RULES = tuple(rule.__name__ for rule in routing.RULES.values())
-SWEEP_SEED, SWEEP_SHAPES = 1, 30
+# The paths are tuned on the first sweep, and never on the second.
+SWEEP_SEED, UNSEEN_SEED, SWEEP_SHAPES = 1, 2, 30
 # `demo` has the network of `matrix-small`.
 PRESETS = ("matrix-small", "matrix", "capsnet", "efficient", "cnn")
 
@@ -155,6 +157,7 @@ def main(
         "shapes": functools.partial(_shapes, shapes.TABLE),
         "beyond": functools.partial(_shapes, shapes.BEYOND_IMAGES),
         "random": functools.partial(_shapes, list(shapes.sweep(SWEEP_SEED, SWEEP_SHAPES))),
+        "unseen": functools.partial(_shapes, list(shapes.sweep(UNSEEN_SEED, SWEEP_SHAPES))),
     }
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as cache:

@@ -132,7 +132,8 @@ def _shapes(results: Mapping[str, Any], part: str, shown: int | None = None) -> 
     mean = statistics.geometric_mean(map(_speedup, shapes.values()))
     rows = [_shape_row(name, shapes[name]) for name in names]
     rows.append([f"Geometric mean of all {len(shapes)}", "", "", f"{mean:.1f}x", "", "", ""])
-    title = f"The slowest {shown} of a random sweep" if shown else "Batch, children, parents"
+    sweep = "a sweep that was not tuned on" if part == "unseen" else "a random sweep"
+    title = f"The slowest {shown} of {sweep}" if shown else "Batch, children, parents"
     header = ["capsjax, ms", "Plain JAX, ms", "Faster by", "Doublings", "capsjax, MB", "Plain, MB"]
     return table([title, *header], rows)
 
@@ -148,7 +149,8 @@ def render(results: Mapping[str, Any]) -> str:
     parts = {
         "shapes": functools.partial(_shapes, part="shapes"),
         "beyond": functools.partial(_shapes, part="beyond"),
-        "random": functools.partial(_shapes, part="random", shown=5),
+        "random": functools.partial(_shapes, part="random", shown=3),
+        "unseen": functools.partial(_shapes, part="unseen", shown=3),
         "compare": _compare,
         "segmentation": functools.partial(_compare, part="segmentation"),
         "rules": _rules,

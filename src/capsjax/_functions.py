@@ -10,7 +10,7 @@ from capsjax._layers import (
     route_dense,
     route_sequence,
 )
-from capsjax._turning import angle_between
+from capsjax._turning import angle_between, rotation_between
 from capsjax.losses import margin_loss, reconstruction_loss, spread_loss, spread_margin
 from capsjax.routing import (
     DynamicRouting,
@@ -64,6 +64,7 @@ __all__ = [
     "inverted_attention_routing",
     "margin_loss",
     "reconstruction_loss",
+    "rotation_between",
     "route",
     "route_class",
     "route_conv",

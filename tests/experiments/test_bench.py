@@ -5,8 +5,8 @@ import jax
 import pytest
 
 from experiments.bench import by_shape, plain_shapes
+from experiments.bench.agreement import difference
 from experiments.bench.jax_contenders import JaxContender, make_inputs
-from experiments.bench.processes import difference
 from experiments.bench.shapes import Shape
 from experiments.bench.tables import render
 from experiments.bench.workloads import COMPARED, EVERYONE, SEGMENTING, Work, operations

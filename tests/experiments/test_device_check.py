@@ -4,10 +4,10 @@ import pytest
 
 from tests.helpers import finish, start_python
 
-# As on a machine that has JAX and Flax, but not the packages for flags and downloads.
+# As on a machine that has JAX and Flax, but not the packages for flags, downloads and metrics.
 BARE = """
 import sys
-sys.modules.update(dict.fromkeys(["tyro", "pooch", "tensorflow_datasets", "torch"]))
+sys.modules.update(dict.fromkeys(["sklearn", "tyro", "pooch", "tensorflow_datasets", "torch"]))
 """
 
 

@@ -35,6 +35,8 @@ def compile_step(cards, **settings):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_preset_compiles_to_few_kernels_and_no_scatter(preset, dtype):
+    if (preset, dtype) == ("points", "bfloat16"):
+        pytest.skip("points take no dtype")
     compiled, state = compile_step(1, preset=preset, dtype=dtype)
     # A loop over chunks would launch thousands. Muon's iteration launches about 43 for each matrix.
     by_muon = sum(

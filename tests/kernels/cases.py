@@ -20,6 +20,8 @@ RULES = {
     "leaky": nn.DynamicRouting(iterations=4, leaky=True, use_bias=False),
     "uniform": nn.UniformRouting(),
     "em-default": nn.EMRouting.paper(),
+    "bayes": nn.VariationalBayesRouting.paper(),
+    "heinsen": nn.HeinsenRouting(normalize=False),
 }
 
 
@@ -99,10 +101,20 @@ def _problem(case, kernel, poses):
     return votes, (), places
 
 
+def _heinsen(votes, activations, params, places, own_shape):
+    def per_pair(x):
+        x = np.moveaxis(x, -1, 0).reshape(*own_shape, *x.shape[:-1])
+        return {pair: x[places[pair][-len(own_shape) - 1 :]] for pair in votes}
+
+    bias, use, ignore = (per_pair(params[x]) for x in ("bias", "beta_use", "beta_ignore"))
+    votes = {pair: vote + bias[pair] for pair, vote in votes.items()}
+    return reference.heinsen(votes, activations, use, ignore, floor=1)
+
+
 def _route_example(case, kernel, params, poses, activations, mask):
     rule = RULES[case.rule]
     squares = (poses**2).sum((-2, -1), keepdims=True)
-    if not isinstance(rule, nn.EMRouting):
+    if isinstance(rule, nn.DynamicRouting | nn.UniformRouting):
         poses = poses * activations[..., None, None] / np.sqrt(squares)
     elif rule.normalize:
         poses = poses / np.sqrt(squares / math.prod(case.pose[:2]) + 1e-6)
@@ -117,7 +129,11 @@ def _route_example(case, kernel, params, poses, activations, mask):
         shared = case.types / max(count, case.types)
         return {"dense": 1, "conv": count / case.parents / mass[j], "class": shared}[case.kind]
 
-    if not isinstance(rule, nn.EMRouting):
+    if case.rule == "bayes":
+        found = reference.variational_bayes(votes, activations, **params)
+    elif case.rule == "heinsen":
+        found = _heinsen(votes, activations, params, places, kernel.shape[:-3])
+    elif not isinstance(rule, nn.EMRouting):
         iterations, leaky = getattr(rule, "iterations", 1), getattr(rule, "leaky", False)
         found = reference.dynamic(votes, iterations, params.get("bias"), leaky, scale)
     elif rule.normalize:

@@ -3,6 +3,7 @@ import pytest
 
 import capsjax
 from capsjax._kernels import _choice, _libraries
+from tests.kernels.emulated import emulated_library
 
 IS_GPU = jax.default_backend() == "gpu"
 
@@ -14,12 +15,17 @@ def native():
         pytest.skip(f"no native kernel: {reason}")
 
 
-@pytest.fixture(scope="module", params=["cuda", "jax"] if IS_GPU else [*_libraries.WIDTHS, "jax"])
+EMULATED = pytest.param("emulated", marks=pytest.mark.whole)
+LIBRARIES = ["cuda", "jax"] if IS_GPU else [*_libraries.WIDTHS, EMULATED, "jax"]
+
+
+@pytest.fixture(scope="module", params=LIBRARIES)
 def library(request):
     """Each build of the kernel that this machine can run, and the JAX equations."""
     with pytest.MonkeyPatch.context() as patch:
         if request.param != "jax":
-            if isinstance(found := _libraries.load_named(request.param), str):
+            load = emulated_library if request.param == "emulated" else _libraries.load_named
+            if isinstance(found := load(request.param), str):
                 pytest.skip(found)
             patch.setattr(_choice, "load_library", lambda _: found)
         jax.clear_caches()

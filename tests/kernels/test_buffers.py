@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from capsjax._core import Geometry
-from capsjax._kernels import Operands, Options, Route, load_library
+from capsjax._kernels import Operands, Route, RuleOptions, load_library
 
 pytestmark = pytest.mark.usefixtures("native")
 
@@ -24,7 +24,7 @@ SHAPES = Operands(
 
 def call(**changes):
     library = load_library(jax.default_backend())
-    route = Route(library, Options("em"), Geometry.sliding(2).over((3,)))
+    route = Route(library, RuleOptions("em"), Geometry.sliding(2).over((3,)))
     operands = Operands(*(np.full((1, *shape), 0.5, np.float32) for shape in SHAPES))
     forward = jax.jit(lambda x: route.forward(x, keep=True))
     return jax.block_until_ready(forward(operands._replace(**changes)))

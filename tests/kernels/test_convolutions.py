@@ -35,7 +35,7 @@ def compare(function, shape, window, strides, outputs, **options):
     ],
 )
 def test_the_native_convolution(shape, window, strides, outputs, options, library):
-    if library in ("jax", "cuda"):
+    if library in ("jax", "cuda", "emulated"):
         pytest.skip("XLA convolves there")
     text = compare(convolve, shape, window, strides, outputs, **options)
     assert "capsjax_convolve" in text and "stablehlo.convolution" not in text

@@ -24,6 +24,11 @@ class ReadsValues(nn.Routing):
         return poses, jax.nn.sigmoid(poses.mean(-1)), votes.uniform()
 
 
+class OwnEM(nn.EMRouting):
+    def route(self, votes, params):
+        return super().route(votes, params)
+
+
 WINDOWS = Case("em", "conv", (4, 3), (2, 2), (1, 1), "SAME", types=5, masked=True)
 TOKENS = Case("dynamic", "class", (40,), pose=(1, 48, 24), masked=True)
 WIDE = Case("dynamic", "dense", types=21, pose=(1, 19, 35), batch=5, masked=True)
@@ -39,7 +44,11 @@ PATHS = [
     ),
     ("factored", TOKENS, nn.DynamicRouting()),
     ("factored", TOKENS, nn.InvertedAttentionRouting()),
-    ("swept", WINDOWS, nn.HeinsenRouting(iterations=2)),
+    ("native-remade", WINDOWS, nn.VariationalBayesRouting()),
+    ("native-remade", WINDOWS, nn.HeinsenRouting()),
+    ("native-stored", WIDE, nn.VariationalBayesRouting(iterations=2, stop_gradient=True)),
+    ("native-product", TOKENS, nn.HeinsenRouting(iterations=2)),
+    ("swept", WINDOWS, OwnEM(iterations=2)),
     ("swept", WINDOWS, nn.InvertedAttentionRouting()),
     ("held", TOKENS, ReadsValues()),
 ]
@@ -91,6 +100,27 @@ def test_tiny_activations_have_the_equations_gradient(size, native):
     found, want = on_both(jax.grad(loss, (0, 1)), *args)
     assert np.abs(want[1]).max() > 0.1
     assert_close(found, want, 2e-4)
+
+
+@pytest.mark.parametrize("name", ["variational_bayes_routing", "heinsen_routing"])
+def test_shrunk_gaussians_match_the_equations_in_both_modes(name, native):
+    """One example's mass is about Heinsen's epsilon, and one has no real parent."""
+    random = np.random.default_rng(0)
+    votes = random.standard_normal((3, 9, 4, 5), np.float32) + 1
+    activations = np.float32(random.uniform(0.1, 1, (3, 9)) * [[1], [1e-5], [1]])
+    beta = random.standard_normal((2, 9, 4) if name == "heinsen_routing" else (2, 4), np.float32)
+    parent_mask = np.array([[1, 0, 1, 1], [1, 1, 1, 1], [0, 0, 0, 0]], bool)
+
+    def loss(votes, scale, beta):
+        route = getattr(capsjax, name)
+        return weigh(
+            route(votes, scale * activations, *beta, iterations=2, parent_mask=parent_mask)
+        )
+
+    def both_modes(*args):
+        return jax.grad(loss, (0, 1, 2))(*args), jax.jvp(loss, args, args)
+
+    assert_close(*on_both(both_modes, votes, np.ones_like(activations), beta), 2e-4)
 
 
 def test_a_vote_of_16384_entries(native):

@@ -11,7 +11,7 @@ import pytest
 import capsjax
 from capsjax import nn
 from capsjax._kernels import _libraries
-from tests.helpers import assert_close, weigh
+from tests.helpers import assert_close, weigh, whole_except
 from tests.kernels.cases import Case
 
 pytestmark = pytest.mark.usefixtures("native")
@@ -70,7 +70,9 @@ ON_THE_EQUATIONS = {
 }
 
 
-@pytest.mark.parametrize("name", ON_THE_KERNEL | ON_THE_EQUATIONS)
+@pytest.mark.parametrize(
+    "name", whole_except(ON_THE_KERNEL | ON_THE_EQUATIONS, "grad of vmap", "remat", "jvp")
+)
 def test_transformations_agree(name):
     function = (ON_THE_KERNEL | ON_THE_EQUATIONS)[name]
     assert_close(*on_both(function, LAYER, CHILDREN), 2e-4)
@@ -146,10 +148,9 @@ def test_a_subclass_keeps_the_kernel_unless_it_routes_differently():
 
 
 def test_native_says_why_it_cannot():
-    beta = np.zeros(3)
     with capsjax.implementation("native"):
         with pytest.raises(ValueError, match="does not know"):
-            capsjax.variational_bayes_routing(np.ones((2, 3, 4)), np.ones(2), beta, beta)
+            CASE.layer(routing=nn.InvertedAttentionRouting())(CHILDREN)
         with pytest.raises(ValueError, match="float64"), jax.enable_x64(True):
             LAYER(nn.Capsules(*map(np.float64, CHILDREN)))
         with pytest.raises(ValueError, match="lowered for tpu"):

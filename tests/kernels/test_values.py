@@ -29,14 +29,16 @@ CASES = [
     Case("em", "conv", (6,), (2,), (3,), types=1, parents=2),  # Cells that no window holds.
     Case("dynamic", "dense", types=3, parents=2, pose=(1, 8, 16), batch=35),  # Several per task.
     Case("dynamic", "conv", (3,), (2,), (1,), "SAME", pose=(1, 8, 8), masked=True),
+    Case("bayes", "conv", (4,), (3,), (1,), "SAME", types=7, pose=(3, 2, 7), masked=True),
+    Case("heinsen", "conv", (4,), (3,), (1,), "SAME", types=7, pose=(3, 2, 7), masked=True),
 ]
 
 
 @pytest.fixture(autouse=True)
 def _skip_what_a_gpu_leaves_to_jax(request, library):
     case = request.node.callspec.params.get("case")
-    if library == "cuda" and case is not None and case.pose != (4, 4, 4):
-        pytest.skip("the GPU's kernel takes only 4x4 poses")
+    if library in ("cuda", "emulated") and case is not None and case.pose[0] * case.pose[2] > 16:
+        pytest.skip("the GPU's kernel takes votes of up to 16 entries")
 
 
 @functools.cache

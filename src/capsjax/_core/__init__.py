@@ -11,7 +11,7 @@ from capsjax._core._contract import (
     vary_alike,
 )
 from capsjax._core._geometry import Geometry, Padding
-from capsjax._core._held import Held
+from capsjax._core._held import HeldVotes
 from capsjax._core._patches import patches, window_poses, window_sums
 from capsjax._core._primitives import (
     Zero,
@@ -21,7 +21,7 @@ from capsjax._core._primitives import (
     is_undefined,
     lower_fun,
 )
-from capsjax._core._problem import Batch, Parents, Problem, Weights, reads, zero_unless
+from capsjax._core._problem import Parents, Problem, RoutingInputs, Weights, reads, zero_unless
 from capsjax._core._sharding import sharded_like
 from capsjax._core._standard import chosen, is_standard
 from capsjax._core._vectors import (

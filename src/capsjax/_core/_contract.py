@@ -44,7 +44,7 @@ _SHORT = 4
 def vary_alike(tree: T, *others: Any) -> T:
     """Inside `shard_map`, mark `tree` as varying over every mesh axis that any argument does."""
 
-    def varying(x: Array) -> frozenset[Any]:
+    def varying(x: Array) -> frozenset[str]:
         return jax.typeof(x).manual_axis_type.varying
 
     axes = frozenset().union(*map(varying, jax.tree.leaves((tree, others))))
@@ -235,9 +235,11 @@ def _spanning(
     return _contract(operands, axes, power)
 
 
-def _transpose(cotangent: Any, *operands: Any, axes: tuple[int, ...], power: int) -> list[Any]:
+def _transpose(
+    cotangent: Any, *operands: Any, axes: tuple[int, ...], power: int
+) -> list[Array | None]:
     (k,) = (k for k, x in enumerate(operands) if is_undefined(x))
-    result: list[Any] = [None] * len(operands)
+    result: list[Array | None] = [None] * len(operands)
     if not isinstance(cotangent, Zero):
         shape = operands[k].aval.shape
         rest = (*operands[:k], cotangent, *operands[k + 1 :])

@@ -10,7 +10,7 @@ from capsjax._core._contract import contract, fence, keep
 
 
 @dataclasses.dataclass(frozen=True)
-class Held:
+class HeldVotes:
     """One example's votes, `[..., J, D, I]`. `Votes` describes the operations.
 
     A subclass does them without reading `values`, which then cost nothing under `jit`.
@@ -30,12 +30,6 @@ class Held:
     def distance(self, centres: Array, scales: Array) -> Array:
         gap = (self.values, centres[..., None])
         return contract(fence(scales)[..., None], squared_gap=gap, axis=-2)
-
-    def biased(self, bias: Array, mask: Array) -> "Held":
-        """The votes plus a bias `[J, D, own]`, for the children of a mask `[..., 1, I]`."""
-        bias = jnp.tile(bias, self.values.shape[-1] // bias.shape[-1])
-        bias = jnp.where(mask[..., None, :], jnp.broadcast_to(bias, self.values.shape), 0.0)
-        return Held(self.values + bias.astype(self.values.dtype))
 
 
 def _weighted_sum(values: Array, weights: Array) -> Array:

@@ -105,7 +105,7 @@ def _abstract(x: Any, **options: Any) -> Any:
     return jax.make_jaxpr(lambda x: _gathered(x, **options))(x).out_avals[0]
 
 
-def _transpose(cotangent: Array, _: Any, *, geometry: Geometry, sums: bool) -> list[Array]:
+def _transpose(cotangent: Array, _: object, *, geometry: Geometry, sums: bool) -> list[Array]:
     return [_primitive.bind(cotangent, geometry=geometry, sums=not sums)]
 
 

@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from capsjax._checks import check_shape
 from capsjax._core._contract import fence
 from capsjax._core._geometry import Geometry
-from capsjax._core._held import Held
+from capsjax._core._held import HeldVotes
 from capsjax._core._patches import patches, window_poses
 from capsjax._core._votes import Votes
 from capsjax._errors import InputError
@@ -29,13 +29,13 @@ T = TypeVar("T")
 class Rule(Protocol):
     """What a problem needs of a `Routing`."""
 
-    def route(self, votes: Votes, params: Any) -> Any: ...
+    def route(self, votes: Votes, params: PyTree) -> Any: ...
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Parents:
-    """What a rule found. It unpacks into the first three, as the result of any `route` does."""
+    """A rule's result. It unpacks into the first three, as the result of any `route` does."""
 
     poses: Array  # [E, N, J, D]
     activations: Array  # [E, N, J]
@@ -47,15 +47,15 @@ class Parents:
 
 
 class Weights(NamedTuple):
-    """What all the examples share."""
+    """The arrays that all the examples share."""
 
-    params: Any  # The rule's.
+    params: PyTree  # The rule's.
     kernel: Any = None  # [own, J, Q, R]; child i has the matrices of i % own.
     coordinates: Any = None  # [I, P], added to the last column of the votes.
 
 
-class Batch(NamedTuple):
-    """What each example has of its own. Any of these may be None."""
+class RoutingInputs(NamedTuple):
+    """The arrays with a row for each example. Any of these may be None."""
 
     votes: Any = None  # [E, N, I, J or 1, D], in place of a kernel.
     poses: Any = None  # [E, cells, types, P, Q]
@@ -68,14 +68,14 @@ class Batch(NamedTuple):
     logits: Any = None  # [E, N, J, I]
     key: Any = None  # [E]
 
-    def masked(self) -> "Batch":
+    def masked(self) -> "RoutingInputs":
         """The same, with zeros for the children's values under their mask."""
         poses, activations, coordinates = zero_unless(
             self.mask, (self.poses, self.activations, self.coordinates)
         )
         return self._replace(poses=poses, activations=activations, coordinates=coordinates)
 
-    def restricted(self, is_real: Array) -> "Batch":
+    def restricted(self, is_real: Array) -> "RoutingInputs":
         """The same, with more children masked. `is_real` has the first axes of the activations."""
         mask = jnp.ones_like(self.activations, bool) if self.mask is None else self.mask
         return self._replace(mask=zero_unless(is_real, mask))
@@ -101,10 +101,11 @@ class Problem:
     parents: int
     dtype: DTypeLike  # The precision that the votes are rounded to.
     geometry: Geometry = dataclasses.field(default_factory=Geometry)
+    in_space: bool = False  # Whether a vote has four rows, of which three turn.
     wants_couplings: bool = False
     wants_extras: bool = False
     weights: Weights
-    batch: Batch
+    batch: RoutingInputs
 
     @property
     def is_given(self) -> bool:
@@ -134,7 +135,7 @@ class Problem:
         return self.batch.poses.shape[-2] * self.weights.kernel.shape[-1]
 
     @property
-    def wide_dtype(self) -> Any:
+    def wide_dtype(self) -> np.dtype:
         """The precision of everything but the votes."""
         return jnp.promote_types(self.dtype, jnp.float32)
 
@@ -156,7 +157,7 @@ class Problem:
         batch = batch._replace(start=start, logits=logits)
         return dataclasses.replace(self, weights=Weights(params, kernel, coordinates), batch=batch)
 
-    def votes(self, source: Held, example: Batch) -> Votes:
+    def votes(self, source: HeldVotes, example: RoutingInputs) -> Votes:
         """One example's votes, as its rule gets them."""
         mask = jnp.ones(example.activations.shape, bool) if example.mask is None else example.mask
         votes = Votes(
@@ -169,12 +170,13 @@ class Problem:
             start=example.start,
             key=example.key,
             _logits=example.logits,
+            _in_space=self.in_space,
         )
         if example.pair_mask is not None:
             return votes._restricted(example.pair_mask)
         return votes._from(source)
 
-    def route_example(self, source: Held, params: Any, example: Batch) -> Parents:
+    def route_example(self, source: HeldVotes, params: PyTree, example: RoutingInputs) -> Parents:
         """Call the rule, check its result, and drop what is not wanted."""
         votes = self.votes(source, example)
         found = self.rule.route(votes, params)
@@ -193,7 +195,7 @@ class Problem:
             dict(parents.extras) if self.wants_extras else {},
         )
 
-    def blank_example(self) -> tuple[Array, Batch]:
+    def blank_example(self) -> tuple[Array, RoutingInputs]:
         """Zeros with the shapes of one example's votes, `[N, J, D, I]`, and of the example."""
         values = jnp.zeros((self.positions, self.parents, self.dim, self.children), self.wide_dtype)
         return values, jax.tree.map(lambda x: jnp.zeros(x.shape[1:], x.dtype), self.batch)
@@ -207,7 +209,7 @@ class Problem:
 
         def check(name: str) -> None:
             values, example = self.blank_example()
-            votes = self.votes(Held(values), example)
+            votes = self.votes(HeldVotes(values), example)
             if not reads(functools.partial(route_with, name, votes), getattr(votes, name)):
                 raise InputError(
                     f"{type(self.rule).__name__} does not read votes.{name}, so {name} would have "
@@ -219,7 +221,7 @@ class Problem:
                 jax.eval_shape(functools.partial(check, name))
 
 
-def reads(function: Callable[[Array], Any], x: Any) -> bool:
+def reads(function: Callable[[Array], PyTree], x: jax.ShapeDtypeStruct | Array) -> bool:
     """Whether a function uses more of its argument than the shape."""
     jaxpr = jax.make_jaxpr(function)(x).jaxpr
     inputs = [*jaxpr.outvars, *(y for equation in jaxpr.eqns for y in equation.invars)]

@@ -89,8 +89,8 @@ def with_length(poses: Array, lengths: Array) -> Array:
 
 
 def _flatten(poses: Array) -> Array:
-    return poses.reshape(*poses.shape[:-2], poses.shape[-2] * poses.shape[-1])
+    return fence(poses.reshape(*poses.shape[:-2], poses.shape[-2] * poses.shape[-1]))
 
 
 def _scaled(x: Array, factors: Array) -> Array:
-    return x * expand(fence(factors)[..., None], x.shape)
+    return fence(x * expand(fence(factors)[..., None], x.shape))

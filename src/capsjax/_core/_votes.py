@@ -8,7 +8,6 @@ keeps every loop over the votes contiguous.
 import dataclasses
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +16,7 @@ from jaxtyping import Array, Bool, Float
 
 from capsjax._core._contract import expand, fence, keep, largest, summed
 from capsjax._core._geometry import Geometry
-from capsjax._core._held import Held
+from capsjax._core._held import HeldVotes
 from capsjax._core._patches import across_windows
 
 # These cap a weight before the child's activation multiplies it. The first alters a result only
@@ -40,7 +39,7 @@ _MIN_TOTAL_WEIGHT = 1e-12
         "key",
         "_logits",
     ],
-    meta_fields=["_geometry"],
+    meta_fields=["_geometry", "_in_space"],
     drop_fields=["_shortcut"],
 )
 @dataclasses.dataclass(frozen=True)
@@ -79,10 +78,13 @@ class Votes:
     start: Array | None = dataclasses.field(default=None, kw_only=True)
     key: Array | None = dataclasses.field(default=None, kw_only=True)
     _logits: Array | None = dataclasses.field(default=None, kw_only=True)  # Dynamic routing's.
+    _in_space: bool = dataclasses.field(default=False, kw_only=True)
     # A faster way to the same votes. A copy, whose values may differ, does not inherit it.
-    _shortcut: Held | None = dataclasses.field(default=None, init=False, repr=False, compare=False)
+    _shortcut: HeldVotes | None = dataclasses.field(
+        default=None, init=False, repr=False, compare=False
+    )
 
-    def _from(self, source: Held) -> "Votes":
+    def _from(self, source: HeldVotes) -> "Votes":
         votes = dataclasses.replace(self, values=source.values)
         object.__setattr__(votes, "_shortcut", source)
         return votes
@@ -102,8 +104,8 @@ class Votes:
         )
 
     @property
-    def _source(self) -> Held:
-        return self._shortcut or Held(self.values)
+    def _source(self) -> HeldVotes:
+        return self._shortcut or HeldVotes(self.values)
 
     def uniform(self) -> Float[Array, "... #J I"]:
         """Couplings that share each child equally among all the parents that see it.
@@ -178,8 +180,15 @@ class Votes:
     def moments(
         self, shares: Float[Array, "... #J I"]
     ) -> tuple[Float[Array, "... J D"], Float[Array, "... J D"]]:
-        """The votes' mean and variance under weights that sum to 1 per parent, or are all 0."""
-        return self._source.moments(self._per_pair(shares))
+        """The votes' mean and variance under weights that sum to 1 per parent, or are all 0.
+
+        If the poses turn in space, a column's x, y and z get one variance: the mean of theirs.
+        """
+        means, variances = self._source.moments(self._per_pair(shares))
+        if self._in_space:
+            x, y, z, fourth = jnp.split(variances, 4, -1)
+            variances = jnp.concatenate([*[(x + y + z) / 3] * 3, fourth], -1)
+        return means, variances
 
     def agreement(self, poses: Float[Array, "... J D"]) -> Float[Array, "... J I"]:
         """The dot product `V_ij . poses_j`."""
@@ -197,9 +206,11 @@ class Votes:
 
     def _biased(self, bias: Array) -> "Votes":
         """These votes plus a bias `[J, D, own]`."""
-        return self._from(self._source.biased(bias, self.mask))
+        bias = jnp.broadcast_to(self.per_child(bias), self.values.shape).astype(self.values.dtype)
+        values = self.values + jnp.where(self.mask[..., None, :], bias, 0.0)
+        return dataclasses.replace(self, values=values)
 
-    def _real_parents(self) -> Any:
+    def _real_parents(self) -> Array | int:
         """The number of parents at a position, `[..., 1, 1]`, but at least 1."""
         if self.parent_mask is None:
             return self.values.shape[-3]

@@ -2,13 +2,14 @@
 
 import argparse
 import dataclasses
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from capsjax._device_check._nvcc import build_cuda, compilers
-from capsjax._device_check._process import PartError, in_own_process
-from capsjax._kernels import Verdict, verdict_folder, write_verdict
+from capsjax._device_check._process import PartError, for_table, in_own_process
+from capsjax._kernels import KINDS, Verdict, verdict_folder, write_verdict
 
 _DESCRIPTION = (
     "Check and time this machine's device. On an NVIDIA card, build the GPU kernel, and have later "
@@ -16,7 +17,7 @@ _DESCRIPTION = (
 )
 _TOLERANCE = 2e-3
 _ACCURACY_GAP = 0.03  # Rounding alone moves a short run by a point or so.
-_FIRST_SECONDS, _PART_SECONDS = 120, 300
+_PART_SECONDS = 300
 
 
 @dataclasses.dataclass
@@ -27,9 +28,9 @@ class _Check:
     environment: dict[str, str] = dataclasses.field(default_factory=dict)
     rows: list[tuple[str, str, bool]] = dataclasses.field(default_factory=list)
 
-    def call(self, name: str, *args: Any, seconds: float = _PART_SECONDS) -> Any:
-        function = f"capsjax._device_check._parts:{name}"
-        return in_own_process(function, *args, seconds=seconds, **self.environment)
+    def call(self, name: str, *args: Any) -> Any:
+        function = f"capsjax._device_check.{name}"
+        return in_own_process(function, *args, seconds=_PART_SECONDS, **self.environment)
 
     def part(self, title: str, measure: Callable[[], tuple[str, bool]]) -> bool:
         """Add a row to the table, and return whether it passed."""
@@ -42,56 +43,68 @@ class _Check:
         self.rows.append((title, found, has_passed))
         return has_passed
 
-    def error(self, name: str, *args: Any, **limit: float) -> tuple[str, bool]:
-        error = self.call(name, *args, **limit)
+    def error(self, name: str, *args: Any) -> tuple[str, bool]:
+        error = self.call(name, *args)
         return f"{error:.1e}", error < _TOLERANCE
 
     def load(self, about: dict[str, Any]) -> tuple[str, bool]:
+        if " and " in about["architecture"]:
+            return "the cards differ; choose one kind with CUDA_VISIBLE_DEVICES", False
         if about["platform"] == "gpu":
             folder = verdict_folder(about)
-            architecture = str(about["architecture"]).replace(".", "")
-            build_cuda(folder, f"sm_{architecture}", compilers())
+            build_cuda(folder, f"sm_{about['architecture'].replace('.', '')}", compilers())
             self.environment["CAPSJAX_KERNELS"] = str(folder)
-        if self.call("obstacle") is None:
-            return "loaded", True
-        return "it is missing, or failed its first call", False
+        obstacle = self.call("_parts:obstacle")
+        return for_table(obstacle or "loaded"), obstacle is None
 
     def kernel(self, about: dict[str, Any]) -> Verdict | None:
         """The kernel's parts. There is no verdict on one that could not be tried."""
         if not self.part("The kernel", lambda: self.load(about)):
             return None
         title = "Its values and gradients: the largest error"
-        if not self.part(
-            title, lambda: self.error("kernel_error", self.is_tiny, seconds=_FIRST_SECONDS)
-        ):
-            return Verdict(False, False, "the kernel is not shown to match the equations here")
-        ratios = []
+        if not self.part(title, lambda: self.error("_parts:kernel_error", self.is_tiny)):
+            return Verdict(False, "the kernel is not shown to match the equations here")
+        if not self.part("A short training run, against the equations", self.train):
+            return Verdict(False, "the kernel is not shown to train as the equations do here")
+        won = self.time_each_kind(with_kernel=True)
+        count = f"{len(won)} of {len(self.kinds)} kinds of work"
+        return Verdict(True, f"the kernel is right here, and faster in {count}", won)
 
-        def compared(native: float, equations: float) -> str:
-            ratios.append(equations / native)
-            return f"{1e3 * native:,.1f} ms against {1e3 * equations:,.1f}: {ratios[-1]:.1f}x"
+    def train(self) -> tuple[str, bool]:
+        ours, theirs = (self.call("_parts:training", x, self.is_tiny) for x in ("native", "jax"))
+        found = (
+            f"{_shown(ours['seconds'])} a step against {_shown(theirs['seconds'])}; accuracy "
+            f"{ours['accuracy']:.1%} against {theirs['accuracy']:.1%}"
+        )
+        return found, ours["accuracy"] > theirs["accuracy"] - _ACCURACY_GAP
 
-        def time_layer() -> tuple[str, bool]:
-            seconds = self.call("layer_times", ["native", "jax"], self.is_tiny)
-            return compared(seconds["native"], seconds["jax"]), True
+    @property
+    def kinds(self) -> Sequence[str]:
+        return KINDS[-1:] if self.is_tiny else KINDS
 
-        def train() -> tuple[str, bool]:
-            ours, theirs = (self.call("training", x, self.is_tiny) for x in ("native", "jax"))
-            learnt = f"accuracy {ours['accuracy']:.1%} against {theirs['accuracy']:.1%}"
-            is_alike = ours["accuracy"] > theirs["accuracy"] - _ACCURACY_GAP
-            return f"{compared(ours['seconds'], theirs['seconds'])}; {learnt}", is_alike
+    def time_each_kind(self, *, with_kernel: bool) -> dict[str, int]:
+        """Return the best launch shape of each kind in which the kernel beats the equations."""
+        won = {}
 
-        is_timed = self.part("The EM layer, against the equations", time_layer)
-        if not self.part("A short training run, against the equations", train) or not is_timed:
-            return Verdict(
-                False, False, "the kernel is not shown to train as the equations do here"
-            )
-        is_faster = min(ratios) > 1
-        speed = " and faster" if is_faster else ", but no faster"
-        return Verdict(True, is_faster, f"the kernel is right{speed} here")
+        def time(kind: str) -> tuple[str, bool]:
+            seconds = self.call("_timing:times", kind, with_kernel, self.is_tiny)
+            equations, plain = seconds.pop("equations"), seconds.pop("plain")
+            others = f"equations {_shown(equations)}, plain JAX {_shown(plain)}"
+            if not seconds:
+                return others, True
+            shape = min(seconds, key=seconds.get)
+            if seconds[shape] < equations:
+                won[kind] = int(shape)
+            launch = f" (launch shape {shape})" if len(seconds) > 1 else ""
+            return f"kernel {_shown(seconds[shape])}{launch}, {others}", True
 
-    def equations(self) -> tuple[str, bool]:
-        return f"{1e3 * self.call('layer_times', ['jax'], self.is_tiny)['jax']:,.1f} ms", True
+        for kind in self.kinds:
+            self.part(f"Time: {kind}", functools.partial(time, kind))
+        return won
+
+
+def _shown(seconds: float) -> str:
+    return f"{1e3 * seconds:,.2f} ms"
 
 
 def check_device(args: Sequence[str]) -> int:
@@ -104,7 +117,7 @@ def check_device(args: Sequence[str]) -> int:
     )
     check = _Check(parser.parse_args(args).tiny)
     try:
-        about = check.call("machine")
+        about = check.call("_parts:machine")
     except PartError as error:
         raise OSError(f"JAX could not start on this machine: {error}.") from None
     has_kernel = about["platform"] == "cpu" or "cuda" in about["back end"].lower()
@@ -113,10 +126,11 @@ def check_device(args: Sequence[str]) -> int:
     if verdict is not None and not (check.is_tiny and is_card):
         write_verdict(about, verdict)
     if verdict is None or not verdict.passed:
-        check.part("The EM layer by the equations", check.equations)
+        check.time_each_kind(with_kernel=False)
     if about["platform"] != "cpu":
         check.part(
-            "Every rule against the CPU: the largest error", lambda: check.error("rules_error")
+            "Every rule against the CPU: the largest error",
+            lambda: check.error("_parts:rules_error"),
         )
 
     print("; ".join(f"{name}: {x}" for name, x in about.items() if x), end="\n\n")
@@ -126,6 +140,6 @@ def check_device(args: Sequence[str]) -> int:
     if verdict is not None:
         print(f"\nVerdict: {verdict.reason}.")
     if is_card and not check.is_tiny:
-        is_used = verdict is not None and verdict.passed and verdict.is_faster
-        print(f"From now on, this card routes with {'the kernel' if is_used else 'the equations'}.")
+        won = "; ".join(verdict.launch_shapes if verdict else ())
+        print(f"From now on, this card uses the kernel for: {won or 'nothing'}.")
     return int(not all(has_passed for *_, has_passed in check.rows))

@@ -21,7 +21,10 @@ def build_cuda(folder: Path, architecture: str, candidates: list[Path]) -> None:
     """Write `cuda.so`. A toolkit may be too old for the card, so each compiler is tried."""
     folder.mkdir(parents=True, exist_ok=True)
     library, unfinished = folder / "cuda.so", folder / "cuda.unfinished.so"
-    failure = PartError("there is no nvcc; install the CUDA toolkit, or the extra `cuda`")
+    failure = PartError(
+        "there is no nvcc, which the extra `cuda12` does not bring; install the CUDA toolkit, or "
+        "the extra `cuda` if the driver is of version 580 or later"
+    )
     for nvcc in candidates:
         paths = ["-L", str(nvcc.parents[1] / "lib"), "-o", str(unfinished)]
         try:

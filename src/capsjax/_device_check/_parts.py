@@ -4,7 +4,7 @@ import functools
 import importlib.resources
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -12,21 +12,22 @@ import jax
 import numpy as np
 import optax
 from flax import nnx
+from jax.typing import ArrayLike
+from jaxtyping import Array, PyTree
 
 import capsjax
 from capsjax import models, nn
-from capsjax._kernels import identity, load_library
+from capsjax._kernels import LAUNCH_SHAPES, Implementation, identity, launch_shape, load_library
 from capsjax.routing import RULES
 
-_ROUNDS, _TIMING_SECONDS = 30, 10
 _EM = nn.EMRouting()
 _PAPER = nn.EMRouting(normalize=False, variance_floor=0.01, inverse_temperature=0.05)
 
 
 class _Case(NamedTuple):
-    """A layer of 4x4 poses. With no stride it is a class layer, and with no grid a dense one."""
+    """A layer. With no stride it is a class layer, and with no grid a dense one."""
 
-    rule: Any
+    rule: nn.Routing
     grid: tuple[int, ...]
     types: int
     parents: int
@@ -34,6 +35,7 @@ class _Case(NamedTuple):
     padding: str = "VALID"
     batch: int = 3
     is_hard: bool = False
+    pose: tuple[int, int, int] = (4, 4, 4)  # The rows, the columns, and the parents' columns.
 
     def layer(self) -> Any:
         kind: Any = nn.DenseCapsules
@@ -42,12 +44,13 @@ class _Case(NamedTuple):
             kind = functools.partial(nn.ConvCapsules, **window, padding=self.padding)
         elif self.grid:
             kind = functools.partial(nn.ClassCapsules, grid_rank=len(self.grid))
-        return kind(self.types, self.parents, routing=self.rule, rngs=nnx.Rngs(0))
+        sizes = {"pose_shape": self.pose[:2], "out_columns": self.pose[2]}
+        return kind(self.types, self.parents, **sizes, routing=self.rule, rngs=nnx.Rngs(0))
 
     def inputs(self) -> tuple[nn.Capsules, np.ndarray]:
         random = np.random.default_rng(0)
         shape = (self.batch, *self.grid, self.types)
-        poses: Any = random.standard_normal((*shape, 4, 4), np.float32)
+        poses: Any = random.standard_normal((*shape, *self.pose[:2]), np.float32)
         activations: Any = random.uniform(0.1, 1, shape).astype(np.float32)
         mask = np.ones(shape, bool)
         if self.is_hard:  # Zeros, identical children, no activation, nearly none, and masks.
@@ -65,6 +68,9 @@ _CASES = (
     _Case(_EM, (12, 12), 8, 16, 2),  # The first and the last layer of matrix-small.
     _Case(_EM, (3, 3), 16, 10),
     _Case(_EM, (5, 5), 32, 32, 1),  # The widest of matrix.
+    # On a GPU, these reach the kernel as given votes.
+    _Case(nn.DynamicRouting(), (), 1152, 10, pose=(1, 8, 16)),
+    _Case(_EM, (7,), 5, 3, 1, "SAME", 6, True, pose=(1, 8, 10)),
 )
 
 
@@ -80,7 +86,7 @@ def obstacle() -> str | None:
 
 
 @jax.jit
-def _gradient(layer: Any, children: nn.Capsules, mask: Any) -> Any:
+def _gradient(layer: Any, children: nn.Capsules, mask: ArrayLike | None) -> PyTree:
     def score(layer: Any, children: nn.Capsules) -> Any:
         parents = layer(children, mask=mask)
         weighted = (
@@ -91,7 +97,7 @@ def _gradient(layer: Any, children: nn.Capsules, mask: Any) -> Any:
     return jax.grad(score, (0, 1), has_aux=True)(layer, children)
 
 
-def _error(found: Any, expected: Any) -> float:
+def _error(found: PyTree, expected: PyTree) -> float:
     """The largest relative error of any weight's gradient, or of any one example's array."""
     (weights, children), parents = found
     (true_weights, true_children), true_parents = expected
@@ -105,57 +111,45 @@ def _error(found: Any, expected: Any) -> float:
     return float(np.nan_to_num(errors, nan=np.inf).max())
 
 
-def _results(case: _Case, implementation: Any, device: Any) -> Any:
+def _results(
+    case: _Case, implementation: Implementation, device: jax.Device, shape: int = 0
+) -> Any:
     with capsjax.implementation(implementation), jax.default_matmul_precision("highest"):
         arguments = jax.device_put((case.layer(), *case.inputs()), device)
-        with capsjax.chunking(platform=device.platform):
+        with capsjax.chunking(platform=device.platform), launch_shape(shape):
             return jax.device_get(_gradient(*arguments))
 
 
-def _largest_error(cases: Any, implementation: str, reference: Any) -> float:
-    def error(case: _Case) -> float:
-        return _error(
-            _results(case, implementation, jax.devices()[0]), _results(case, "jax", reference)
-        )
-
+def _largest(error: Callable[[_Case], float], cases: Sequence[_Case]) -> float:
     with ThreadPoolExecutor() as pool:  # Compiling is what takes the time.
         return max(pool.map(error, cases))
 
 
 def kernel_error(is_tiny: bool) -> float:
-    """The kernel's values and gradients against the equations'."""
-    return _largest_error(_CASES[2:3] if is_tiny else _CASES, "native", jax.devices()[0])
+    """The kernel's values and gradients against the equations': in each shape, on every card."""
+    first, *others = jax.local_devices()
+    trials = [(first, 0)]
+    if first.platform == "gpu":
+        trials += [(first, shape) for shape in LAUNCH_SHAPES] + [(card, 0) for card in others]
+
+    def error(case: _Case) -> float:
+        expected = _results(case, "jax", first)
+        return max(_error(_results(case, "native", *trial), expected) for trial in trials)
+
+    return _largest(error, _CASES[2:3] if is_tiny else _CASES)
 
 
 def rules_error() -> float:
     """Every rule's equations on the device against the same on the CPU."""
-    cases = [_Case(rule(), (5, 4), 3, 5, 2, "SAME") for rule in RULES.values()]
-    return _largest_error(cases, "jax", jax.devices("cpu")[0])
+
+    def error(case: _Case) -> float:
+        devices = jax.local_devices()[0], jax.devices("cpu")[0]
+        return _error(*(_results(case, "jax", device) for device in devices))
+
+    return _largest(error, [_Case(rule(), (5, 4), 3, 5, 2, "SAME") for rule in RULES.values()])
 
 
-def _seconds(function: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    jax.block_until_ready(function())
-    return time.perf_counter() - start
-
-
-def layer_times(implementations: list[Any], is_tiny: bool) -> dict[str, float]:
-    """The EM layer's median seconds, forward and backward. The implementations take turns."""
-    batch = 32 if jax.default_backend() == "cpu" else 256
-    case = _Case(_EM, (7, 7), 16, 16, 1, batch=batch)
-    if is_tiny:
-        case = _Case(_EM, (), 200, 10, batch=32)
-    step = functools.partial(_gradient, case.layer(), *jax.device_put(case.inputs()))
-    times: dict[str, list[float]] = {name: [] for name in implementations}
-    for _ in range(_ROUNDS):
-        for name in implementations:
-            if sum(times[name][1:]) < _TIMING_SECONDS:
-                with capsjax.implementation(name):
-                    times[name].append(_seconds(step))
-    return {name: statistics.median(x[1:]) for name, x in times.items()}  # The first compiles.
-
-
-def training(implementation: Any, is_tiny: bool) -> dict[str, float]:
+def training(implementation: Implementation, is_tiny: bool) -> dict[str, float]:
     """Train matrix-small's network on the bundled digits: its step's seconds, and its accuracy."""
     with (importlib.resources.files("capsjax") / "data/sample/mnist.npz").open("rb") as file:
         digits = dict(np.load(file))
@@ -168,13 +162,15 @@ def training(implementation: Any, is_tiny: bool) -> dict[str, float]:
     graph, params = nnx.split(models.MatrixCapsNet((side, side, 1), 10, **sizes, rngs=nnx.Rngs(0)))
     optimizer = optax.adam(optax.warmup_cosine_decay_schedule(0, 0.01, steps // 10, steps))
 
-    def loss(params: Any, images: Any, labels: Any) -> Any:
+    def loss(params: PyTree, images: Array, labels: Array) -> tuple[Array, Array]:
         activations = nnx.merge(graph, params)(images[:, :side, :side]).activations
         is_right = activations.argmax(-1) == labels
         return capsjax.spread_loss(activations, labels, 0.5).mean(), is_right
 
     @jax.jit
-    def step(params: Any, state: Any, images: Any, labels: Any) -> Any:
+    def step(
+        params: PyTree, state: optax.OptState, images: Array, labels: Array
+    ) -> tuple[PyTree, optax.OptState, Array]:
         grads, is_right = jax.grad(loss, has_aux=True)(params, images, labels)
         updates, state = optimizer.update(grads, state)
         return optax.apply_updates(params, updates), state, is_right.mean()

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -14,13 +15,22 @@ from typing import Any
 _CALL = """
 import importlib, json, pathlib, sys
 module, name, arguments, out = sys.argv[1:]
-found = getattr(importlib.import_module(module), name)(*json.loads(arguments))
+try:
+    found = getattr(importlib.import_module(module), name)(*json.loads(arguments))
+except Exception as error:
+    pathlib.Path(out).write_text(f"{type(error).__name__}: {error}")
+    raise
 pathlib.Path(out).write_text(json.dumps(found))
 """
 
 
 class PartError(Exception):
     """A part gave no result. The message says why, and holds no path."""
+
+
+def for_table(text: str) -> str:
+    """A message's first line, with only the last name of any path, so that it can be shared."""
+    return re.sub(r"\S*/|\|", "", text.partition("\n")[0])[:200]
 
 
 def run_within(command: list[str], seconds: float, environment: Mapping[str, str]) -> None:
@@ -45,5 +55,8 @@ def in_own_process(function: str, *args: Any, seconds: float, **environment: str
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "result.json")
         command = [sys.executable, "-c", _CALL, *function.split(":"), json.dumps(args), str(out)]
-        run_within(command, seconds, environment)
+        try:
+            run_within(command, seconds, environment)
+        except PartError as error:
+            raise PartError(for_table(out.read_text()) if out.exists() else error) from None
         return json.loads(out.read_text())

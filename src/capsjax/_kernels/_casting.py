@@ -1,11 +1,14 @@
 """Makes votes from poses and weights, in JAX."""
 
+import dataclasses
+
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from capsjax._core import (
-    Batch,
     Geometry,
+    Problem,
+    RoutingInputs,
     Weights,
     contract,
     fence,
@@ -18,7 +21,7 @@ from capsjax._core import (
 MOST_SMALL_COLUMNS = 8
 
 
-def with_coordinates(weights: Weights, batch: Batch) -> tuple[Array, Array]:
+def with_coordinates(weights: Weights, batch: RoutingInputs) -> tuple[Array, Array]:
     """The kernel and the poses, with one more row and column whose product adds the coordinates."""
     kernel, poses, column = weights.kernel, batch.poses, batch.coordinates
     if weights.coordinates is not None:
@@ -28,6 +31,26 @@ def with_coordinates(weights: Weights, batch: Batch) -> tuple[Array, Array]:
     last_column = jnp.eye(kernel.shape[-1], dtype=kernel.dtype)[-1]
     row = jnp.broadcast_to(last_column, kernel[..., :1, :].shape)
     return jnp.concatenate([kernel, row], -2), jnp.concatenate([poses, column[..., None]], -1)
+
+
+def with_bias(problem: Problem, bias: Array) -> Problem:
+    """The problem whose votes have a bias `[J, D, own]` added."""
+    weights, batch = problem.weights, problem.batch
+    bias = jnp.moveaxis(bias, -1, 0).astype(problem.wide_dtype)
+    if problem.is_given:
+        bias = jnp.tile(bias, (problem.children // len(bias), 1, 1))
+        return dataclasses.replace(
+            problem, batch=batch._replace(votes=batch.votes + bias[None, None])
+        )
+    # A bias is the product of an identity, appended to the pose, and more rows of the kernel.
+    rows = batch.poses.shape[-2]
+    more_rows = bias.reshape(*bias.shape[:2], rows, -1)
+    identity = jnp.broadcast_to(jnp.eye(rows, dtype=bias.dtype), (*batch.poses.shape[:-1], rows))
+    return dataclasses.replace(
+        problem,
+        weights=weights._replace(kernel=jnp.concatenate([weights.kernel, more_rows], -2)),
+        batch=batch._replace(poses=jnp.concatenate([batch.poses, identity], -1)),
+    )
 
 
 def cast(kernel: Array, poses: Array, geometry: Geometry) -> Array:

@@ -5,7 +5,7 @@ import functools
 import logging
 import typing
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,9 @@ from capsjax._kernels._operation import Library
 Implementation = Literal["auto", "native", "jax", "standard"]
 
 EXPORTING = "the sizes are symbolic, as in an export"
+
+# The device check tries the GPU kernel's launch shapes through this.
+launch_shape = jax.make_user_context(0)
 
 
 @contextlib.contextmanager
@@ -64,7 +67,7 @@ def library_of(problem: Problem) -> Library | str:
     return find_library(problem.dtype, (problem.examples, problem.positions, problem.children))
 
 
-def find_library(dtype: DTypeLike, sizes: Sequence[Any]) -> Library | str:
+def find_library(dtype: DTypeLike, sizes: Sequence[int]) -> Library | str:
     """The library for arrays of a type and of some sizes, or why there is none."""
     platform = Chunking.current().expected_platform
     if is_declined():

@@ -5,12 +5,12 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from capsjax._core import KEPT, is_standard
 from capsjax._errors import InputError, check_count
@@ -20,7 +20,7 @@ from capsjax._kernels._partitioning import may_be_partitioned
 # needs large chunks to keep busy.
 _BUDGETS = {"cpu": 4 << 20, "gpu": 256 << 20, "tpu": 512 << 20}
 
-Mapped = Callable[[Any, Any], Any]
+Mapped = Callable[[PyTree, PyTree], PyTree]
 
 _budget = jax.make_user_context(None)
 _platform = jax.make_user_context(None)
@@ -55,7 +55,7 @@ def chunking(memory_budget: int | None = None, *, platform: str | None = None) -
 
 @dataclasses.dataclass(frozen=True)
 class Chunking:
-    """What `chunking` has set, as a value that outlasts its block."""
+    """The settings of `chunking`, as a value that outlasts its block."""
 
     budget: int | None
     platform: str | None
@@ -87,7 +87,7 @@ def memory_budget() -> int:
     return settings.budget_on(settings.expected_platform)
 
 
-def map_in_chunks(function: Mapped, shared: Any, examples: Any, example_bytes: int) -> Any:
+def map_in_chunks(function: Mapped, shared: PyTree, examples: PyTree, example_bytes: int) -> PyTree:
     """Map `function(shared, example)` over the leading axis of `examples`.
 
     The backward pass recomputes a chunk's votes, so no more than one chunk's ever exist.
@@ -105,10 +105,10 @@ def map_in_chunks(function: Mapped, shared: Any, examples: Any, example_bytes: i
     batch = jax.tree.leaves(examples)[0].shape[0]
 
     @functools.cache  # Platforms with chunks of one size share a branch, which is traced once.
-    def in_chunks_of(size: int) -> Callable[[], Any]:
+    def in_chunks_of(size: int) -> Callable[[], PyTree]:
         return functools.partial(chunked(chunk, examples, size), shared, examples)
 
-    def on(platform: str) -> Callable[[], Any]:
+    def on(platform: str) -> Callable[[], PyTree]:
         size = settings.budget_on(platform) // example_bytes
         return in_chunks_of(max(1, min(size, batch) if isinstance(batch, int) else size))
 
@@ -116,7 +116,7 @@ def map_in_chunks(function: Mapped, shared: Any, examples: Any, example_bytes: i
     return lax.platform_dependent(**others, default=on("gpu")) if others else on("gpu")()
 
 
-def chunked(function: Mapped, examples: Any, size: int | None) -> Mapped:
+def chunked(function: Mapped, examples: PyTree, size: int | None) -> Mapped:
     """Have `function(shared, examples)` see at most `size` examples at a time on each device."""
     is_symbolic = jax.export.is_symbolic_dim(jax.tree.leaves(examples)[0].shape[0])
     if size is not None:
@@ -131,7 +131,7 @@ def chunked(function: Mapped, examples: Any, size: int | None) -> Mapped:
     return lambda shared, batch: mapped(shared, jax.reshard(batch, sharding.update(spec=split)))
 
 
-def _shares(examples: Any, size: int) -> tuple[int, int]:
+def _shares(examples: PyTree, size: int) -> tuple[int, int]:
     """The shares that an automatic mesh may cut the batch into, and a chunk's size in each."""
     leaves = jax.tree.leaves(examples)
     if not may_be_partitioned():
@@ -145,7 +145,7 @@ def _shares(examples: Any, size: int) -> tuple[int, int]:
     return (shares, size // shares) if size >= shares else (1, size)
 
 
-def _loop(function: Mapped, size: int, shared: Any, examples: Any) -> Any:
+def _loop(function: Mapped, size: int, shared: PyTree, examples: PyTree) -> PyTree:
     """A loop over a sharded axis would gather it, so each chunk has a part of every share."""
     shares, size = _shares(examples, size)
     length = len(jax.tree.leaves(examples)[0]) // shares
@@ -172,7 +172,7 @@ def _loop(function: Mapped, size: int, shared: Any, examples: Any) -> Any:
     return jax.tree.map(join, chunks)
 
 
-def _loop_of_any_length(function: Mapped, most: int, shared: Any, examples: Any) -> Any:
+def _loop_of_any_length(function: Mapped, most: int, shared: PyTree, examples: PyTree) -> PyTree:
     """The same for an export, whose batch size is symbolic."""
     batch = jax.tree.leaves(examples)[0].shape[0]
     size = jax.core.min_dim(most, batch)

@@ -23,7 +23,7 @@ _MOST_FLOATS = 2**29 - 1  # Of one example's input or output, whose offsets are 
 def library_for(x: Array, kernel: Array, geometry: Geometry) -> Library | None:
     """The library that can convolve these, if there is one."""
     library = find_library(x.dtype, x.shape)
-    if isinstance(library, str) or library.platform != "cpu":
+    if isinstance(library, str) or library.is_cuda:
         return None
     if min(*geometry.out, *x.shape[1:], *kernel.shape) < 1:
         return None

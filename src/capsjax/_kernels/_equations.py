@@ -6,7 +6,16 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from capsjax._core import Batch, Held, Parents, Problem, Weights, fence, patches, zero_unless
+from capsjax._core import (
+    HeldVotes,
+    Parents,
+    Problem,
+    RoutingInputs,
+    Weights,
+    fence,
+    patches,
+    zero_unless,
+)
 from capsjax._kernels._casting import cast_children_last, with_coordinates
 from capsjax._kernels._choice import library_of
 from capsjax._kernels._chunks import map_in_chunks
@@ -17,7 +26,7 @@ from capsjax._kernels._sweep import Swept
 # Without votes to hold, a chunk's budget covers about this many values for each pair.
 _VALUES_PER_PAIR = 4
 
-Form = Callable[[Problem, Weights, Batch], Held]
+Form = Callable[[Problem, Weights, RoutingInputs], HeldVotes]
 
 
 def in_chunks(form: Form, problem: Problem, *, holds_votes: bool = True) -> Parents:
@@ -34,20 +43,22 @@ def without_votes(problem: Problem) -> Parents:
     return jax.vmap(route, (None, 0))(problem.weights, problem.batch)
 
 
-def _route_example(form: Form, problem: Problem, weights: Weights, example: Batch) -> Parents:
+def _route_example(
+    form: Form, problem: Problem, weights: Weights, example: RoutingInputs
+) -> Parents:
     return problem.route_example(form(problem, weights, example), weights.params, example)
 
 
-def held_votes(problem: Problem, weights: Weights, example: Batch) -> Held:
+def held_votes(problem: Problem, weights: Weights, example: RoutingInputs) -> HeldVotes:
     """One example's votes in memory."""
     if problem.is_given:
         values = shared_votes(problem, weights, example).values
-        return Held(fence(zero_unless(example.parent_mask, values)))
+        return HeldVotes(fence(zero_unless(example.parent_mask, values)))
     values = cast_children_last(*with_coordinates(weights, example), problem.geometry)
-    return Held(fence(values.astype(problem.dtype)).astype(problem.wide_dtype))
+    return HeldVotes(fence(values.astype(problem.dtype)).astype(problem.wide_dtype))
 
 
-def shared_votes(problem: Problem, weights: Weights, example: Batch) -> Held:
+def shared_votes(problem: Problem, weights: Weights, example: RoutingInputs) -> HeldVotes:
     """Given votes, which are not copied for each parent unless the rule reads them."""
     votes = example.votes
     if example.mask is not None:
@@ -57,17 +68,16 @@ def shared_votes(problem: Problem, weights: Weights, example: Batch) -> Held:
     return Shared(values, votes[0, :, 0])
 
 
-def swept_votes(problem: Problem, weights: Weights, example: Batch) -> Held:
+def swept_votes(problem: Problem, weights: Weights, example: RoutingInputs) -> HeldVotes:
     """Votes that native code makes again for each operation."""
     kernel, poses = with_coordinates(weights, example)
-    mask = jnp.ones(poses.shape[:2], bool) if example.mask is None else example.mask
     library = library_of(problem)
     assert isinstance(library, Library)
     values = held_votes(problem, weights, example).values
-    return Swept(values, kernel, poses, problem.geometry, library, mask)
+    return Swept(values, kernel, poses, problem.geometry, library)
 
 
-def _factored_votes(problem: Problem, weights: Weights, example: Batch) -> Held:
+def _factored_votes(problem: Problem, weights: Weights, example: RoutingInputs) -> HeldVotes:
     kernel, poses = with_coordinates(weights, example)
     poses = poses.reshape(-1, len(kernel), *poses.shape[2:])
     return Factored(held_votes(problem, weights, example).values, kernel, poses)

@@ -11,13 +11,13 @@ import functools
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from capsjax._core import Held, keep
+from capsjax._core import HeldVotes, keep
 
 _einsum = functools.partial(jnp.einsum, precision="highest")
 
 
 @dataclasses.dataclass(frozen=True)
-class Factored(Held):
+class Factored(HeldVotes):
     """The votes of one position's children."""
 
     kernel: Array  # [types, J, Q, R]
@@ -40,7 +40,7 @@ class Factored(Held):
 
 
 @dataclasses.dataclass(frozen=True)
-class Shared(Held):
+class Shared(HeldVotes):
     """The votes of children that each cast one vote for all the parents."""
 
     votes: Array  # [I, D]

@@ -8,22 +8,46 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from capsjax._core import Batch, Held, Parents, Problem, Weights, keep, zero_unless
+from capsjax._core import HeldVotes, Parents, Problem, RoutingInputs, Weights, keep, zero_unless
 from capsjax._kernels._adapters import Adapter, adapter_for
 from capsjax._kernels._casting import cast, with_coordinates
 from capsjax._kernels._choice import is_demanded, library_of
 from capsjax._kernels._chunks import Chunking, map_in_chunks
 from capsjax._kernels._operation import Library
-from capsjax._kernels._routing import Operands, Results, Route, Source
+from capsjax._kernels._routing import Operands, Results, Route, VoteSource
+from capsjax._kernels._rows import declines_votes
+from capsjax._kernels._survey import Survey
 
 Solver = Callable[[Problem], Parents]
 
 
-def route(by_equations: Solver, source: Source, problem: Problem) -> Parents:
+def route(
+    by_equations: Solver, source: VoteSource, problem: Problem, *, lanes_are_rows: bool = False
+) -> Parents:
     """One call of the kernel. `by_equations` serves what it cannot, such as forward mode."""
+    return _call(by_equations, source, problem, Survey(problem).launch_shape, lanes_are_rows)
+
+
+def route_factored(by_equations: Solver, problem: Problem) -> Parents:
+    """Have the kernel route with no votes, to which it could add coordinates."""
+    kernel, poses = with_coordinates(problem.weights, problem.batch)
+    weights = Weights(problem.weights.params, kernel)
+    batch = problem.batch._replace(poses=poses, coordinates=None)
+    problem = dataclasses.replace(problem, weights=weights, batch=batch)
+    return route(by_equations, VoteSource.STORED, problem, lanes_are_rows=True)
+
+
+def _call(
+    by_equations: Solver,
+    source: VoteSource,
+    problem: Problem,
+    launch_shape: int,
+    lanes_are_rows: bool,
+) -> Parents:
     adapter, library = adapter_for(problem), library_of(problem)
     assert isinstance(adapter, Adapter) and isinstance(library, Library)
-    without_arrays = dataclasses.replace(problem, weights=Weights(None), batch=Batch())
+    problem = adapter.kernel_part(problem)
+    without_arrays = dataclasses.replace(problem, weights=Weights(None), batch=RoutingInputs())
     operation = Route(
         library,
         adapter.options._replace(bfloat16=problem.dtype == jnp.bfloat16),
@@ -32,23 +56,28 @@ def route(by_equations: Solver, source: Source, problem: Problem) -> Parents:
         variances=problem.wants_extras,
         couplings=problem.wants_couplings,
         equations=_Equations(by_equations, without_arrays, adapter, Chunking.current()),
+        launch_shape=launch_shape,
+        lanes_are_rows=lanes_are_rows,
     )
     found = operation(*_operands(problem, adapter), is_demanded=is_demanded())
-    results = Results(*(x if x.shape[-1] else None for x in found))
-    parents = adapter.parents(zero_unless(problem.batch.parent_mask, results))
+    results = Results(*(keep(x) if x.shape[-1] else None for x in found))
+    parents = adapter.parents(zero_unless(problem.batch.parent_mask, results), problem)
     return parents if problem.wants_extras else dataclasses.replace(parents, extras={})
 
 
 def route_products(by_equations: Solver, problem: Problem) -> Parents:
     """Have XLA make the votes of a chunk, and the kernel route them."""
+    survey = Survey(problem)
+    lanes_are_rows = declines_votes(survey) is None
 
-    def route_example(weights: Weights, example: Batch) -> Parents:
+    def route_example(weights: Weights, example: RoutingInputs) -> Parents:
         votes = cast(*with_coordinates(weights, example), problem.geometry)
         votes = votes.astype(problem.dtype).astype(problem.wide_dtype)
         example = example._replace(votes=votes, poses=None, coordinates=None)
         batch = jax.tree.map(lambda x: x[None], example)
         given = dataclasses.replace(problem, weights=Weights(weights.params), batch=batch)
-        return jax.tree.map(lambda x: keep(x[0]), route(by_equations, Source.GIVEN, given))
+        parents = _call(by_equations, VoteSource.GIVEN, given, survey.launch_shape, lanes_are_rows)
+        return jax.tree.map(lambda x: x[0], parents)
 
     votes = problem.positions * problem.children * problem.parents * problem.dim
     size = votes * problem.wide_dtype.itemsize
@@ -61,9 +90,9 @@ def _operands(problem: Problem, adapter: Adapter) -> Operands:
     examples, positions, parents = problem.examples, problem.positions, problem.parents
     kernel, poses, offsets = _sources_of_votes(problem)
 
-    def scale(example: Batch) -> Array:
+    def scale(example: RoutingInputs) -> Array:
         values = jnp.zeros((positions, parents, problem.dim, problem.children), jnp.float32)
-        return adapter.scale(problem.votes(Held(values), example)).reshape(positions)
+        return adapter.scale(problem.votes(HeldVotes(values), example)).reshape(positions)
 
     parent_mask = jnp.zeros((examples, positions, 0), jnp.float32)
     real_parents: Array | int = parents
@@ -74,11 +103,13 @@ def _operands(problem: Problem, adapter: Adapter) -> Operands:
     rivals = holders * real_parents + float(adapter.options.leaky)
     log_first = jnp.zeros_like(batch.activations) - jnp.log(rivals)
     if batch.mask is None and not adapter.options.relative_beta:  # All examples are alike.
-        scales = scale(Batch(activations=jnp.ones(batch.activations.shape[1:], jnp.float32)))[None]
+        scales = scale(
+            RoutingInputs(activations=jnp.ones(batch.activations.shape[1:], jnp.float32))
+        )[None]
     else:
         activations = jax.lax.stop_gradient(batch.activations)
         scales = jax.vmap(scale)(
-            Batch(activations=activations, mask=batch.mask, parent_mask=batch.parent_mask)
+            RoutingInputs(activations=activations, mask=batch.mask, parent_mask=batch.parent_mask)
         )
     if batch.mask is not None:
         log_first = jnp.where(batch.mask, log_first, -jnp.inf)
@@ -121,7 +152,7 @@ class _Equations:
     chunking: Chunking
 
     def __call__(self, x: Operands) -> Results:
-        batch = Batch(
+        batch = RoutingInputs(
             activations=x.activations,
             mask=x.log_first > -jnp.inf,
             parent_mask=x.parent_mask > 0 if x.parent_mask.shape[-1] else None,

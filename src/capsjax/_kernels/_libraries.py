@@ -13,7 +13,7 @@ import numpy as np
 from capsjax._core import Geometry
 from capsjax._kernels._build import SOURCES
 from capsjax._kernels._operation import Library
-from capsjax._kernels._routing import Operands, Options, Route
+from capsjax._kernels._routing import Operands, Route, RuleOptions
 from capsjax._kernels._verdict import identity, read_verdict, verdict_folder
 
 # The CPU's libraries, best first, with the floats in a vector of each.
@@ -40,7 +40,7 @@ def cuda_library(installed: Path) -> Path:
         if installed.exists():
             return installed
         raise OSError(UNCHECKED)
-    if not (verdict.passed and verdict.is_faster):
+    if not verdict.passed:
         raise OSError(f"capsjax check-device found that {verdict.reason}")
     checked = verdict_folder(identity()) / "cuda.so"
     if not checked.exists():
@@ -50,7 +50,7 @@ def cuda_library(installed: Path) -> Path:
 
 def _probe(library: Library) -> None:
     """One child votes with a matrix of ones, and so makes a parent of length 16 / 17."""
-    route = Route(library, Options("dynamic"), Geometry())
+    route = Route(library, RuleOptions("dynamic"), Geometry())
     shapes = [(1, 1, 4, 4), (1, 1, 16), (0, 16), (1, 1, 1, 4, 4), (1, 1, 1), (1, 1, 1), (1, 1)]
     shapes += [(1, 1, 0), (1, 1, 1, 0)]
     values = [1, 0, 0, 0.25, 1, 0, 1, 0, 0]
@@ -63,19 +63,25 @@ def _probe(library: Library) -> None:
         raise RuntimeError("it gave a wrong answer to a test")
 
 
+def register(library: Library) -> None:
+    """Give XLA a library's entry points, and try one."""
+    platform = "CUDA" if library.platform == "cuda" else "cpu"
+    for entry in ("route",) if library.is_cuda else ("route", "sweep", "convolve"):
+        handler = jax.ffi.pycapsule(getattr(library.handle, f"capsjax_{entry}"))
+        jax.ffi.register_ffi_target(library.target(entry), handler, platform=platform)
+    with ThreadPoolExecutor(1) as thread:  # Outside whatever the caller is tracing.
+        thread.submit(_probe, library).result()
+
+
 @functools.cache
 def load_named(name: str) -> Library | str:
     """One library, or why it cannot be used."""
     try:
         if name in WIDTHS and WIDTHS[name] > _open("baseline").capsjax_widest():
             return f"this processor has no {name}"
-        library = Library(name, _open(name))
-        platform = "CUDA" if name == "cuda" else "cpu"
-        for entry in ("route",) if name == "cuda" else ("route", "sweep", "convolve"):
-            handler = jax.ffi.pycapsule(getattr(library.handle, f"capsjax_{entry}"))
-            jax.ffi.register_ffi_target(library.target(entry), handler, platform=platform)
-        with ThreadPoolExecutor(1) as thread:  # Outside whatever the caller is tracing.
-            thread.submit(_probe, library).result()
+        is_cuda = name == "cuda"
+        library = Library(name, _open(name), "cuda" if is_cuda else "cpu", is_cuda)
+        register(library)
     except (OSError, AttributeError, RuntimeError, ValueError) as error:
         return str(error).partition("\n")[0].rstrip(".")
     return library

@@ -29,8 +29,9 @@ from capsjax._errors import InputError
 from capsjax._kernels._chunks import chunked
 from capsjax._kernels._partitioning import may_be_partitioned, partitioned
 
-Shape = tuple[Any, ...]
+Shape = tuple[int, ...]
 Arrays = Sequence[Any]
+_Kind = Literal["forward", "keep", "tangent", "backward"]
 
 
 class NoKernelError(InputError):
@@ -46,15 +47,17 @@ class NoKernelError(InputError):
 
 @dataclasses.dataclass(frozen=True)
 class Library:
-    """One build of the kernel."""
+    """One build of the kernel.
+
+    Attributes:
+        platform: What JAX calls the platform that it runs on.
+        is_cuda: Whether it is of the CUDA source. The tests build that for a CPU too.
+    """
 
     name: str
     handle: ctypes.CDLL = dataclasses.field(repr=False)
-
-    @property
-    def platform(self) -> str:
-        """What JAX calls the platform that it runs on."""
-        return "cuda" if self.name == "cuda" else "cpu"
+    platform: str = "cpu"
+    is_cuda: bool = False
 
     def target(self, entry: str) -> str:
         """The name of an entry point's custom call."""
@@ -135,11 +138,11 @@ class _Pass:
     backward  the kept arrays, the results' cotangents the moving operands' cotangents
     """
 
-    kind: Literal["forward", "keep", "tangent", "backward"]
+    kind: _Kind
     operation: Operation
     is_demanded: bool
 
-    def as_(self, kind: Any) -> "_Pass":
+    def as_(self, kind: _Kind) -> "_Pass":
         return dataclasses.replace(self, kind=kind)
 
     def split(self, args: Arrays) -> tuple[Arrays, Arrays, Arrays]:
@@ -215,7 +218,7 @@ def _abstract(*avals: Any, use: _Pass) -> list[Any]:
     return [like.update(shape=x, sharding=whole, weak_type=False) for x in use.shapes(*avals)]
 
 
-def _jvp(primals: Arrays, tangents: Arrays, *, use: _Pass) -> tuple[Any, Any]:
+def _jvp(primals: Arrays, tangents: Arrays, *, use: _Pass) -> tuple[Arrays, Arrays]:
     operation = use.operation
     others = set(range(operation.operands)) - {*operation.moving, *operation.constant}
     if use.kind == "forward" and all(isinstance(tangents[k], Zero) for k in others):
@@ -240,7 +243,7 @@ def _transpose(cotangents: Arrays, *args: Any, use: _Pass) -> list[Any]:
     return [None] * (len(x) + len(kept)) + gradients
 
 
-def _batch(args: Arrays, axes: Sequence[int | None], *, use: _Pass) -> tuple[Any, Any]:
+def _batch(args: Arrays, axes: Sequence[int | None], *, use: _Pass) -> tuple[Arrays, list[int]]:
     if _is_sharded(args):
         results = jax.vmap(use.in_jax, tuple(axes))(*args)
         return results, [0] * len(results)
@@ -260,7 +263,7 @@ def _batch(args: Arrays, axes: Sequence[int | None], *, use: _Pass) -> tuple[Any
     return results, [at] * len(results)
 
 
-def _mapped_at(x: Array, axis: int | None, at: int, size: Any) -> Array:
+def _mapped_at(x: Array, axis: int | None, at: int, size: int) -> Array:
     if axis is None:
         x = jnp.broadcast_to(x, (size, *x.shape))
         axis = 0

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from jax import lax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array
 
 Function = Callable[..., Sequence[Array]]
@@ -43,7 +43,9 @@ def partitioned(function: Function, operands: Sequence[bool], results: Sequence[
         outputs = tuple(map(mapping, result_types, results))
         return SdyShardingRule(inputs, outputs, need_replication_factors=tuple(whole))
 
-    def partition(mesh: Any, operand_shapes: Any, _: Any) -> tuple[Any, ...]:
+    def partition(
+        mesh: Mesh, operand_shapes: Sequence[jax.ShapeDtypeStruct], _: object
+    ) -> tuple[Any, ...]:
         spec = operand_shapes[operands.index(True)].sharding.spec
         groups, examples = (*spec, None, None)[:2]
 

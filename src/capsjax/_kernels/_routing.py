@@ -17,7 +17,10 @@ from capsjax._core import Geometry
 from capsjax._kernels._chunks import memory_budget
 from capsjax._kernels._operation import Arrays, Library, Operation, Shape
 
-_MOST_GPU_CHILDREN = 2304
+_MOST_GPU_CHILDREN, _MOST_GPU_ENTRIES = 2304, 16
+# The least children that a thread of a GPU holds. Fewer need fewer registers, and more warps.
+LAUNCH_SHAPES = (1, 3, 5, 9)
+_SHAPE_BIT = 8
 _MOST_ENTRIES = 2**26 - 1
 
 
@@ -33,10 +36,12 @@ RULES = {
     "em": _Traits(lambda dim: 2 * dim + 4, uses_activations=True),
     "self-attention": _Traits(lambda dim: dim, on_gpu=False),
     "primed": _Traits(lambda dim: dim + 1, on_gpu=False),
+    "variational-bayes": _Traits(lambda dim: 2 * dim + 7, uses_activations=True, on_gpu=False),
+    "heinsen": _Traits(lambda dim: 2 * dim + 5, uses_activations=True, on_gpu=False),
 }
 
 
-class Source(enum.IntEnum):
+class VoteSource(enum.IntEnum):
     """Where the kernel gets the votes from."""
 
     REMADE = 0  # From the poses, in each pass.
@@ -44,7 +49,7 @@ class Source(enum.IntEnum):
     GIVEN = 2  # In the poses' place, as `[E, N, I, 1, J * D or D]`. The kernel is empty.
 
 
-class Options(NamedTuple):
+class RuleOptions(NamedTuple):
     """A rule, and its settings in the order of `Option` in `native/call.h`."""
 
     rule: str
@@ -62,7 +67,7 @@ class Options(NamedTuple):
 
 
 def size_obstacle(
-    library: Library, rule: str, pose: tuple[int, int, int], children: int
+    library: Library, rule: str, pose: tuple[int, int, int], children: int, dim: int
 ) -> str | None:
     """Why a library cannot route votes that are `(rows, columns, out_columns)` products.
 
@@ -71,13 +76,13 @@ def size_obstacle(
     rows, columns, out_columns = pose
     if max(rows * columns, rows * out_columns, columns * out_columns) > _MOST_ENTRIES:
         return f"a pose or a matrix has more than {_MOST_ENTRIES:,} entries"
-    if library.platform == "cpu":
+    if not library.is_cuda:
         return None
     # A parent's votes must fit the registers of a block of threads.
     if not RULES[rule].on_gpu:
         return "on a GPU it knows only EM, uniform routing, and dynamic routing without logits"
-    if pose != (4, 4, 4):
-        return "on a GPU it takes only layers with 4x4 poses"
+    if dim > _MOST_GPU_ENTRIES:
+        return f"on a GPU a vote can have {_MOST_GPU_ENTRIES} entries, and these have {dim}"
     if children > _MOST_GPU_CHILDREN:
         return f"on a GPU a parent can have {_MOST_GPU_CHILDREN} children, and one has {children}"
     return None
@@ -101,8 +106,8 @@ class Results(NamedTuple):
     """The kernel's output, with the axis E first."""
 
     poses: Any  # [N, J, D]
-    logits: Any  # [N, J], of EM.
-    variances: Any  # [N, J, D], of EM.
+    logits: Any  # [N, J], of the rules that use activations.
+    variances: Any  # [N, J, D], likewise.
     couplings: Any  # [N, J, I]
 
 
@@ -110,12 +115,14 @@ class Results(NamedTuple):
 class Route(Operation):
     """Maps `Operands` to `Results`, as the hashable function `equations` does."""
 
-    options: Options
+    options: RuleOptions
     geometry: Geometry
-    source: Source = Source.REMADE
+    source: VoteSource = VoteSource.REMADE
     variances: bool = False
     couplings: bool = False
     equations: Any = None
+    launch_shape: int = 0  # One of `LAUNCH_SHAPES`, or 0 for the kernel's own choice.
+    lanes_are_rows: bool = False  # See `_rows.py`. The kernel then keeps nothing.
 
     operands, shared, moving, constant, optional = 9, 3, (0, 3, 1, 4, 8), (5, 6, 7), (2, 3)
 
@@ -135,6 +142,8 @@ class Route(Operation):
     def kept_shapes(self, x: Arrays) -> list[Shape]:
         iterations = Operands(*x).params.shape[1]
         groups, examples, cells, types = Operands(*x).activations.shape
+        if self.lanes_are_rows:
+            return [(groups, examples, 0)] * 2
         *each, dim = self.shapes(x)[0]
         records = (*each, iterations, RULES[self.options.rule].record(dim))
         return [records, (groups, examples, iterations - 1, 2, cells * types)]
@@ -164,26 +173,29 @@ class Route(Operation):
 
     def _scratch_floats(self, x: Arrays, examples: int, *, is_backward: bool) -> int:
         """The working memory that XLA must provide. A CPU's threads allocate their own."""
-        if self.library.platform == "cpu":
+        if not self.library.is_cuda:
             return 0
-        kernel, params, _, poses, *_ = x
-        sizes = (examples, *self.geometry.cells().shape, *poses.shape[2:4], kernel.shape[2])
+        kernel, params, _, poses, activations, *_ = x
+        sizes = (examples, *self.geometry.cells().shape, *activations.shape[2:], kernel.shape[2])
+        dim = poses.shape[-2] * kernel.shape[-1]
+        others = (params.shape[1], self._rule_number, int(self.source), dim, is_backward)
         count = self.library.handle.capsjax_scratch_size
         count.restype = ctypes.c_int64
-        return count((ctypes.c_int64 * 6)(*sizes), params.shape[1], self._rule_number, is_backward)
+        return count((ctypes.c_int64 * 6)(*sizes), *others)
 
     def _call(self, x: Arrays, more: Arrays, shapes: Sequence[Shape]) -> Arrays:
         kernel, params, offsets, poses, *per_example = x
         is_backward = bool(more)
         scratch = (self._scratch_floats(x, poses.shape[1], is_backward=is_backward),)
         tables = self.geometry.cells(), self.geometry.positions()
-        flags = (*self.options[1:], is_backward)
+        flags = (*self.options[1:], is_backward, self.lanes_are_rows)
+        options = sum(int(flag) << bit for bit, flag in enumerate(flags))
         found = self.library.call(
             "route",
             (*tables, kernel, poses, params, offsets, *per_example, *more),
             (*shapes, scratch),
             rule=np.int64(self._rule_number),
             source=np.int64(self.source),
-            options=np.int64(sum(int(flag) << bit for bit, flag in enumerate(flags))),
+            options=np.int64(options | self.launch_shape << _SHAPE_BIT),
         )
         return found[:-1]

@@ -1,4 +1,4 @@
-"""What the choice of a path depends on: sizes, the library, and what a rule does with its votes."""
+"""The facts that choose a path: the sizes, the library, and how a rule uses its votes."""
 
 import dataclasses
 import functools
@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from capsjax._core import Held, Parents, Problem, reads
+from capsjax._core import HeldVotes, Parents, Problem, reads
 from capsjax._kernels._adapters import adapter_for
-from capsjax._kernels._choice import EXPORTING, library_of
+from capsjax._kernels._choice import EXPORTING, is_demanded, launch_shape, library_of
 from capsjax._kernels._operation import Library
 from capsjax._kernels._routing import size_obstacle
+from capsjax._kernels._verdict import launch_shapes
 
 
 class Needs(NamedTuple):
@@ -28,7 +29,7 @@ class Survey:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self.library = library_of(problem)
-        self.is_on_cpu = isinstance(self.library, Library) and self.library.platform == "cpu"
+        self.is_on_cpu = isinstance(self.library, Library) and not self.library.is_cuda
         if problem.is_given:
             self.own_weights = 0
             self.pose = (1, 0, problem.parents * problem.dim)
@@ -60,9 +61,28 @@ class Survey:
             return "it does not take first poses"
         if batch.pair_mask is not None:
             return "it does not take a pair mask"
-        if batch.parent_mask is not None and not self.is_on_cpu:
-            return "on a GPU it does not take a parent mask"
-        return size_obstacle(self.library, adapter.options.rule, self.pose, problem.children)
+        rule = adapter.options.rule
+        reason = size_obstacle(self.library, rule, self.pose, problem.children, problem.dim)
+        if reason or self.is_on_cpu:
+            return reason
+        if problem.is_given and batch.votes.shape[-2] != problem.parents:
+            return "on a GPU it does not take votes that parents share"
+        if not is_demanded() and self.kind not in launch_shapes():
+            return f"capsjax check-device has not found it faster on this card for {self.kind}"
+        return None
+
+    @property
+    def kind(self) -> str:
+        """Which of `KINDS` the problem is, if a GPU's kernel takes it."""
+        adapter = adapter_for(self.problem)
+        layers = "4x4 layers" if self.pose == (4, 4, 4) else "other layers"
+        source = "given votes" if self.problem.is_given else layers
+        return f"{adapter if isinstance(adapter, str) else adapter.options.rule}, {source}"
+
+    @property
+    def launch_shape(self) -> int:
+        """The one that is being tried, or else the one that won on this card."""
+        return 0 if self.is_on_cpu else launch_shape.value or launch_shapes().get(self.kind, 0)
 
     @functools.cached_property
     def needs(self) -> Needs:
@@ -79,7 +99,7 @@ class Survey:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Watched(Held):
+class _Watched(HeldVotes):
     """Votes whose operations are only noted."""
 
     squares: list[bool]
@@ -101,7 +121,3 @@ class _Watched(Held):
         if not centres.shape == scales.shape == self.values.shape[:-1]:
             return super().distance(centres, scales)
         return self.agreement(centres)
-
-    def biased(self, bias: Array, mask: Array) -> Held:
-        self.squares.append(True)  # Nor has a bias a factored form.
-        return self

@@ -9,16 +9,16 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
-from capsjax._core import Geometry, Held, keep
+from capsjax._core import Geometry, HeldVotes, keep
 from capsjax._kernels._casting import cast_children_last
 from capsjax._kernels._operation import Arrays, Library, Operation, Shape
 
 
 @dataclasses.dataclass(frozen=True)
 class _Sweep(Operation):
-    """The operands are the kernel, the poses and the arguments of the method `name` of `Held`."""
+    """The operands are the kernel, the poses and the arguments of `HeldVotes.<name>`."""
 
     geometry: Geometry
 
@@ -27,8 +27,8 @@ class _Sweep(Operation):
     moving: ClassVar[tuple[int, ...]] = (0, 1, 2)
 
     def in_jax(self, x: Arrays) -> Arrays:
-        def one_example(poses: Array, *args: Array) -> Any:
-            held = Held(cast_children_last(x[0], poses, self.geometry))
+        def one_example(poses: Array, *args: Array) -> PyTree:
+            held = HeldVotes(cast_children_last(x[0], poses, self.geometry))
             return getattr(held, self.name)(*args)
 
         return jax.tree.leaves(jax.vmap(one_example)(*x[1:]))
@@ -131,14 +131,13 @@ class _Distance(_Sweep):
 
 
 @dataclasses.dataclass(frozen=True)
-class Swept(Held):
+class Swept(HeldVotes):
     """One example's votes, which native code makes again for each operation."""
 
     kernel: Array  # [own, J, Q, R]
     poses: Array  # [cells, types, P, Q]
     geometry: Geometry
     library: Library
-    mask: Array  # [cells, types]
 
     def weighted_sum(self, weights: Array) -> Array:
         return keep(self._apply(_Sum, weights)[0])
@@ -156,19 +155,6 @@ class Swept(Held):
         if not centres.shape == scales.shape == self.values.shape[:-1]:
             return super().distance(centres, scales)
         return self._apply(_Distance, centres, scales)[0]
-
-    def biased(self, bias: Array, mask: Array) -> Held:
-        # A bias is the product of an identity, appended to the pose, and more rows of the kernel.
-        own, parents, _, columns = self.kernel.shape
-        rows = self.poses.shape[-2]
-        more_rows = jnp.moveaxis(bias, -1, 0).reshape(own, parents, rows, columns)
-        identity = jnp.where(self.mask[..., None, None], jnp.eye(rows, dtype=self.poses.dtype), 0.0)
-        return dataclasses.replace(
-            self,
-            values=super().biased(bias, mask).values,
-            kernel=jnp.concatenate([self.kernel, more_rows.astype(self.kernel.dtype)], -2),
-            poses=jnp.concatenate([self.poses, identity], -1),
-        )
 
     def _apply(self, kind: Any, *args: Array) -> list[Array]:
         arrays = (x.astype(jnp.float32)[None] for x in (self.poses, *args))

@@ -19,7 +19,8 @@ from capsjax._kernels._casting import MOST_SMALL_COLUMNS
 from capsjax._kernels._choice import EXPORTING, implementation, is_demanded
 from capsjax._kernels._libraries import WIDTHS
 from capsjax._kernels._operation import Library, NoKernelError
-from capsjax._kernels._routing import Source
+from capsjax._kernels._routing import VoteSource
+from capsjax._kernels._rows import declines_factoring, declines_votes
 from capsjax._kernels._survey import Survey
 
 # The passes over the votes that a rule usually makes, forward.
@@ -114,10 +115,12 @@ def _declines_given(survey: Survey) -> str | None:
 def _declines_remade(survey: Survey) -> str | None:
     if survey.obstacle is not None:
         return survey.obstacle
+    if not survey.is_on_cpu:
+        return None if survey.pose == (4, 4, 4) else "on a GPU it makes only the votes of 4x4 poses"
     _, columns, out_columns = survey.pose
     weights = survey.problem.children * survey.problem.parents * columns * out_columns
     is_small = columns <= _MOST_REMADE_COLUMNS and weights <= _MOST_REMADE_WEIGHTS
-    return None if is_small or not survey.is_on_cpu else "the poses are wide or the weights many"
+    return None if is_small else "the poses are wide or the weights many"
 
 
 def _declines_product(survey: Survey) -> str | None:
@@ -126,7 +129,8 @@ def _declines_product(survey: Survey) -> str | None:
     assert isinstance(survey.library, Library)
     problem = survey.problem
     rows, columns, _ = survey.pose
-    if survey.own_weights < problem.children and columns > MOST_SMALL_COLUMNS:
+    is_shared_and_wide = survey.own_weights < problem.children and columns > MOST_SMALL_COLUMNS
+    if is_shared_and_wide or not survey.is_on_cpu:
         return None
     # The kernel's products leave a lane idle for each child that its last vector lacks.
     idle_lanes = -problem.children % WIDTHS[survey.library.name]
@@ -157,6 +161,12 @@ def _by_equations(problem: Problem) -> Parents:
 
 TABLE = (
     Path(
+        "native-factored",
+        "dynamic routing with shared or small weights, which the kernel runs with no votes",
+        declines_factoring,
+        functools.partial(fused.route_factored, _by_equations),
+    ),
+    Path(
         "factored",
         "many children that share their weights, by a rule of sums and agreements, with no votes",
         _declines_factored,
@@ -169,20 +179,26 @@ TABLE = (
         functools.partial(equations.in_chunks, equations.shared_votes),
     ),
     Path(
+        "native-rows",
+        "given votes of few children, with an example in each lane of a vector",
+        lambda survey: _declines_given(survey) or declines_votes(survey),
+        functools.partial(fused.route, _by_equations, VoteSource.GIVEN, lanes_are_rows=True),
+    ),
+    Path(
         "native-given",
         "given votes, which the kernel reads once forward and once backward",
         _declines_given,
-        functools.partial(fused.route, _by_equations, Source.GIVEN),
+        functools.partial(fused.route, _by_equations, VoteSource.GIVEN),
     ),
     Path(
         "native-remade",
         "small poses and few weights, whose votes the kernel makes again in each pass",
         _declines_remade,
-        functools.partial(fused.route, _by_equations, Source.REMADE),
+        functools.partial(fused.route, _by_equations, VoteSource.REMADE),
     ),
     Path(
         "native-product",
-        "wide poses with shared weights or few children, whose votes XLA makes for the kernel",
+        "a GPU's other layers, or wide poses with shared weights or few children: XLA makes votes",
         _declines_product,
         functools.partial(fused.route_products, _by_equations),
     ),
@@ -190,7 +206,7 @@ TABLE = (
         "native-stored",
         "any other layer of a rule that the kernel knows, whose votes it makes once",
         lambda survey: survey.obstacle,
-        functools.partial(fused.route, _by_equations, Source.STORED),
+        functools.partial(fused.route, _by_equations, VoteSource.STORED),
     ),
     Path(
         "swept",

@@ -1,4 +1,4 @@
-"""What `capsjax check-device` found of the kernel on a card, and the library that it built."""
+"""The stored result of `capsjax check-device` for a card, and the library that it built."""
 
 import contextlib
 import dataclasses
@@ -17,29 +17,41 @@ from capsjax._files import cache_folder, json_bytes, write_atomically
 from capsjax._kernels._build import SOURCES
 
 _DRIVER = Path("/proc/driver/nvidia/version")
+KINDS = tuple(
+    f"{rule}, {source}"
+    for rule in ("em", "dynamic")
+    for source in ("4x4 layers", "other layers", "given votes")
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
-    """Whether the kernel gave the equations' results, and whether it was the faster."""
+    """The device check's result.
+
+    Attributes:
+        passed: Whether the kernel gave the equations' results.
+        launch_shapes: For each of `KINDS` in which it was also faster, its fastest launch shape.
+    """
 
     passed: bool
-    is_faster: bool
     reason: str
+    launch_shapes: dict[str, int] = dataclasses.field(default_factory=dict)
 
 
 @functools.cache
 def identity() -> dict[str, Any]:
     """All that a verdict depends on. None of it is private."""
-    device = jax.local_devices()[0]
+    devices = jax.local_devices()
+    device = devices[0]
+    architectures = {str(getattr(x, "compute_capability", "")) for x in devices}
     sources = hashlib.sha256()
     for path in sorted((*SOURCES.glob("*.h"), *SOURCES.glob("*.cu"))):
         sources.update(path.read_bytes())
     driver = re.search(r"\d+\.\d+(\.\d+)?", _DRIVER.read_text()) if _DRIVER.exists() else None
     return {
         "platform": device.platform,
-        "device": device.device_kind,
-        "architecture": getattr(device, "compute_capability", None),
+        "device": " and ".join(sorted({x.device_kind for x in devices})),
+        "architecture": " and ".join(sorted(architectures)),
         "driver": driver and driver[0],
         "capsjax": capsjax.__version__,
         "kernel": sources.hexdigest()[:12],
@@ -62,6 +74,12 @@ def read_verdict(about: dict[str, Any]) -> Verdict | None:
             **json.loads((verdict_folder(about) / "verdict.json").read_bytes())["verdict"]
         )
     return None
+
+
+def launch_shapes() -> dict[str, int]:
+    """Those of this machine's verdict: the work that `auto` gives to a GPU's kernel."""
+    verdict = read_verdict(identity())
+    return verdict.launch_shapes if verdict and verdict.passed else {}
 
 
 def write_verdict(about: dict[str, Any], verdict: Verdict) -> None:

@@ -1,11 +1,11 @@
-"""What one layer passes to the next, and the operations on it that have no weights."""
+"""`Capsules`, and the operations on them that have no weights."""
 
 import dataclasses
 import json
 import math
 import typing
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, Self
 
 import jax
@@ -16,7 +16,7 @@ from capsjax._checks import as_mask, broadcast_mask, check_rank, check_shape
 from capsjax._core import Geometry, patches, zero_unless
 from capsjax._errors import InputError, check_count
 
-Symmetry = Literal["turns", "turns and mirrors"]
+Symmetry = Literal["turns", "turns and mirrors", "rotations"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,7 +32,9 @@ class Capsules:
         mask: True for a real capsule, with the shape of the activations; or on a grid
             `[..., *grid]`, for all of a cell's types. None if all are real.
         symmetry: `"turns"` if the poses have a row for each orientation, as those of
-            `nn.OrientedPrimaryCapsules` do, or `"turns and mirrors"`. Otherwise None.
+            `nn.OrientedPrimaryCapsules` do, or `"turns and mirrors"`. `"rotations"` if they have
+            three rows that turn in space and a fourth that does not, as those of
+            `nn.PointCapsules` do. Otherwise None.
     """
 
     poses: Array
@@ -65,7 +67,8 @@ class Capsules:
         check_capsules(self, grid_rank)
         if not grid_rank:
             return self
-        if self.symmetry:
+        in_space = self.symmetry == "rotations"  # No rotation changes the order of the centres.
+        if self.symmetry and not in_space:
             warnings.warn(
                 "Flattened capsules no longer turn with the image, since each cell then gets "
                 "weights of its own. Route the grid with ClassCapsules first.",
@@ -78,6 +81,7 @@ class Capsules:
             self.poses.reshape(*shape, *self.poses.shape[-2:]),
             self.activations.reshape(shape),
             None if mask is None else mask.reshape(shape),
+            self.symmetry if in_space else None,
         )
 
 
@@ -87,7 +91,7 @@ def _with_keys(capsules: Capsules) -> tuple[list[tuple[Any, Any]], Symmetry | No
     return arrays, capsules.symmetry
 
 
-def _from_arrays(symmetry: Symmetry | None, arrays: Any) -> Capsules:
+def _from_arrays(symmetry: Symmetry | None, arrays: Iterable[Array]) -> Capsules:
     poses, activations, *mask = arrays
     return Capsules(poses, activations, mask[0] if mask else None, symmetry)
 

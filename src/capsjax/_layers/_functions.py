@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array, ArrayLike, PyTree
 
 from capsjax._checks import broadcast, check_rank, check_shape
-from capsjax._core import Batch, Geometry, Padding, Weights
+from capsjax._core import Geometry, Padding, RoutingInputs, Weights
 from capsjax._errors import InputError, check_count
 from capsjax._layers._capsules import Capsules, check_capsules
 from capsjax._layers._layer import route_layer
@@ -23,7 +23,7 @@ def route_dense(
     rule: Routing,
     capsules: Capsules,
     kernel: Array,
-    params: Any = None,
+    params: PyTree = None,
     *,
     mask: Array | None = None,
     parent_mask: Array | None = None,
@@ -65,7 +65,9 @@ def route_dense(
         (3, 1, 16)
     """
     _check(rule, capsules, kernel, Geometry())
-    given = Batch(mask=mask, parent_mask=parent_mask, pair_mask=pair_mask, start=start, key=key)
+    given = RoutingInputs(
+        mask=mask, parent_mask=parent_mask, pair_mask=pair_mask, start=start, key=key
+    )
     return route_layer(
         rule,
         Geometry(),
@@ -82,7 +84,7 @@ def route_conv(
     rule: Routing,
     capsules: Capsules,
     kernel: Array,
-    params: Any = None,
+    params: PyTree = None,
     *,
     strides: int | Sequence[int] = 1,
     padding: Padding = "VALID",
@@ -143,7 +145,9 @@ def route_conv(
         compete=compete,
     )
     _check(rule, capsules, kernel, geometry)
-    given = Batch(mask=mask, parent_mask=parent_mask, pair_mask=pair_mask, start=start, key=key)
+    given = RoutingInputs(
+        mask=mask, parent_mask=parent_mask, pair_mask=pair_mask, start=start, key=key
+    )
     return route_layer(
         rule,
         geometry,
@@ -160,7 +164,7 @@ def route_class(
     rule: Routing,
     capsules: Capsules,
     kernel: Array,
-    params: Any = None,
+    params: PyTree = None,
     *,
     grid_rank: int = 2,
     coordinate_addition: bool = True,
@@ -202,7 +206,9 @@ def route_class(
     geometry = Geometry(grid_rank)
     _check(rule, capsules, kernel, geometry)
     weights = Weights(params, kernel)
-    given = Batch(mask=mask, parent_mask=parent_mask, pair_mask=pair_mask, start=start, key=key)
+    given = RoutingInputs(
+        mask=mask, parent_mask=parent_mask, pair_mask=pair_mask, start=start, key=key
+    )
     if coordinates is not None and capsules.symmetry:
         raise InputError("Oriented capsules take no coordinates, which would not turn.")
     if coordinates is not None and not coordinate_addition:
@@ -298,7 +304,7 @@ def conv_em_routing(
         geometry,
         capsules,
         Weights({"beta_u": beta_u, "beta_a": beta_a}, kernel),
-        Batch(mask=mask, parent_mask=parent_mask, pair_mask=pair_mask, start=start),
+        RoutingInputs(mask=mask, parent_mask=parent_mask, pair_mask=pair_mask, start=start),
         return_all=True,
         constants=em_params(kernel.shape[-3], beta_u, beta_a, inverse_temperature, variance_floor),
     )

@@ -9,21 +9,29 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from capsjax._checks import at_least_float32, broadcast, broadcast_mask
-from capsjax._core import Batch, Geometry, Problem, Weights, patches, sharded_like, window_sums
+from capsjax._core import (
+    Geometry,
+    Problem,
+    RoutingInputs,
+    Weights,
+    patches,
+    sharded_like,
+    window_sums,
+)
 from capsjax._errors import InputError
 from capsjax._kernels import convolve_planes, solve
 from capsjax._layers._capsules import Capsules, mask_of, output_mask
 from capsjax._layers._weights import layer_shape
-from capsjax.routing import Routing, alike_in_all_rows, checked_params, example_keys
+from capsjax.routing import Routing, alike_in_all_rows, checked_params, example_keys, for_rotations
 
 # The couplings and the rule's extras, as far as they are wanted.
-Found = dict[str, Array]
+Extras = dict[str, Array]
 
 
-def returned(parents: Capsules, found: Found, return_couplings: bool, return_all: bool) -> Any:
+def returned(parents: Capsules, found: Extras, return_couplings: bool, return_all: bool) -> Any:
     """What a layer's caller has asked for."""
     if return_couplings and return_all:
         raise InputError("Give return_couplings or return_all, which includes the couplings.")
@@ -43,7 +51,7 @@ def route_layer(
     geometry: Geometry,
     capsules: Capsules,
     weights: Weights,
-    given: Batch,
+    given: RoutingInputs,
     *,
     dtype: DTypeLike | None = None,
     return_couplings: bool = False,
@@ -61,9 +69,11 @@ def route_layer(
     parents, _, out_columns = weights.kernel.shape[-3:]
     shape = layer_shape(geometry, types, parents, (rows, columns), out_columns)
     params = checked_params(rule, weights.params, shape)
+    in_space = capsules.symmetry == "rotations"
     if capsules.symmetry:
         _refuse_windows(geometry)
-        params = alike_in_all_rows(rule, params, rows)
+        symmetric = for_rotations if in_space else alike_in_all_rows
+        params = symmetric(rule, params, rows)
     weights = weights._replace(params=params | constants if constants else params)
     weights = sharded_like(weights, capsules.poses)
 
@@ -81,6 +91,7 @@ def route_layer(
         parents=parents,
         dtype=natural if dtype is None else jax.dtypes.canonicalize_dtype(dtype),
         geometry=geometry,
+        in_space=in_space,
         wants_couplings=return_couplings or return_all,
         wants_extras=return_all,
         weights=weights,
@@ -104,7 +115,7 @@ def route_layer(
 def _refuse_windows(geometry: Geometry) -> None:
     if math.prod(geometry.window) > 1 or any(x > 1 for x in geometry.strides):
         raise InputError(
-            "A window of capsules does not turn with the image. Route oriented capsules with "
+            "A window of capsules does not turn with the object. Route such capsules with "
             "ClassCapsules or DenseCapsules, or with a window of one cell."
         )
 
@@ -121,10 +132,10 @@ def _routes_positions_alone(geometry: Geometry) -> bool:
 def _checked(
     geometry: Geometry,
     capsules: Capsules,
-    given: Batch,
+    given: RoutingInputs,
     lead: tuple[int, ...],
     parent_shape: tuple[int, int, int],
-) -> Batch:
+) -> RoutingInputs:
     """Give each argument all its axes. Those of the parents come to start with `[*lead, *out]`."""
     parents, rows, columns = parent_shape
     types = capsules.activations.shape[-1]
@@ -140,7 +151,7 @@ def _checked(
     if pair_mask is not None:
         pair_mask = pair_mask.reshape(*out, math.prod(seen) * types, parents).mT
     start = broadcast("start", given.start, out, parent_shape, "parents, rows, columns")
-    batch = Batch(
+    batch = RoutingInputs(
         poses=at_least_float32(capsules.poses),
         activations=at_least_float32(capsules.activations),
         mask=mask_of(capsules, geometry.rank, given.mask),
@@ -153,7 +164,7 @@ def _checked(
     return sharded_like(batch, capsules.poses, len(lead))
 
 
-def _mask_of_parents(geometry: Geometry, batch: Batch, parents: int) -> Array | None:
+def _mask_of_parents(geometry: Geometry, batch: RoutingInputs, parents: int) -> Array | None:
     """The mask that the output carries. A window with no real child has no real parent."""
     if batch.mask is None or not geometry.window:
         return batch.parent_mask
@@ -161,13 +172,13 @@ def _mask_of_parents(geometry: Geometry, batch: Batch, parents: int) -> Array | 
     return windows if batch.parent_mask is None else windows & batch.parent_mask
 
 
-def _reshaped(tree: Any, rank: int, shape: tuple[int, ...]) -> Any:
+def _reshaped(tree: PyTree, rank: int, shape: tuple[int, ...]) -> PyTree:
     """Give the first `rank` axes of each array another shape."""
     return jax.tree.map(lambda x: x.reshape((*shape, *x.shape[rank:])), tree)
 
 
 def _flattened(problem: Problem, lead: tuple[int, ...]) -> Problem:
-    """Give the arrays the axes that `Batch` states, with a problem's examples first."""
+    """Give the arrays the axes that `RoutingInputs` states, with a problem's examples first."""
     geometry, batch = problem.geometry, problem.batch
     params, kernel, coordinates = problem.weights
     examples, cells = math.prod(lead), math.prod(geometry.grid)
@@ -184,7 +195,7 @@ def _flattened(problem: Problem, lead: tuple[int, ...]) -> Problem:
     )
     key = None if batch.key is None else batch.key.reshape(places[0])
     poses, activations, mask, own_coordinates = children
-    batch = Batch(
+    batch = RoutingInputs(
         poses=poses,
         activations=activations,
         mask=mask,

@@ -21,6 +21,7 @@ from capsjax.routing._rule import (
     alike_in_all_rows,
     check_rule,
     checked_params,
+    for_rotations,
 )
 from capsjax.routing._self_attention import SelfAttentionRouting, self_attention_routing
 from capsjax.routing._self_routing import SelfRouting, self_routing
@@ -61,6 +62,7 @@ __all__ = [
     "em_params",
     "em_routing",
     "example_keys",
+    "for_rotations",
     "heinsen_routing",
     "init_sequence",
     "inverted_attention_routing",

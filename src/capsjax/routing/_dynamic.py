@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from capsjax._checks import check_shape
-from capsjax._core import Batch, Parents, Votes, capsule_length, squash
+from capsjax._core import Parents, RoutingInputs, Votes, capsule_length, squash
 from capsjax.routing._given import RoutingResult, route_given, sizes_of
 from capsjax.routing._iterate import iterate
 from capsjax.routing._rule import Iterative, LayerShape, Params, Summing
@@ -66,7 +66,7 @@ def dynamic_routing(
         Sabour, Frosst and Hinton 2017, Dynamic Routing Between Capsules.
     """
     rule = DynamicRouting.paper(iterations=iterations, leaky=leaky, stop_gradient=stop_gradient)
-    given = Batch(
+    given = RoutingInputs(
         votes=votes,
         mask=mask,
         parent_mask=parent_mask,
@@ -97,6 +97,7 @@ class DynamicRouting(Iterative, Summing):
     use_bias: bool = True
     leaky: bool = False
 
+    keeps_rotations = True
     _paper: ClassVar[Mapping[str, Any]] = {"normalize": False, "use_bias": False}
     _entry_axes: ClassVar[Mapping[str, int]] = {"bias": 1}
 
@@ -165,7 +166,7 @@ def uniform_routing(
     References:
         Paik, Kwak and Kim 2019, arXiv 1907.13327.
     """
-    given = Batch(votes=votes, mask=mask, parent_mask=parent_mask, pair_mask=pair_mask)
+    given = RoutingInputs(votes=votes, mask=mask, parent_mask=parent_mask, pair_mask=pair_mask)
     return RoutingResult(*route_given(UniformRouting.paper(), {}, given))
 
 
@@ -177,6 +178,7 @@ class UniformRouting(Summing):
         normalize: As in `DynamicRouting`.
     """
 
+    keeps_rotations = True
     _paper: ClassVar[Mapping[str, Any]] = {"normalize": False}
     _longest_vote = _longest_shared_vote = math.inf  # Nothing here responds to a vote's length.
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from capsjax._checks import check_shape
-from capsjax._core import Batch, Parents, Votes, total
+from capsjax._core import Parents, RoutingInputs, Votes, total
 from capsjax._errors import InputError, check_positive
 from capsjax.routing._given import EMResult, gaussians_of, route_given, sizes_of
 from capsjax.routing._iterate import iterate
@@ -88,7 +88,7 @@ def em_routing(
     rule = EMRouting(
         iterations=iterations, normalize=normalize, damped=damped, stop_gradient=stop_gradient
     )
-    given = Batch(
+    given = RoutingInputs(
         votes=votes,
         activations=activations,
         mask=mask,
@@ -150,6 +150,7 @@ class EMRouting(Iterative, Averaging):
     variance_floor: float = 1.0
     damped: bool | None = None
 
+    keeps_rotations = True
     _paper: ClassVar[Mapping[str, Any]] = {"normalize": False, "variance_floor": PAPER_FLOOR}
 
     def route(self, votes: Votes, params: Params) -> Parents:
@@ -234,7 +235,11 @@ class EMRouting(Iterative, Averaging):
 
 
 def em_params(
-    parents: int, beta_u: Array, beta_a: Array, inverse_temperature: Any, variance_floor: ArrayLike
+    parents: int,
+    beta_u: Array,
+    beta_a: Array,
+    inverse_temperature: ArrayLike | Sequence[float] | None,
+    variance_floor: ArrayLike,
 ) -> dict[str, Any]:
     """A function's arguments as the rule's parameters. The constants among them may be traced."""
     check_betas(beta_u, beta_a, parents)

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from capsjax._checks import at_least_float32, broadcast, broadcast_mask, check_rank, check_shape
-from capsjax._core import Batch, Parents, Problem, Weights, sharded_like, zero_unless
+from capsjax._core import Parents, Problem, RoutingInputs, Weights, sharded_like, zero_unless
 from capsjax._errors import InputError
 from capsjax._kernels import solve
 from capsjax.routing._rule import LayerShape, Routing, check_rule, checked_params
@@ -57,7 +57,7 @@ def route(
     votes: Array,
     activations: Array | None = None,
     *,
-    params: Any = None,
+    params: PyTree = None,
     mask: Array | None = None,
     parent_mask: Array | None = None,
     pair_mask: Array | None = None,
@@ -100,7 +100,7 @@ def route(
         [1.0, 0.0]
     """
     check_rule(rule)
-    given = Batch(
+    given = RoutingInputs(
         votes=votes,
         poses=child_poses,
         activations=activations,
@@ -116,7 +116,7 @@ def route(
 
 
 @functools.partial(jax.jit, static_argnames="rule")
-def _route_any(rule: Routing, params: Any, given: Batch) -> Parents:
+def _route_any(rule: Routing, params: PyTree, given: RoutingInputs) -> Parents:
     children, parents, dim = sizes_of(given)
     shape = LayerShape(
         own_weights=children,
@@ -138,7 +138,7 @@ def _route_any(rule: Routing, params: Any, given: Batch) -> Parents:
     return route_given(rule, params, given, **optional)
 
 
-def _mean_votes(batch: Batch) -> Array:
+def _mean_votes(batch: RoutingInputs) -> Array:
     """Each child's mean vote for the parents that it may vote for."""
     if batch.votes.shape[-2] == 1 or (batch.parent_mask is None and batch.pair_mask is None):
         return batch.votes.mean(-2)
@@ -149,7 +149,7 @@ def _mean_votes(batch: Batch) -> Array:
     return zero_unless(jnp.asarray(is_pair), batch.votes).sum(-2) / count
 
 
-def sizes_of(given: Batch) -> tuple[int, int, int]:
+def sizes_of(given: RoutingInputs) -> tuple[int, int, int]:
     """I, J and D. For votes that all parents share, another argument says what J is."""
     check_rank("votes", given.votes, ("children", "parents", "dim"))
     children, parents, dim = given.votes.shape[-3:]
@@ -160,7 +160,9 @@ def sizes_of(given: Batch) -> tuple[int, int, int]:
     return children, parents, dim
 
 
-def route_given(rule: Routing, params: Any, given: Batch, **optional: Array | None) -> Parents:
+def route_given(
+    rule: Routing, params: PyTree, given: RoutingInputs, **optional: Array | None
+) -> Parents:
     """Route a function's arguments, which have the caller's axes, as the results do.
 
     Any `optional` argument that the rule does not read is refused.
@@ -168,7 +170,7 @@ def route_given(rule: Routing, params: Any, given: Batch, **optional: Array | No
     parents = sizes_of(given)[1]
     params = sharded_like(params, given.votes)
 
-    def route_batch(batch: Batch) -> Parents:
+    def route_batch(batch: RoutingInputs) -> Parents:
         lead = batch.votes.shape[:-3]
         if any(axis is not None for axis in jax.typeof(batch.votes).sharding.spec[1 : len(lead)]):
             return jax.vmap(route_batch)(batch)  # A sharded axis must be the first to be merged.
@@ -200,7 +202,7 @@ def gaussians_of(parents: Parents) -> EMResult:
     )
 
 
-def _checked(given: Batch) -> Batch:
+def _checked(given: RoutingInputs) -> RoutingInputs:
     """Give every array all leading axes, put the parents first in pairs, and apply the masks."""
     children, parents, dim = sizes_of(given)
     lead = given.votes.shape[:-3]
@@ -214,7 +216,7 @@ def _checked(given: Batch) -> Batch:
     pairs = (lead, (children, parents), "children, parents")
     pair_mask = broadcast_mask("pair_mask", given.pair_mask, *pairs)
     logits = broadcast("logits", given.logits, *pairs)
-    batch = Batch(
+    batch = RoutingInputs(
         votes=votes,
         poses=given.poses,
         activations=activations,
@@ -228,7 +230,7 @@ def _checked(given: Batch) -> Batch:
     return _without_orphans(sharded_like(batch, votes, len(lead))).masked()
 
 
-def _without_orphans(batch: Batch) -> Batch:
+def _without_orphans(batch: RoutingInputs) -> RoutingInputs:
     """Mask the children that have no parent: all are masked, or have a first logit of -inf."""
     if batch.logits is not None:
         is_open = zero_unless(batch.pair_mask, ~jnp.isneginf(batch.logits))

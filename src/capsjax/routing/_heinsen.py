@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from capsjax._checks import check_shape
-from capsjax._core import Batch, Parents, Votes, total
+from capsjax._core import Parents, RoutingInputs, Votes, total
 from capsjax._errors import check_positive
 from capsjax.routing._given import EMResult, gaussians_of, route_given, sizes_of
 from capsjax.routing._iterate import iterate
@@ -71,7 +71,7 @@ def heinsen_routing(
     rule = HeinsenRouting(
         iterations=iterations, variance_floor=variance_floor, stop_gradient=stop_gradient
     )
-    given = Batch(
+    given = RoutingInputs(
         votes=votes,
         activations=activations,
         mask=mask,

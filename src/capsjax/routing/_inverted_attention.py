@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from capsjax._checks import check_shape
-from capsjax._core import Batch, Parents, Votes, standardize
+from capsjax._core import Parents, RoutingInputs, Votes, standardize
 from capsjax._draws import normal
 from capsjax.routing._given import RoutingResult, route_given, sizes_of
 from capsjax.routing._iterate import iterate
@@ -64,7 +64,9 @@ def inverted_attention_routing(
         Tsai et al. 2020, Capsules with Inverted Dot-Product Attention Routing.
     """
     rule = InvertedAttentionRouting(iterations=iterations, stop_gradient=stop_gradient)
-    given = Batch(votes=votes, mask=mask, parent_mask=parent_mask, pair_mask=pair_mask, start=start)
+    given = RoutingInputs(
+        votes=votes, mask=mask, parent_mask=parent_mask, pair_mask=pair_mask, start=start
+    )
     dim = sizes_of(given)[2]
     params = _defaults(dim)
     for name, x in {"scale": scale, "offset": offset, "readout": readout}.items():

@@ -49,7 +49,7 @@ def iterate(
         The last parents and the value per pair that made them.
     """
 
-    def step(index: Any, state: tuple[Parents, Array]) -> tuple[Parents, Array]:
+    def step(index: int | Array, state: tuple[Parents, Array]) -> tuple[Parents, Array]:
         parents, pairs = state
         pairs = to_pairs(pairs, parents)
         pairs = lax.stop_gradient(pairs) if stop_gradient else pairs

@@ -9,11 +9,12 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from capsjax._checks import check_params
 from capsjax._core import Votes, unit_rms, with_length
 from capsjax._draws import normal
+from capsjax._errors import InputError
 from capsjax.routing._iterate import check_iterations
 
 Params = Mapping[str, Array]
@@ -57,13 +58,19 @@ class Routing(abc.ABC):
     The layers supply windows, votes, masks, competition between positions and chunking. A rule
     holds no arrays and must be hashable, because it is part of the compiled program.
     `capsjax.testing.check_routing` checks it.
+
+    Attributes:
+        keeps_rotations: Set it to True, beside `route`, if rotating the first three rows of all
+            votes rotates the parents' poses and changes nothing else. Only then does the rule
+            take the capsules of `nn.PointCapsules`.
     """
 
+    keeps_rotations: ClassVar[bool] = False
     # The parameters that have a value for each entry of a pose, and the axis of those entries.
     _entry_axes: ClassVar[Mapping[str, int]] = {}
 
     @abc.abstractmethod
-    def route(self, votes: Votes, params: Any) -> Iterable[Any]:
+    def route(self, votes: Votes, params: PyTree) -> Iterable[Any]:
         """Map one example's votes to poses `[..., J, D]`, activations `[..., J]` and couplings.
 
         The couplings are `[..., J, I]`, or `[..., 1, I]` if they are the same for all parents. A
@@ -71,7 +78,7 @@ class Routing(abc.ABC):
         `[..., J, ...]`. Callers get them with `return_all=True`.
         """
 
-    def init(self, key: Array, shape: LayerShape) -> Any:
+    def init(self, key: Array, shape: LayerShape) -> PyTree:
         """The first values of the rule's own parameters: any tree of arrays. By default, none."""
         return {}
 
@@ -88,7 +95,7 @@ class Routing(abc.ABC):
         """The poses that the children vote with, `[..., rows, columns]`; by default their own."""
         return poses
 
-    def _default_params(self, shape: LayerShape) -> Any:
+    def _default_params(self, shape: LayerShape) -> PyTree:
         """The parameters for a caller who gives none."""
         return self.init(jax.random.key(0), shape)
 
@@ -99,7 +106,7 @@ def check_rule(rule: object) -> None:
         raise TypeError(f"routing must be a rule, such as nn.EMRouting(), but is {rule!r}.")
 
 
-def checked_params(rule: Routing, params: Any, shape: LayerShape) -> Any:
+def checked_params(rule: Routing, params: PyTree, shape: LayerShape) -> PyTree:
     """A rule's parameters, which must be like those of its `init` if it has one."""
     if params is None:
         return rule._default_params(shape)
@@ -109,7 +116,7 @@ def checked_params(rule: Routing, params: Any, shape: LayerShape) -> Any:
     return params
 
 
-def alike_in_all_rows(rule: Routing, params: Any, rows: int) -> Any:
+def alike_in_all_rows(rule: Routing, params: PyTree, rows: int) -> PyTree:
     """A built-in rule's parameters, with those for single entries averaged over a pose's rows."""
     for name, axis in rule._entry_axes.items():
         if name in params:
@@ -117,6 +124,27 @@ def alike_in_all_rows(rule: Routing, params: Any, rows: int) -> Any:
             split = params[name].reshape(*shape[:axis], rows, -1)
             mean = jnp.broadcast_to(split.mean(axis, keepdims=True), split.shape)
             params = {**params, name: mean.reshape(shape)}
+    return params
+
+
+def for_rotations(rule: Routing, params: PyTree, rows: int) -> PyTree:
+    """A rule's parameters, with zeros for the entries of a pose that turn in space."""
+    # A subclass with equations of its own does not inherit the promise.
+    owner = next(x for x in type(rule).__mro__ if vars(x).keys() & {"route", "keeps_rotations"})
+    if not vars(owner).get("keeps_rotations"):
+        raise InputError(
+            f"{type(rule).__name__} does not keep rotations in space. Use EMRouting or "
+            "DynamicRouting. If a rule of your own does, give it keeps_rotations = True."
+        )
+    if rows != 4:
+        raise InputError(f"Poses that turn in space have 4 rows, but these have {rows}.")
+    for name, axis in rule._entry_axes.items():
+        if name in params:
+            *turning, fourth = jnp.split(params[name], 4, axis)
+            params = {
+                **params,
+                name: jnp.concatenate([*map(jnp.zeros_like, turning), fourth], axis),
+            }
     return params
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from capsjax._checks import check_shape
-from capsjax._core import Batch, Parents, Votes, capsule_length, exponential_squash
+from capsjax._core import Parents, RoutingInputs, Votes, capsule_length, exponential_squash
 from capsjax.routing._given import RoutingResult, route_given, sizes_of
 from capsjax.routing._rule import LayerShape, Params, Summing
 
@@ -48,7 +48,7 @@ def self_attention_routing(
     References:
         Mazzia, Salvetti and Chiaberge 2021, Efficient-CapsNet.
     """
-    given = Batch(votes=votes, mask=mask, parent_mask=parent_mask, pair_mask=pair_mask)
+    given = RoutingInputs(votes=votes, mask=mask, parent_mask=parent_mask, pair_mask=pair_mask)
     params = {}
     if prior is not None:
         check_shape("prior", prior, sizes_of(given)[:2], "children, parents")
@@ -69,6 +69,8 @@ class SelfAttentionRouting(Summing):
     _paper: ClassVar[Mapping[str, Any]] = {"normalize": False}
     _gain = 1.3  # Its squash is the identity near zero, so anything above 1 sustains a stack.
     _longest_vote = 4.0
+
+    keeps_rotations = True
 
     def route(self, votes: Votes, params: Params) -> Parents:
         scale = self._sum_scale(votes)

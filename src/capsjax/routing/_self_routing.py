@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from capsjax._checks import check_rank, check_shape
-from capsjax._core import Batch, Parents, Votes, contract
+from capsjax._core import Parents, RoutingInputs, Votes, contract
 from capsjax.routing._given import RoutingResult, route_given, sizes_of
 from capsjax.routing._rule import Averaging, LayerShape, Params
 
@@ -55,7 +55,7 @@ def self_routing(
     References:
         Hahn, Pyeon and Kim 2019, Self-Routing Capsule Networks.
     """
-    given = Batch(
+    given = RoutingInputs(
         votes=votes,
         poses=poses,
         activations=activations,
@@ -85,6 +85,8 @@ class SelfRouting(Averaging):
 
     _paper: ClassVar[Mapping[str, Any]] = {"normalize": False}
     _entry_axes: ClassVar[Mapping[str, int]] = {"kernel": 1}
+
+    keeps_rotations = True
 
     def route(self, votes: Votes, params: Params) -> Parents:
         assert votes.child_poses is not None

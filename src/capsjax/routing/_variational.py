@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.scipy.special import digamma
 from jaxtyping import Array
 
-from capsjax._core import Batch, Parents, Votes, expand, fence, standardize, total
+from capsjax._core import Parents, RoutingInputs, Votes, expand, fence, standardize, total
 from capsjax.routing._em import betas, check_betas
 from capsjax.routing._given import EMResult, gaussians_of, route_given, sizes_of
 from capsjax.routing._iterate import iterate
@@ -77,7 +77,7 @@ def variational_bayes_routing(
     rule = VariationalBayesRouting(
         iterations=iterations, normalize=normalize, stop_gradient=stop_gradient
     )
-    given = Batch(
+    given = RoutingInputs(
         votes=votes,
         activations=activations,
         mask=mask,
@@ -160,8 +160,7 @@ class VariationalBayesRouting(Iterative, Averaging):
         entropy = votes.values.shape[-2] / 2 * math.log(2 * math.pi * math.e) - q.log_precision / 2
         margin = params["beta_a"].astype(entropy.dtype) - params["beta_u"].astype(entropy.dtype)
         logits = jnp.broadcast_to(margin, entropy.shape) - jnp.exp(q.log_share) * entropy
-        if self.normalize:  # A large epsilon keeps a gradient when there are only two parents.
-            logits = standardize(logits, epsilon=0.01, mask=votes.parent_mask)
+        logits = self._standardized(logits, votes.parent_mask)
         extras = {"logits": logits, "variances": q.scatter / q.nu[..., None]}
         return Parents(q.means, jax.nn.sigmoid(logits), jnp.exp(log_couplings), extras)
 
@@ -170,3 +169,7 @@ class VariationalBayesRouting(Iterative, Averaging):
 
     def prepare(self, poses: Array, activations: Array) -> Array:
         return 0.1 * super().prepare(poses, activations) if self.normalize else poses
+
+    def _standardized(self, logits: Array, parent_mask: Array | None) -> Array:
+        # A large epsilon keeps a gradient when there are only two parents.
+        return standardize(logits, epsilon=0.01, mask=parent_mask) if self.normalize else logits

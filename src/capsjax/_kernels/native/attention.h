@@ -7,10 +7,7 @@
 namespace capsjax {
 
 // The parameters are the prior, of which only the second iteration's counts. A record is a sum.
-struct SelfAttention {
-  static constexpr bool kUsesCouplings = true;
-  static constexpr bool kUsesActivations = false;
-
+struct SelfAttention : Dynamic {
   static INLINE RuleSizes sizes(const Layer &layer) {
     return {layer.children(), layer.dim(), 2 * layer.padded_dim()};
   }
@@ -53,7 +50,7 @@ struct SelfAttention {
   template <class Tile>
   static DEVICE void replay(Tile &tile, const Parent &parent, int t) {
     for (int b = 0; b < tile.blocks(); ++b) dot_with(tile, b, tile.read(parent.record(t), b));
-    Dynamic::save_agreements(tile, parent, t);
+    save_agreements(tile, parent, t);
   }
 
   template <class Tile>
@@ -63,8 +60,8 @@ struct SelfAttention {
     float *gradient = parent.gradient(t);
     for (int b = 0; b < tile.blocks(); ++b) {
       const Lanes d_sum = t > 0 ? tile.read(d_out, b) : weighted_sum(tile, b, tile.row(kDScores));
-      tile.put(gradient + Dynamic::kDTotal * layer.padded_dim(), b, d_sum);
-      tile.put(gradient + Dynamic::kPose * layer.padded_dim(), b, tile.read(parent.record(t), b));
+      tile.put(gradient + kDTotal * layer.padded_dim(), b, d_sum);
+      tile.put(gradient + kPose * layer.padded_dim(), b, tile.read(parent.record(t), b));
       if (t > 0) dot_with(tile, b, d_sum);
     }
     find_weights(tile, parent, t, tile.row(kDScores));
@@ -74,12 +71,6 @@ struct SelfAttention {
       tile.write_pairs(gradient + layer.coefficients_size(), k, d_weight * averaging(parent));
       tile.row(kWork)[k] = d_weight * parent.scale() * tile.row(kCouplings)[k];
     }
-  }
-
-  template <int n>
-  static DEVICE void add_vote_gradient(const float *coefficients, int stride, bool is_last,
-                                       Lanes weight, Lanes d_score, const Lanes *votes, Lanes *d) {
-    Dynamic::add_vote_gradient<n>(coefficients, stride, is_last, weight, d_score, votes, d);
   }
 };
 

@@ -17,7 +17,8 @@ enum Option {
   kRelativeBeta,
   kStopGradient,
   kBfloat16,
-  kIsBackward
+  kIsBackward,
+  kLanesAreRows
 };
 
 // The rules that a library knows, in the order of `RULES` in `_routing.py`.
@@ -26,7 +27,7 @@ struct Rules {
   template <class Visit>
   static void with(Index number, Visit visit) {
     require(number >= 0 && number < Index{sizeof...(Known)}, "that rule");
-    ((number-- == 0 ? visit(Known{}) : void()), ...);
+    ((number-- == 0 ? visit(Known()) : void()), ...);
   }
 };
 
@@ -79,7 +80,7 @@ inline void read_gradients(Buffers::Reader &read, const Layer &l, Arrays &arrays
 
 class Call {
  public:
-  const bool is_backward;
+  const bool is_backward, lanes_are_rows;
   Layer layer{};
   Index groups;
   void *scratch;
@@ -89,6 +90,7 @@ class Call {
   Call(Rule /*rule*/, ffi::RemainingArgs arguments, ffi::RemainingRets results, int64_t source,
        int64_t options)
       : is_backward(has(options, kIsBackward)),
+        lanes_are_rows(has(options, kLanesAreRows)),
         buffers_(arguments, results, is_backward ? 23 : 18),
         needs_logits_(Rule::kUsesActivations),
         needs_first_logits_(std::is_same_v<Rule, Primed>) {
@@ -118,7 +120,7 @@ class Call {
     const Buffers::Shape children = {batch, l.cells, l.types};
     const Buffers::Shape parents = {batch, l.positions, l.parents, l.dim()};
     const Buffers::Shape pairs = {batch, l.positions, l.parents, l.children()};
-    const auto kept = is_backward ? Buffers::kRequired : kOptional;
+    const auto kept = is_backward && !lanes_are_rows ? Buffers::kRequired : kOptional;
     Buffers::Reader read(buffers_, groups, group);
     Arrays a{};
     read_layer(read, l, a);

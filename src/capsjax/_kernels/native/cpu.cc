@@ -2,28 +2,49 @@
 
 #include "call.h"
 #include "cpu_convolution.h"
+#include "cpu_factored_rows.h"
+#include "cpu_given_rows.h"
 #include "cpu_router.h"
 #include "cpu_sweep.h"
 // The rules are written for any processor's vectors, so they come after this one's.
 #include "attention.h"
 #include "dynamic.h"
 #include "em.h"
+#include "heinsen.h"
 #include "primed.h"
+#include "variational.h"
 
 namespace capsjax {
 namespace {
 
 constexpr int kUsualDim = 16;
 
+template <class Rule>
+auto router_for(const Call &call) {
+  const Layer &layer = call.layer;
+  if (!call.lanes_are_rows) {
+    return layer.dim() == kUsualDim ? route_layer<Rule, kUsualDim> : route_layer<Rule, 0>;
+  }
+  decltype(&route_layer<Rule, 0>) router = nullptr;
+  if constexpr (std::is_same_v<Rule, Dynamic>) {
+    if (layer.source != kGiven && !call.arrays(0).offsets) router = route_rows<FactoredRows>;
+  }
+  if constexpr (std::is_same_v<Rule, Dynamic> || std::is_same_v<Rule, Em>) {
+    const bool has_own_votes = layer.in_columns == layer.parents * layer.dim();
+    if (layer.source == kGiven && has_own_votes) router = route_rows<GivenRows<Rule>>;
+  }
+  require(router && layer.positions * layer.slots * layer.cells == 1, "rows in the lanes");
+  return router;
+}
+
 ffi::Error route(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
                  int64_t rule, int64_t source, int64_t options) {
   return reporting_errors([&] {
-    Rules<Dynamic, Em, SelfAttention, Primed>::with(rule, [&](auto chosen) {
+    Rules<Dynamic, Em, SelfAttention, Primed, Variational, Heinsen>::with(rule, [&](auto chosen) {
       using Rule = decltype(chosen);
       const Call call(chosen, arguments, results, source, options);
       const Layer &layer = call.layer;
-      const auto run =
-          layer.dim() == kUsualDim ? route_layer<Rule, kUsualDim> : route_layer<Rule, 0>;
+      const auto run = router_for<Rule>(call);
       each_group(&pool, call.groups, layer.examples, [&](Index group, ffi::ThreadPool *threads) {
         run(layer, call.arrays(group), call.is_backward, threads);
       });

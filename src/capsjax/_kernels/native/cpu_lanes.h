@@ -33,6 +33,7 @@ using Bits = uint32_t __attribute__((vector_size(4 * kWidth)));
 using EachLane = std::make_integer_sequence<int, kWidth>;
 
 INLINE Lanes splat(float x) { return x - Lanes{}; }
+INLINE Lanes splat(Lanes x) { return x; }
 INLINE Lanes load(const float *from) {
   using Unaligned = float __attribute__((vector_size(4 * kWidth), aligned(4)));
   return *reinterpret_cast<const Unaligned *>(from);
@@ -100,8 +101,16 @@ INLINE Lanes in_register(Lanes x) {
   return x;
 }
 
-// The square root of a number that is in every lane.
-INLINE Lanes root(Lanes x) { return splat(__builtin_sqrtf(x[0])); }
+INLINE Lanes root(Lanes x) {
+#if defined(__AVX512F__)
+  return _mm512_sqrt_ps(x);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(x);
+#else
+  UNROLL for (int n = 0; n < kWidth; ++n) x[n] = __builtin_sqrtf(x[n]);
+  return x;
+#endif
+}
 
 template <class... Floats>
 INLINE Lanes polynomial(Lanes x, float lowest, Floats... higher) {
@@ -157,6 +166,10 @@ INLINE Lanes across_lanes(Lanes x, Combine combine, std::integer_sequence<int, l
   x = combine(x, shuffle<(lane ^ gap)...>(x, x));
   if constexpr (gap > 1) return across_lanes<gap / 2>(x, combine, lanes);
   return x;
+}
+
+INLINE Lanes sum_of_lanes(Lanes x) {
+  return across_lanes(x, [](Lanes a, Lanes b) { return a + b; }, EachLane{});
 }
 
 // Lane h of the result is the sum of the lanes of x[h].

@@ -42,6 +42,9 @@ class Router {
         pairs_((plan_.has_gradients ? layer_.backward_arrays() : 1) * parents_ * plan_.vectors),
         gradients_(Vectors::of_floats(
             plan_.has_gradients ? parents_ * layer_.iterations * layer_.gradient_size() : 0)),
+        records_(Vectors::of_floats(kJoinsParents<Rule> && !arrays_.records
+                                        ? parents_ * layer_.iterations * layer_.record_size()
+                                        : 0)),
         d_activations_(plan_.has_gradients ? plan_.groups * plan_.chunk_rows() * plan_.vectors
                                            : 0) {}
 
@@ -66,6 +69,9 @@ class Router {
         Tile tile = tile_of(visit);
         forward_step<Rule>(tile, parent_of(visit), t);
       });
+      if constexpr (kJoinsParents<Rule>) {
+        each_row([&](Tile &tile, auto parent_at) { Rule::after_forward(tile, parent_at, t); });
+      }
     }
   }
 
@@ -75,6 +81,9 @@ class Router {
       fields_.restore(t);
       if (t < layer_.last()) {
         fields_.set_pull(reinterpret_cast<Lanes *>(parent_of({}).d_scores(t + 1)));
+      }
+      if constexpr (kJoinsParents<Rule>) {
+        each_row([&](Tile &tile, auto parent_at) { Rule::before_backward(tile, parent_at, t); });
       }
       const bool finishes = t == layer_.first();
       votes_.pass(finishes ? Votes::kDifferentiates : kUse, [&](const Visit &visit) {
@@ -92,6 +101,18 @@ class Router {
       std::fill_n(d_activations, chunk_.examples.size() * layer_.capsules(), 0.0F);
     }
     add_d_params();
+  }
+
+  // Call `action(tile, parent_at)` for each row. The tile has no votes.
+  template <class Action>
+  void each_row(Action action) const {
+    const Index cost = layer_.parents * (100 + 2 * plan_.vectors);
+    chunk_.loops.in_ranges(chunk_.rows(), cost, [&](Range rows, int thread) {
+      for (Index row = rows.first; row < rows.end; ++row) {
+        Tile tile = tile_of({nullptr, row, 0, 0, thread});
+        action(tile, [&](Index type) { return parent_of({nullptr, row, type, 0, thread}); });
+      }
+    });
   }
 
   void add_d_params() const {
@@ -125,17 +146,21 @@ class Router {
             d_activations_.get(own)};
   }
 
+  INLINE float *records_of(Index own, int thread) const {
+    const Index size = Index{layer_.iterations} * layer_.record_size();
+    if (arrays_.records)
+      return arrays_.records + (chunk_.first_row() * layer_.parents + own) * size;
+    return kJoinsParents<Rule> ? records_.floats(own * size) : floats(shared_.records[thread]);
+  }
+
   INLINE Parent parent_of(const Visit &visit) const {
     const Index own = visit.row * layer_.parents + visit.type;
-    const Index record = (chunk_.first_row() * layer_.parents + own) * layer_.iterations;
-    float *records = arrays_.records ? arrays_.records + record * layer_.record_size()
-                                     : floats(shared_.records[visit.thread]);
     const Index gradient = pair_stride_ ? own * layer_.iterations * layer_.gradient_size() : 0;
     return {layer_,
             arrays_,
             chunk_.first_row() + visit.row,
             visit.type,
-            records,
+            records_of(own, visit.thread),
             gradients_.floats(gradient),
             pairs_.floats(own * plan_.vectors * kWidth),
             pair_stride_};
@@ -150,13 +175,12 @@ class Router {
         Lanes *votes = tile.votes(k, 0) + h;
         Lanes d[kPart] = {};
         for (int t = layer_.first(); t < last; ++t) {
-          Rule::template add_vote_gradient<kPart>(parent.gradient(t) + h, stride, false,
-                                                  tile.load(parent.weights(t), k),
-                                                  tile.load(parent.d_scores(t + 1), k), votes, d);
+          add_vote_gradient<Rule, kPart>(parent.gradient(t) + h, stride, false,
+                                         tile.load(parent.weights(t), k),
+                                         tile.load(parent.d_scores(t + 1), k), votes, d);
         }
-        Rule::template add_vote_gradient<kPart>(parent.gradient(last) + h, stride, true,
-                                                tile.load(parent.weights(last), k), Lanes{}, votes,
-                                                d);
+        add_vote_gradient<Rule, kPart>(parent.gradient(last) + h, stride, true,
+                                       tile.load(parent.weights(last), k), Lanes{}, votes, d);
         UNROLL for (int n = 0; n < kPart; ++n) votes[n] = d[n];
       }
     }
@@ -170,8 +194,8 @@ class Router {
   Votes votes_;
   const Fields fields_;
   const Index parents_, pair_stride_;
-  const Vectors pairs_, gradients_;  // Per parent of the chunk.
-  const Vectors d_activations_;      // [group][row][vector]
+  const Vectors pairs_, gradients_, records_;  // Per parent of the chunk.
+  const Vectors d_activations_;                // [group][row][vector]
 };
 
 template <class Rule, int kDim>

@@ -10,7 +10,6 @@ namespace capsjax {
 template <int kDim>
 struct CpuTile {
   static constexpr bool kIsKept = true;
-  static constexpr bool kMasksParents = true;
 
   int vectors, any_dim;
   Index children;
@@ -48,9 +47,7 @@ struct CpuTile {
   static INLINE Lanes max(Lanes x) {
     return across_lanes(x, [](Lanes a, Lanes b) { return capsjax::max(a, b); }, EachLane{});
   }
-  static INLINE Lanes sum(Lanes x) {
-    return across_lanes(x, [](Lanes a, Lanes b) { return a + b; }, EachLane{});
-  }
+  static INLINE Lanes sum(Lanes x) { return sum_of_lanes(x); }
   static INLINE Lanes sum_entries(Lanes x) { return sum(x); }
   static INLINE Lanes sum_each(Lanes *x) { return capsjax::sum_each(x, EachLane{}); }
 };

@@ -11,6 +11,7 @@ namespace capsjax {
 namespace {
 
 constexpr int kMostPerThread = 9;
+constexpr int kShapeBit = 8;  // From this bit on, the attribute `options` holds a launch shape.
 
 // Enough blocks to fill a large card. It is fixed, so that sums have one order on every card.
 int splits_of(const Layer &layer) {
@@ -35,10 +36,13 @@ std::pair<Work, Index> lay_out(const Layer &layer, const Arrays &arrays, bool is
   const Index parents = layer.rows() * layer.parents;
   const Index pairs = parents * layer.children();
   Work work{};
-  work.weights = take_matrices(layer.parents * layer.children());
-  work.offsets = take_matrices(layer.children());
-  if (!arrays.offsets) work.offsets = nullptr;
-  work.poses = take_matrices(capsules);
+  const bool makes_votes = layer.source != kGiven;
+  if (makes_votes) {
+    work.weights = take_matrices(layer.parents * layer.children());
+    work.offsets = take_matrices(layer.children());
+    if (!arrays.offsets) work.offsets = nullptr;
+    work.poses = take_matrices(capsules);
+  }
   work.log_activations = take(capsules);
   work.records = arrays.records;
   work.normalisers = arrays.normalisers;
@@ -48,70 +52,114 @@ std::pair<Work, Index> lay_out(const Layer &layer, const Arrays &arrays, bool is
     work.pair_stride = pairs;
     work.gradients = take(parents * layer.iterations * layer.gradient_size());
     work.d_activations = take(Rule::kUsesActivations ? pairs : 0);
-    work.d_patches =
-        take(divide_up(layer.parents, kSide) * layer.rows() * kPoseGradient * layer.children());
-    work.splits = splits_of(layer);
-    work.d_weights = take_matrices(work.splits * layer.parents * layer.children());
   } else {
     work.pairs = take(pairs);
     if (!work.records) work.records = take(parents * layer.iterations * layer.record_size());
     if (!work.normalisers) work.normalisers = take(capsules * layer.last() * 2);
   }
+  if (is_backward && makes_votes) {
+    work.d_patches =
+        take(divide_up(layer.parents, kSide) * layer.rows() * kPoseGradient * layer.children());
+    work.splits = splits_of(layer);
+    work.d_weights = take_matrices(work.splits * layer.parents * layer.children());
+  }
   return {work, used};
 }
 
-template <class Rule, bool kIsBackward>
-void launch_step(const Layer &layer, const Arrays &arrays, const Work &work, int t,
-                 cudaStream_t stream) {
-  const auto threads = [&](int count) {
-    return divide_up(layer.children(), count * kWarp) * kWarp;
-  };
-  auto kernel = route_step<Rule, kMostPerThread, kIsBackward>;
-  int count = kMostPerThread;
-  if (threads(3) == threads(5)) {
-    kernel = route_step<Rule, 3, kIsBackward>, count = 3;
-  } else if (threads(5) <= kMostThreads) {
-    kernel = route_step<Rule, 5, kIsBackward>, count = 5;
-  }
-  kernel<<<layer.rows() * layer.parents, threads(count), 0, stream>>>(layer, arrays, work, t);
-}
-
+// The launches of one group of a call.
 template <class Rule>
-void launch(const Layer &layer, const Arrays &arrays, const Work &work, bool is_backward,
-            cudaStream_t stream) {
-  const Index capsules = layer.examples * layer.capsules();
-  const Index child_blocks = divide_up(capsules, kWarp);
-  const dim3 sharers(kWarp, kSharers);
-  const Index matrices = std::max(capsules, layer.parents * layer.children());
-  pack<<<divide_up(4 * matrices, 256), 256, 0, stream>>>(layer, arrays, work);
-  if (!is_backward) {
+struct Launcher {
+  const Layer &layer;
+  const Arrays &arrays;
+  const Work &work;
+  cudaStream_t stream;
+  int shape;  // The least children per thread. With 0, a block gets as few warps as it can.
+
+  void forward() const {
+    prepare();
     for (int t = 0; t < layer.iterations && layer.examples > 0; ++t) {
-      if (t > 0) normalise<<<child_blocks, sharers, 0, stream>>>(layer, arrays, work, t);
-      launch_step<Rule, false>(layer, arrays, work, t, stream);
+      if (t > 0) launch(normalise, child_blocks(), {kWarp, kSharers}, work, t);
+      step<false>(t);
     }
-    return;
   }
-  for (int t = layer.last(); t >= layer.first() && layer.examples > 0; --t) {
-    if (t < layer.last())
-      sum_pull<<<child_blocks, sharers, 0, stream>>>(layer, arrays, work, t + 1);
-    launch_step<Rule, true>(layer, arrays, work, t, stream);
+
+  void backward() const {
+    prepare();
+    for (int t = layer.last(); t >= layer.first() && layer.examples > 0; --t) {
+      // This is `Parent::d_scores(t + 1)` of the first parent.
+      if (t < layer.last()) sum_pairs(work.pairs + (3 * t + 1) * work.pair_stride, work.pull);
+      step<true>(t);
+    }
+    const Index param_blocks = layer.iterations * layer.parents;
+    if (is_given()) {
+      const dim3 pairs(layer.rows() * layer.parents, divide_up(layer.children(), 2 * kWarp));
+      launch(given_gradients<Rule>, pairs, 2 * kWarp, work);
+      sum_pairs(Rule::kUsesActivations ? work.d_activations : nullptr, arrays.d_activations);
+      return launch(sum_gradients, param_blocks, kSumThreads, work, Index{0});
+    }
+    const dim3 squares(divide_up(layer.children(), kSide), divide_up(layer.parents, kSide),
+                       work.splits);
+    launch(route_gradients<Rule>, squares, {kSide, kSide}, work);
+    const Index weight_blocks = divide_up(layer.own_weights * layer.parents * 16, kSumThreads);
+    launch(sum_gradients, param_blocks + weight_blocks + child_blocks(), kSumThreads, work,
+           weight_blocks);
   }
-  const dim3 squares(divide_up(layer.children(), kSide), divide_up(layer.parents, kSide),
-                     work.splits);
-  route_gradients<Rule><<<squares, dim3(kSide, kSide), 0, stream>>>(layer, arrays, work);
-  const Index weight_blocks = divide_up(layer.own_weights * layer.parents * 16, kSumThreads);
-  const Index blocks = layer.iterations * layer.parents + weight_blocks + child_blocks;
-  sum_gradients<<<blocks, kSumThreads, 0, stream>>>(layer, arrays, work, weight_blocks);
-}
+
+  bool is_given() const { return layer.source == kGiven; }
+  Index child_blocks() const { return divide_up(layer.examples * layer.capsules(), kWarp); }
+  Index threads(int count) const { return divide_up(layer.children(), count * kWarp) * kWarp; }
+
+  template <class Kernel, class... Arguments>
+  void launch(Kernel kernel, dim3 blocks, dim3 threads, Arguments... arguments) const {
+    cudaLaunchConfig_t config{};
+    config.gridDim = blocks;
+    config.blockDim = threads;
+    config.stream = stream;
+    if (blocks.x > 0) cudaLaunchKernelEx(&config, kernel, layer, arrays, arguments...);
+  }
+
+  void prepare() const {
+    const Index capsules = layer.examples * layer.capsules();
+    const Index matrices = std::max(capsules, layer.parents * layer.children());
+    launch(pack, divide_up(is_given() ? capsules : 4 * matrices, 256), 256, work);
+  }
+
+  void sum_pairs(const float *pairs, float *sums) const {
+    launch(sum_over_parents, child_blocks(), {kWarp, kSharers}, pairs, sums);
+  }
+
+  template <bool kIsBackward>
+  void step(int t) const {
+    const auto suits = [&](int count) {
+      const bool is_wanted = shape > 0 ? count >= shape : threads(count) == threads(5);
+      return is_wanted && threads(count) <= kMostThreads;
+    };
+    if (suits(1)) return step<1, kIsBackward>(t);
+    if (suits(3)) return step<3, kIsBackward>(t);
+    if (suits(5)) return step<5, kIsBackward>(t);
+    step<kMostPerThread, kIsBackward>(t);
+  }
+
+  template <int kCount, bool kIsBackward>
+  void step(int t) const {
+    const auto kernel = is_given() ? route_step<Rule, true, kCount, kIsBackward>
+                                   : route_step<Rule, false, kCount, kIsBackward>;
+    launch(kernel, layer.rows() * layer.parents, threads(kCount), work, t);
+  }
+};
 
 using GpuRules = Rules<Dynamic, Em>;
 
 template <class Rule>
-void route_by(const Call &call, cudaStream_t stream) {
+void route_by(const Call &call, cudaStream_t stream, int shape) {
   const Layer &layer = call.layer;
-  require(layer.source == kRemade, "stored or given votes on a GPU");
-  require(layer.pose_rows == 4 && layer.in_columns == 4 && layer.out_columns == 4,
-          "poses other than 4x4 on a GPU");
+  if (layer.source == kGiven) {
+    require(layer.dim() <= kBlock && layer.in_columns == layer.parents * layer.dim(),
+            "shared votes, or votes of so many entries, on a GPU");
+  } else {
+    require(layer.pose_rows == 4 && layer.in_columns == 4 && layer.out_columns == 4,
+            "poses other than 4x4 on a GPU");
+  }
   require(layer.children() <= kMostPerThread * kMostThreads, "so many children on a GPU");
   require(
       std::max(layer.rows() * layer.parents, layer.examples * layer.capsules()) < Index{1} << 28,
@@ -120,7 +168,8 @@ void route_by(const Call &call, cudaStream_t stream) {
     const Arrays arrays = call.arrays(group);
     const auto [work, size] = lay_out<Rule>(layer, arrays, call.is_backward, call.scratch);
     require(size <= call.scratch_size, "so small a scratch buffer");
-    launch<Rule>(layer, arrays, work, call.is_backward, stream);
+    const Launcher<Rule> launcher{layer, arrays, work, stream, shape};
+    call.is_backward ? launcher.backward() : launcher.forward();
   }
   if (const cudaError_t error = cudaGetLastError()) {
     throw std::runtime_error(std::string("capsjax's kernel: ") + cudaGetErrorString(error));
@@ -131,7 +180,8 @@ ffi::Error route(cudaStream_t stream, ffi::RemainingArgs arguments, ffi::Remaini
                  int64_t rule, int64_t source, int64_t options) {
   return reporting_errors([&] {
     GpuRules::with(rule, [&](auto chosen) {
-      route_by<decltype(chosen)>(Call(chosen, arguments, results, source, options), stream);
+      const Call call(chosen, arguments, results, source, options);
+      route_by<decltype(chosen)>(call, stream, static_cast<int>(options >> kShapeBit));
     });
   });
 }
@@ -150,10 +200,11 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(capsjax_route, capsjax::route,
                               {xla::ffi::Traits::kCmdBufferCompatible});
 
 // The floats of scratch that a call needs, for the sizes that open `Layer`.
-EXPORT int64_t capsjax_scratch_size(const int64_t *sizes, int iterations, int rule,
-                                    bool is_backward) {
+EXPORT int64_t capsjax_scratch_size(const int64_t *sizes, int iterations, int rule, int source,
+                                    int dim, bool is_backward) {
   capsjax::Layer layer{sizes[0], sizes[1], sizes[2], sizes[3], sizes[4],  sizes[5],
-                       1,        4,        4,        4,        iterations};
+                       1,        1,        1,        dim,      iterations};
+  layer.source = static_cast<capsjax::Source>(source);
   int64_t floats = 0;
   capsjax::GpuRules::with(rule, [&](auto chosen) {
     layer.sizes = chosen.sizes(layer);

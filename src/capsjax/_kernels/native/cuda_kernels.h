@@ -1,4 +1,5 @@
-// What runs on a GPU, for 4x4 poses. No sum uses atomics, so results repeat exactly.
+// What runs on a GPU: layers of 4x4 poses, and given votes of up to 16 entries. No sum uses
+// atomics, so results repeat exactly.
 #pragma once
 
 #include "cuda_tile.h"
@@ -89,6 +90,8 @@ __global__ void pack(const Layer layer, const Arrays arrays, const Work work) {
   const Index children = layer.children();
   const Index capsules = layer.capsules();
   const Index matrix = n / 4;
+  if (n < layer.examples * capsules) work.log_activations[n] = log(arrays.activations[n]);
+  if (layer.source == kGiven) return;
   if (matrix < layer.parents * children) {
     const Index child = matrix % children;
     const Index type = matrix / children;
@@ -101,15 +104,31 @@ __global__ void pack(const Layer layer, const Arrays arrays, const Work work) {
   if (matrix < layer.examples * capsules) {
     work.poses[(matrix / capsules * 4 + n % 4) * capsules + matrix % capsules] =
         row_at(arrays.poses, n);
-    if (n % 4 == 0) work.log_activations[matrix] = log(arrays.activations[matrix]);
   }
 }
 
+// A pair's place among the given votes, or their gradients.
+DEVICE Index vote_at(const Layer &layer, Index row, Index child, Index type) {
+  return ((row * layer.children() + child) * layer.parents + type) * layer.dim();
+}
+
+// Zeros for padding, and for a masked child or parent, whose vote may be NaN.
+DEVICE void load_vote(const Parent &parent, int child, int capsule, float *vote) {
+  const Layer &layer = parent.layer;
+  const float *log_first =
+      parent.arrays.log_first + parent.row / layer.positions * layer.capsules();
+  const bool exists = capsule >= 0 && log_first[capsule] != -kInfinity && !parent.is_masked();
+  const float *from = parent.arrays.poses + vote_at(layer, parent.row, child, parent.type);
+  const int dim = layer.dim();
+  if (dim == kBlock) return load_matrix(reinterpret_cast<const float4 *>(from), 1, exists, vote);
+  UNROLL for (int h = 0; h < kBlock; ++h) vote[h] = exists && h < dim ? __ldg(from + h) : 0;
+}
+
 // One block is one parent of one row.
-template <class Rule, int kCount, bool kIsBackward>
+template <class Rule, bool kIsGiven, int kCount, bool kIsBackward>
 __global__ void __launch_bounds__(kMostThreads)
     route_step(const Layer any_layer, const Arrays arrays, const Work work, int t) {
-  const Layer layer = with_constants<Rule>(any_layer);
+  const Layer layer = kIsGiven ? any_layer : with_constants<Rule>(any_layer);
   const auto children = static_cast<int>(layer.children());
   const auto capsules = static_cast<int>(layer.capsules());
   const auto types = static_cast<unsigned>(layer.types);
@@ -121,6 +140,7 @@ __global__ void __launch_bounds__(kMostThreads)
 
   CudaTile<kCount> tile;
   tile.children = children;
+  tile.dim = layer.dim();
   tile.starts_d_activations = t == layer.last();
   tile.d_activations = work.d_activations + parent.index() * children;
   const float *normalisers = work.normalisers + (example * layer.last() + t - 1) * 2 * capsules;
@@ -133,15 +153,19 @@ __global__ void __launch_bounds__(kMostThreads)
     const unsigned child = tile.child_index(k);
     tile.capsule[k] = capsule_of(layer, arrays, position, child / types, child % types);
   }
-  const float4 *poses = work.poses + example * 4 * capsules;
-  const float4 *weights = work.weights + Index{type} * 4 * children;
   UNROLL for (int k = 0; k < kCount; ++k) {
     const int child = tile.child_index(k);
-    float pose[16];
-    float weight[16];
-    load_matrix(poses + tile.capsule[k], capsules, tile.capsule[k] >= 0, pose);
-    load_matrix(weights + child, children, child < children, weight);
-    make_votes(layer, work, child, pose, weight, tile.all_votes[k]);
+    if constexpr (kIsGiven) {
+      load_vote(parent, child, tile.capsule[k], tile.all_votes[k]);
+    } else {
+      const bool is_real = tile.capsule[k] >= 0;
+      float pose[16];
+      float weight[16];
+      load_matrix(work.poses + example * 4 * capsules + tile.capsule[k], capsules, is_real, pose);
+      load_matrix(work.weights + Index{type} * 4 * children + child, children, child < children,
+                  weight);
+      make_votes(layer, work, child, pose, weight, tile.all_votes[k]);
+    }
   }
   if constexpr (kIsBackward) {
     backward_step<Rule>(tile, parent, t);
@@ -207,11 +231,52 @@ __global__ void normalise(const Layer layer, const Arrays arrays, const Work wor
   kept[capsule % size + size] = is_real ? log(total + (layer.leaky ? exp(-top) : 0)) : 0;
 }
 
-__global__ void sum_pull(const Layer layer, const Arrays arrays, const Work work, int t) {
-  const float *d_scores = parent_at(layer, arrays, work, 0, 0).d_scores(t);
-  const float pull = reduce_parents(layer, arrays, d_scores, 0, [](float x) { return x; }, Add{});
+// Add up a value per pair for each child. With no pairs, the sums are zeros.
+__global__ void sum_over_parents(const Layer layer, const Arrays arrays, const float *pairs,
+                                 float *sums) {
+  const auto same = [](float x) { return x; };
+  const float sum = pairs ? reduce_parents(layer, arrays, pairs, 0, same, Add{}) : 0;
   const Index capsule = Index{blockIdx.x} * kWarp + threadIdx.x;
-  if (threadIdx.y == 0 && capsule < layer.examples * layer.capsules()) work.pull[capsule] = pull;
+  if (threadIdx.y == 0 && capsule < layer.examples * layer.capsules()) sums[capsule] = sum;
+}
+
+// Add what every iteration gives to the gradient of one pair's vote.
+template <class Rule, bool kIsAligned>
+DEVICE void add_vote_gradients(const Parent &parent, int child, const float *vote, float *d) {
+  const Layer &layer = parent.layer;
+  for (int t = layer.first(); t < layer.iterations; ++t) {
+    const bool is_last = t == layer.last();
+    const auto *coefficients = static_cast<const float *>(
+        __builtin_assume_aligned(parent.gradient(t), kIsAligned ? 16 : 4));
+    const float d_score = is_last ? 0 : __ldg(parent.d_scores(t + 1) + child);
+    add_vote_gradient<Rule, 16>(coefficients, 16, is_last, __ldg(parent.weights(t) + child),
+                                d_score, vote, d);
+  }
+}
+
+// The gradient of given votes. A thread is one pair, and a block's pairs share their parent.
+template <class Rule>
+__global__ void given_gradients(const Layer layer, const Arrays arrays, const Work work) {
+  const auto row = static_cast<int>(blockIdx.x / layer.parents);
+  const auto type = static_cast<int>(blockIdx.x % layer.parents);
+  const auto child = static_cast<int>(blockIdx.y * blockDim.x + threadIdx.x);
+  if (child >= layer.children()) return;
+  const Index at = vote_at(layer, row, child, type);
+  float vote[16];
+  float d[16] = {};
+  const Parent parent = parent_at(layer, arrays, work, row, type);
+  const auto types = static_cast<int>(layer.types);
+  const auto position = static_cast<int>(row % layer.positions);
+  load_vote(parent, child, capsule_of(layer, arrays, position, child / types, child % types), vote);
+  add_vote_gradients<Rule, false>(parent, child, vote, d);
+  if (layer.dim() == kBlock) {
+    auto *to = reinterpret_cast<float4 *>(arrays.d_poses + at);
+    UNROLL for (int p = 0; p < 4; ++p) to[p] = {d[4 * p], d[4 * p + 1], d[4 * p + 2], d[4 * p + 3]};
+    return;
+  }
+  UNROLL for (int h = 0; h < kBlock; ++h) {
+    if (h < layer.dim()) arrays.d_poses[at + h] = d[h];
+  }
 }
 
 // From the votes' gradient to the poses' and the weights'. A thread keeps one pair's weights and
@@ -249,14 +314,7 @@ __global__ void __launch_bounds__(kSide *kSide, 2)
         d_pose[16] = __ldg(work.d_activations + parent.index() * children + child);
       }
       make_votes(layer, work, child, pose, weight, votes);
-      for (int t = layer.first(); t < layer.iterations; ++t) {
-        const bool is_last = t == layer.last();
-        const auto *coefficients =
-            static_cast<const float *>(__builtin_assume_aligned(parent.gradient(t), 16));
-        const float d_score = is_last ? 0 : __ldg(parent.d_scores(t + 1) + child);
-        Rule::template add_vote_gradient<16>(coefficients, 16, is_last,
-                                             __ldg(parent.weights(t) + child), d_score, votes, d);
-      }
+      add_vote_gradients<Rule, true>(parent, child, votes, d);
       UNROLL for (int n = 0; n < 64; ++n) {
         const int p = n / 16;
         const int q = n / 4 % 4;
@@ -341,18 +399,20 @@ DEVICE void sum_d_params(const Layer &layer, const Arrays &arrays, const Work &w
   const auto t = static_cast<int>(block / layer.parents);
   const auto type = static_cast<int>(block % layer.parents);
   const int size = layer.param_size();
+  const int width = size <= 4 ? 4 : kBlock;  // The threads that share a row.
   const auto n = static_cast<int>(threadIdx.x);
+  const bool has_terms = t >= layer.first() && n % width < size;
   float sum = 0;
 #pragma unroll 4
-  for (int row = n / size; t >= layer.first() && row < layer.rows(); row += kSumThreads / size) {
+  for (int row = n / width; has_terms && row < layer.rows(); row += kSumThreads / width) {
     const float *gradient = parent_at(layer, arrays, work, row, type).gradient(t);
-    sum += __ldg(gradient + layer.coefficients_size() + n % size);
+    sum += __ldg(gradient + layer.coefficients_size() + n % width);
   }
   sums[n] = sum;
   __syncthreads();
   if (n >= kWarp) return;
   UNROLL for (int warp = 1; warp < kSumThreads / kWarp; ++warp) sum += sums[warp * kWarp + n];
-  for (int gap = size; gap < kWarp; gap *= 2) sum += __shfl_xor_sync(kWholeWarp, sum, gap);
+  for (int gap = width; gap < kWarp; gap *= 2) sum += __shfl_xor_sync(kWholeWarp, sum, gap);
   if (n < size) arrays.d_params[block * size + n] = sum;
 }
 

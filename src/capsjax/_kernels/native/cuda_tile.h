@@ -8,13 +8,12 @@ namespace capsjax {
 
 constexpr int kMostThreads = 256;
 
-// Each thread holds `kCount` children.
+// Each thread holds `kCount` children. Votes of fewer than `kBlock` entries are filled with zeros.
 template <int kCount>
 struct CudaTile {
-  static constexpr bool kMasksParents = false;
   static constexpr bool kIsKept = false;
 
-  int children;
+  int children, dim;
   bool starts_d_activations;
   float *d_activations;
   const float *fields[kFields];  // Of this row's example.
@@ -23,7 +22,7 @@ struct CudaTile {
 
   static DEVICE constexpr int count() { return kCount; }
   static DEVICE constexpr int blocks() { return 1; }
-  static DEVICE constexpr bool is_entry(int /*b*/) { return true; }
+  DEVICE bool is_entry(int /*b*/) const { return static_cast<int>(threadIdx.x % kBlock) < dim; }
   static DEVICE int child_index(int k) { return k * blockDim.x + threadIdx.x; }
   DEVICE Lanes *votes(int k, int /*b*/) { return all_votes[k]; }
   DEVICE Lanes *row(int n) { return rows[n]; }
@@ -43,11 +42,15 @@ struct CudaTile {
   }
   DEVICE Lanes read_pairs(const float *from, int k) const { return load(from, k); }
   DEVICE void write_pairs(float *to, int k, Lanes x) const { store(to, k, x); }
-  static DEVICE Lanes read(const float *from, int /*b*/) { return from[threadIdx.x % kBlock]; }
-  static DEVICE void write(float *to, int /*b*/, Lanes x) {
+  DEVICE Lanes read(const float *from, int b) const {
+    return is_entry(b) ? from[threadIdx.x % kBlock] : 0;
+  }
+  DEVICE void write(float *to, int b, Lanes x) const {
+    if (is_entry(b)) put(to, b, x);
+  }
+  static DEVICE void put(float *to, int /*b*/, Lanes x) {
     if (threadIdx.x < kBlock) to[threadIdx.x] = x;
   }
-  static DEVICE void put(float *to, int b, Lanes x) { write(to, b, x); }
   static DEVICE void put_one(float *to, Lanes x) {
     if (threadIdx.x == 0) *to = x;
   }

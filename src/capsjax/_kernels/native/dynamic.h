@@ -5,6 +5,24 @@
 
 namespace capsjax {
 
+// What squashes a total with this sum of squares.
+class Squash {
+ public:
+  DEVICE explicit Squash(Lanes squares) : squares_(squares) {}
+
+  DEVICE Lanes factor() const { return root(squares_) / (1 + squares_); }
+  // What multiplies the total in its cotangent, given its dot product with the pose's. The
+  // factor's derivative at 0 counts as 0.
+  DEVICE Lanes radial(Lanes along) const {
+    const Lanes shrink = 1 / (1 + squares_);
+    const Lanes d_length = along * shrink * ((1 - squares_) * shrink);
+    return squares_ == 0 ? splat(0) : d_length / root(squares_);
+  }
+
+ private:
+  Lanes squares_;
+};
+
 // The parameters are the bias. A record is the total s, and the factor that squashes it.
 struct Dynamic {
   static constexpr bool kUsesCouplings = true;
@@ -17,12 +35,12 @@ struct Dynamic {
   // The votes' gradient is the sum over the iterations of coupling kDTotal + d_score kPose.
   enum Coefficient { kDTotal, kPose };
 
-  template <class Tile>
+  template <class Tile, class Parent>
   static DEVICE void save_agreements(Tile &tile, const Parent &parent, int t) {
     save_scores(tile, parent, t, [&](int k) { return tile.row(kWork)[k]; });
   }
 
-  template <class Tile>
+  template <class Tile, class Parent>
   static DEVICE void forward(Tile &tile, const Parent &parent, int t) {
     const Layer &layer = parent.layer;
     Lanes *totals = tile.entries();
@@ -33,8 +51,7 @@ struct Dynamic {
       squares = fma(totals[b], totals[b], squares);
       tile.write(parent.record(t), b, totals[b]);
     }
-    squares = tile.sum_entries(squares);
-    const Lanes factor = root(squares) / (1 + squares);
+    const Lanes factor = Squash(tile.sum_entries(squares)).factor();
     tile.put_one(parent.record(t) + layer.dim(), factor);
     for (int b = 0; b < tile.blocks(); ++b) {
       if (t == layer.last()) {
@@ -46,19 +63,19 @@ struct Dynamic {
     if (t < layer.last()) save_agreements(tile, parent, t);
   }
 
-  template <class Tile>
+  template <class Tile, class Parent>
   static DEVICE void replay(Tile &tile, const Parent &parent, int t) {
-    const float *record = parent.record(t);
+    const auto *record = parent.record(t);
     for (int b = 0; b < tile.blocks(); ++b) {
       dot_with(tile, b, tile.read(record, b) * record[parent.layer.dim()]);
     }
     save_agreements(tile, parent, t);
   }
 
-  template <class Tile>
+  template <class Tile, class Parent>
   static DEVICE void backward(Tile &tile, const Parent &parent, int t) {
     const Layer &layer = parent.layer;
-    const float *record = parent.record(t);
+    const auto *record = parent.record(t);
     Lanes *d_poses = tile.entries();
     Lanes squares = splat(0);
     Lanes along = splat(0);
@@ -70,14 +87,11 @@ struct Dynamic {
       squares = fma(total, total, squares);
       along = fma(total, d_poses[b], along);
     }
-    // The factor is n / (1 + n^2) for a length n, whose derivative at 0 counts as 0.
     squares = tile.sum_entries(squares);
-    const Lanes shrink = 1 / (1 + squares);
-    const Lanes d_length = tile.sum_entries(along) * shrink * ((1 - squares) * shrink);
-    const Lanes radial = squares == 0 ? splat(0) : d_length / root(squares);
-    const float factor = record[layer.dim()];
+    const Lanes radial = Squash(squares).radial(tile.sum_entries(along));
+    const auto factor = record[layer.dim()];
 
-    float *gradient = parent.gradient(t);
+    auto *gradient = parent.gradient(t);
     for (int b = 0; b < tile.blocks(); ++b) {
       const Lanes total = tile.read(record, b);
       const Lanes d_total = fma(total, radial, d_poses[b] * factor);
@@ -92,18 +106,12 @@ struct Dynamic {
     }
   }
 
-  // Add what iteration t gives to the gradient of n entries of the votes.
-  template <int n>
-  static DEVICE void add_vote_gradient(const float *coefficients, int stride, bool is_last,
-                                       Lanes coupling, Lanes d_score, const Lanes * /*votes*/,
-                                       Lanes *d) {
-    UNROLL for (int h = 0; h < n; ++h) {
-      d[h] = fma(coupling, splat(coefficients[kDTotal * stride + h]), d[h]);
-    }
-    if (is_last) return;
-    UNROLL for (int h = 0; h < n; ++h) {
-      d[h] = fma(d_score, splat(coefficients[kPose * stride + h]), d[h]);
-    }
+  // Add what an iteration gives to the gradient of a vote's entry. `at` reads its coefficients.
+  template <class At>
+  static DEVICE Lanes add_vote_gradient(At at, bool is_last, Lanes coupling, Lanes d_score,
+                                        Lanes /*vote*/, Lanes d) {
+    d = fma(coupling, at(kDTotal), d);
+    return is_last ? d : fma(d_score, at(kPose), d);
   }
 };
 

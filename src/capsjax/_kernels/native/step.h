@@ -13,6 +13,8 @@
 //   sum_each            the sums of `kBlock` vectors of children, as one block
 //   Spread              a block's entries, each repeated in every lane
 //
+// `cpu_row_tile.h` has a third kind, whose lanes are rows, and its own kind of `Parent`.
+//
 // A rule makes the parent from the couplings, and gives each pair a score for the next iteration.
 // Between iterations, the caller normalises each child's scores over all the windows that hold it.
 #pragma once
@@ -23,9 +25,14 @@ namespace capsjax {
 
 enum Row { kLogCouplings, kCouplings, kWork, kDScores, kRows };
 
-template <class Tile>
+// Whether a parent depends on the others at its position. Such a rule runs only on a CPU, and is
+// given each row in `after_forward` and `before_backward`.
+template <class Rule>
+constexpr bool kJoinsParents = false;
+
+template <class Tile, class Parent>
 DEVICE void find_log_couplings(Tile &tile, const Parent &parent, int t) {
-  const bool is_masked = Tile::kMasksParents && parent.is_masked();
+  const auto is_masked = parent.is_masked();
   EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
     Lanes shifted = tile.child(kShift, k);
     if (t > 0) shifted = (tile.load(parent.scores(t), k) + shifted) - tile.child(kLogTotal, k);
@@ -41,10 +48,10 @@ DEVICE void find_couplings(Tile &tile) {
 }
 
 // Save the scores of iteration t + 1, given what iteration t adds for each vector of children.
-template <class Tile, class Score>
+template <class Tile, class Parent, class Score>
 DEVICE void save_scores(Tile &tile, const Parent &parent, int t, Score score) {
   const bool adds = parent.layer.accumulates && t > 0;
-  const bool is_masked = Tile::kMasksParents && parent.is_masked();
+  const auto is_masked = parent.is_masked();
   EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
     const Lanes old = adds ? tile.load(parent.scores(t), k) : splat(0);
     tile.store(parent.scores(t + 1), k, is_masked ? splat(-kInfinity) : old + score(k));
@@ -111,13 +118,24 @@ DEVICE void dot_with(Tile &tile, int b, Lanes pose) {
                    [](Lanes vote, Lanes x, Lanes /*y*/, Lanes sum) { return fma(x, vote, sum); });
 }
 
-template <class Rule, class Tile>
+// Add what an iteration gives to the gradient of n entries of the votes. Its coefficients for
+// them lie in rows that are `stride` apart.
+template <class Rule, int n>
+DEVICE void add_vote_gradient(const float *coefficients, int stride, bool is_last, Lanes weight,
+                              Lanes d_score, const Lanes *votes, Lanes *d) {
+  UNROLL for (int h = 0; h < n; ++h) {
+    const auto at = [&](int which) { return splat(coefficients[which * stride + h]); };
+    d[h] = Rule::add_vote_gradient(at, is_last, weight, d_score, votes[h], d[h]);
+  }
+}
+
+template <class Rule, class Tile, class Parent>
 DEVICE void forward_step(Tile &tile, const Parent &parent, int t) {
   find_log_couplings(tile, parent, t);
   const bool returns_couplings = t == parent.layer.last() && parent.arrays.out_couplings;
   if (Rule::kUsesCouplings || returns_couplings) find_couplings(tile);
   if (returns_couplings) {
-    float *out = parent.arrays.out_couplings + parent.index() * parent.layer.children();
+    auto *out = parent.arrays.out_couplings + parent.index() * parent.layer.children();
     EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
       tile.write_pairs(out, k, tile.row(kCouplings)[k]);
     }
@@ -125,9 +143,16 @@ DEVICE void forward_step(Tile &tile, const Parent &parent, int t) {
   Rule::forward(tile, parent, t);
 }
 
+// The cotangent of the scores that iteration t normalised, from that of its log couplings.
+template <class Tile, class Parent>
+DEVICE Lanes d_score(Tile &tile, const Parent &parent, int t, int k) {
+  const Lanes coupling = tile.load(parent.scores(t), k);
+  return fma(-coupling, tile.child(kPull, k), tile.load(parent.d_scores(t), k));
+}
+
 // Iterations run from the last to the first. Between them, the caller sums `d_scores` over each
 // child's parents into the field `kPull`, which is what the softmax's derivative needs.
-template <class Rule, class Tile>
+template <class Rule, class Tile, class Parent>
 DEVICE void backward_step(Tile &tile, const Parent &parent, int t) {
   const Layer &layer = parent.layer;
   if (t == layer.last()) {
@@ -136,8 +161,7 @@ DEVICE void backward_step(Tile &tile, const Parent &parent, int t) {
   } else {
     const bool adds = layer.accumulates && t + 1 < layer.last();
     EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
-      const Lanes coupling = tile.load(parent.scores(t + 1), k);
-      Lanes d = fma(-coupling, tile.child(kPull, k), tile.load(parent.d_scores(t + 1), k));
+      Lanes d = d_score(tile, parent, t + 1, k);
       if (adds) d += tile.load(parent.d_scores(t + 2), k);
       tile.store(parent.d_scores(t + 1), k, d);
       tile.row(kDScores)[k] = d;
@@ -148,7 +172,7 @@ DEVICE void backward_step(Tile &tile, const Parent &parent, int t) {
   Rule::backward(tile, parent, t);  // It leaves the log couplings' cotangent in `kWork`.
   if (t == layer.first()) return;
 
-  const float *returned = t == layer.last() ? parent.arrays.out_couplings : nullptr;
+  const auto *returned = t == layer.last() ? parent.arrays.out_couplings : nullptr;
   EACH_VECTOR for (int k = 0; k < tile.count(); ++k) {
     const Lanes coupling = tile.row(kCouplings)[k];
     Lanes d = tile.row(kWork)[k];
