@@ -1,4 +1,4 @@
-"""Turns and mirror images, as they act on the plane and on the rows of a pose.
+"""Turns and mirror images, as they act on the plane, on space and on the rows of a pose.
 
 With n orientations, row r stands for a turn of r / n anticlockwise. With mirrors, row n + r stands
 for a mirror from left to right, followed by that turn.
@@ -86,3 +86,37 @@ def angle_between(poses: Array, turned: Array, *, mirrors: bool = False) -> Arra
         angle -= (slope / jnp.where(curvature < 0, curvature, -jnp.inf)).clip(-step, step)
     degrees = jnp.degrees(angle[..., 0]) % 360
     return jnp.where(degrees > 360 - 1e-3, 0.0, degrees)
+
+
+def rotation_between(poses: Array, turned: Array) -> Array:
+    """The rotation in space that takes one pose to another, if their first three rows turn.
+
+    It is the proper rotation `R` for which `R @ poses[:3]` is nearest to `turned[:3]` (Kabsch's
+    solution). Two directions among the columns settle it, so a flat pose is enough. With fewer,
+    it is one of the rotations that fit.
+
+    Args:
+        poses: `[..., 4, columns]`, from capsules above `nn.PointCapsules`; or `[..., 3, columns]`.
+        turned: The same capsules' poses for the turned object.
+
+    Returns:
+        `[..., 3, 3]`. The turned object's points are about `points @ R.T`.
+
+    Examples:
+        >>> pose = jnp.array([[1.0, 0], [0, 2], [0, 0], [5, 5]])
+        >>> turned = jnp.array([[0.0, -2], [1, 0], [0, 0], [5, 5]])
+        >>> rotation_between(pose, turned).round().astype(int).tolist()
+        [[0, -1, 0], [1, 0, 0], [0, 0, 1]]
+    """
+    poses, turned = at_least_float32(jnp.asarray(poses)), at_least_float32(jnp.asarray(turned))
+    check_rank("poses", poses, ("rows", "columns"))
+    if turned.shape[-2:] != poses.shape[-2:] or poses.shape[-2] not in (3, 4):
+        raise InputError(
+            "The poses need one shape, with three rows that turn and perhaps a fourth, but have "
+            f"{poses.shape} and {turned.shape}."
+        )
+    before, after = jnp.broadcast_arrays(poses[..., :3, :], turned[..., :3, :])
+    left, _, right = jnp.linalg.svd(jnp.matmul(after, before.mT, precision="highest"))
+    # Where the best fit is a mirror image, its weakest direction is reversed.
+    sign = jnp.sign(jnp.linalg.det(left) * jnp.linalg.det(right))
+    return jnp.matmul(left.at[..., 2].multiply(sign[..., None]), right, precision="highest")

@@ -11,7 +11,7 @@ from flax import nnx
 
 import capsjax
 from capsjax import models, nn
-from capsjax.nn._internal import suit_to_loop
+from capsjax.nn._convolution import suit_to_loop
 from tests.helpers import RULES, assert_close, build, random_capsules, rule_name, weigh
 
 
@@ -98,9 +98,10 @@ def test_a_users_convolution_keeps_its_values_under_accumulation(options):
 
 @pytest.mark.parametrize("network", [getattr(models, name) for name in models.__all__])
 def test_an_empty_batch_gives_an_empty_result(network):
-    model = nnx.eval_shape(lambda: network((18, 18, 1), 3, rngs=nnx.Rngs(0)))
-    lowered = jax.jit(lambda model, x: model(x)).lower(model, jnp.ones((0, 18, 18, 1)))
-    shape = lowered.out_info.activations.shape
+    example = (18, 3) if network is models.PointCapsNet else (18, 18, 1)
+    model = nnx.eval_shape(lambda: network(example, 3, rngs=nnx.Rngs(0)))
+    output = jax.jit(lambda model, x: model(x)).lower(model, jnp.ones((0, *example))).out_info
+    shape = getattr(output, "activations", output).shape
     assert (shape[0], shape[-1]) == (0, 3)
 
 

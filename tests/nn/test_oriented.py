@@ -90,7 +90,7 @@ def test_a_constant_proves_nothing():
 def test_what_cannot_turn_is_refused_or_warned_of():
     rngs = nnx.Rngs(0)
     capsules = nn.OrientedPrimaryCapsules(1, 2, rngs=rngs)(np.ones((3, 3, 8, 1), np.float32))
-    with pytest.raises(ValueError, match="does not turn with the image"):
+    with pytest.raises(ValueError, match="does not turn with the object"):
         nn.ConvCapsules(2, 2, (3, 3), pose_shape=(8, 8), rngs=rngs)(capsules)
     with pytest.warns(UserWarning, match="no longer turn"):
         capsules.flatten()
@@ -112,6 +112,7 @@ def test_the_angle_lies_between_the_rows(rows):
 
 
 @pytest.mark.parametrize(("head", "side"), [("shared", None), ("average_pool", 24)])
+@pytest.mark.whole
 def test_a_turned_file_gets_the_same_answer(head, side, tmp_path):
     images, labels = stripes(30, shape=(20, 25, 3))
     settings = {

@@ -4,10 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from capsjax._pictures._clouds import *  # noqa: F403
     from capsjax._pictures._plots import *  # noqa: F403
 
 
 def __getattr__(name: str) -> Any:
-    if name.startswith("_"):
-        raise AttributeError(name)
-    return getattr(importlib.import_module("capsjax._pictures._plots"), name)
+    for module in () if name.startswith("_") else ("_plots", "_clouds"):
+        if found := getattr(importlib.import_module(f"{__name__}.{module}"), name, None):
+            return found
+    raise AttributeError(name)

@@ -6,7 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array
 from matplotlib import colormaps
+from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
@@ -15,14 +18,14 @@ from PIL import Image
 
 from capsjax._pictures._names import shortened, text_style
 from capsjax.data import Split
-from capsjax.data._internal import Masks
+from capsjax.data._masks import Masks
 
 _MAX_CLASSES_SHOWN = 10
 _MAX_ROWS, _MAX_TRACES = 30, 4
 _COLOURS = np.array(colormaps["tab20"]([*range(0, 20, 2), *range(1, 20, 2)]))[:, :3]
 
 
-def _drawn(figure: Figure) -> Image.Image:
+def drawn(figure: Figure) -> Image.Image:
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
@@ -37,7 +40,7 @@ def _titles(names: Sequence[str]) -> Callable[..., None]:
     return lambda axes, k, **more: axes.set_title(short[k], fontsize=8, pad=2, **style, **more)
 
 
-def _panels(rows: int, columns: int, title: str, side: float) -> tuple[Figure, np.ndarray]:
+def panels_for(rows: int, columns: int, title: str, side: float) -> tuple[Figure, np.ndarray]:
     figure = Figure((max(6, side * columns + 0.5), side * 1.15 * rows + 0.6), layout="constrained")
     figure.suptitle(title, fontsize=10, parse_math=False, usetex=False)
     panels = figure.subplots(rows, columns, squeeze=False, subplot_kw={"xticks": [], "yticks": []})
@@ -54,7 +57,7 @@ def _as_picture(image: np.ndarray) -> np.ndarray:
     return np.nan_to_num(image).clip(0, 1)
 
 
-def _show(axes: Any, example: Any) -> None:
+def _show(axes: Axes, example: ArrayLike) -> None:
     """A picture, a signal's traces, or a volume's middle slice."""
     example = np.asarray(example)
     if example.ndim == 2:
@@ -111,14 +114,14 @@ def plot_curves(runs: Mapping[str, Sequence[Mapping[str, Any]]], metric: str) ->
         axes.grid(alpha=0.3)
     for text in axes.legend(loc="lower right", fontsize=8).get_texts():
         text.set(**text_style(names))
-    return _drawn(figure)
+    return drawn(figure)
 
 
 def plot_examples(split: Split, truth: np.ndarray, all_names: Sequence[str]) -> Image.Image:
     """A row of images for each class, as the network gets them. `truth` is `[n, classes]`."""
     names = all_names[:_MAX_ROWS]
     part = f"the first {len(names)} classes" if len(names) < len(all_names) else "class"
-    figure, panels = _panels(len(names), 8, f"Training images by {part}", 0.8)
+    figure, panels = panels_for(len(names), 8, f"Training examples by {part}", 0.8)
     for k, (row, name) in enumerate(zip(panels, shortened(names, 28), strict=True)):
         members = np.flatnonzero(truth[:, k])
         members = members[:: max(1, len(members) // len(row))][: len(row)]
@@ -129,13 +132,13 @@ def plot_examples(split: Split, truth: np.ndarray, all_names: Sequence[str]) -> 
             _show(axes, image)
         for axes in row[max(1, len(members)) :]:
             axes.set_visible(False)
-    return _drawn(figure)
+    return drawn(figure)
 
 
 def plot_masks(images: np.ndarray, masks: Mapping[str, np.ndarray], targets: Masks) -> Image.Image:
     """Images above their overlays with each named set of masks, and a legend."""
-    figure, panels = _panels(1 + len(masks), len(images), "Images and their masks", 1.3)
-    for row, name in zip(panels, ("image", *masks), strict=True):
+    figure, panels = panels_for(1 + len(masks), len(images), "Examples and their masks", 1.3)
+    for row, name in zip(panels, ("example", *masks), strict=True):
         row[0].set_ylabel(name)
     for column, image, *each in zip(panels.T, images, *masks.values(), strict=True):
         if image.ndim == 4:  # The slice with the most to show.
@@ -160,25 +163,27 @@ def plot_masks(images: np.ndarray, masks: Mapping[str, np.ndarray], targets: Mas
         )
     keys = keys[:-1][:_MAX_ROWS] + (keys[-1:] if targets.ignored is not None else [])
     figure.legend(handles=keys, loc="outside lower center", ncols=min(len(keys), 12), fontsize=8)
-    return _drawn(figure)
+    return drawn(figure)
 
 
-def plot_captioned(examples: Any, captions: Sequence[str], title: str) -> Image.Image:
+def plot_captioned(
+    examples: np.ndarray | Array, captions: Sequence[str], title: str
+) -> Image.Image:
     """Examples in a row, each under its caption."""
-    figure, panels = _panels(1, len(examples), title, 1.5)
+    figure, panels = panels_for(1, len(examples), title, 1.5)
     for axes, example, caption in zip(panels[0], examples, captions, strict=True):
         _show(axes, example)
         axes.set_title(
             "\n".join(shortened(caption.split("\n"), 28)), fontsize=8, **text_style(captions)
         )
-    return _drawn(figure)
+    return drawn(figure)
 
 
 def plot_turns(
     images: np.ndarray, true: Sequence[float], found: np.ndarray, activations: np.ndarray, name: str
 ) -> Image.Image:
     """Turned images, each with an arrow for the angle that a pose gives."""
-    figure, panels = _panels(1, len(images), "", 1.25)
+    figure, panels = panels_for(1, len(images), "", 1.25)
     figure.suptitle(
         f"The capsule of the class {shortened([name], 40)[0]} as the image turns",
         fontsize=10,
@@ -193,7 +198,7 @@ def plot_turns(
         axes.annotate("", tip, (0.5, 0.5), "axes fraction", arrowprops=arrow)
         axes.set_title(f"turned {turn}°", fontsize=9)
         axes.set_xlabel(f"pose {angle:.0f}°\nactivation {activation:.2f}", fontsize=9)
-    return _drawn(figure)
+    return drawn(figure)
 
 
 def plot_against_truth(truth: np.ndarray, answers: np.ndarray, names: Sequence[str]) -> Image.Image:
@@ -205,7 +210,7 @@ def plot_against_truth(truth: np.ndarray, answers: np.ndarray, names: Sequence[s
         axes.plot(truth[:, k], answers[:, k], ".", alpha=0.5)
         axes.set(xlabel="true", ylabel="predicted")
         axes.set_title(names[k], **text_style(names))
-    return _drawn(figure)
+    return drawn(figure)
 
 
 def plot_confusion(confusion: np.ndarray, names: Sequence[str]) -> Image.Image:
@@ -228,7 +233,7 @@ def plot_confusion(confusion: np.ndarray, names: Sequence[str]) -> Image.Image:
         for (row, column), count in np.ndenumerate(confusion):
             colour = "white" if shares[row, column] > 0.5 else "black"
             axes.text(column, row, str(count), ha="center", va="center", color=colour, fontsize=8)
-    return _drawn(figure)
+    return drawn(figure)
 
 
 def plot_roc(
@@ -250,39 +255,42 @@ def plot_roc(
     axes.set(xlabel="false positive rate", ylabel="true positive rate", title=title)
     for text in axes.legend(loc="lower right", fontsize=8, title="area").get_texts():
         text.set(**text_style(names))
-    return _drawn(figure)
+    return drawn(figure)
 
 
 def plot_reconstructions(
-    images: Any, drawn: Any, class_ids: np.ndarray, names: Sequence[str]
+    images: np.ndarray | Array,
+    drawings: np.ndarray | Array,
+    class_ids: np.ndarray,
+    names: Sequence[str],
 ) -> Image.Image:
     """Images `[n, ...]` above what the decoder draws for their predicted classes `[n, k, ...]`."""
     title = "Images, and below them the reconstruction from each predicted class"
     label = _titles(names)
-    figure, panels = _panels(1 + drawn.shape[1], len(images), title, 1.0)
-    for column, image, parts, ids in zip(panels.T, images, drawn, class_ids, strict=True):
+    figure, panels = panels_for(1 + drawings.shape[1], len(images), title, 1.0)
+    for column, image, parts, ids in zip(panels.T, images, drawings, class_ids, strict=True):
         _show(column[0], image)
         for axes, part, k in zip(column[1:], parts, ids, strict=True):
             _show(axes, part)
             label(axes, k)
-    return _drawn(figure)
+    return drawn(figure)
 
 
 def plot_sweeps(sweeps: np.ndarray, nudges: np.ndarray, name: str) -> Image.Image:
     """Reconstructions `[entries, nudges, ...]` with one pose entry changed at a time."""
     entries, count, height, width, channels = sweeps.shape
-    figure, panels = _panels(1, 1, "One pose entry changed at a time", 7.0)
+    figure, panels = panels_for(1, 1, "One pose entry changed at a time", 7.0)
     axes = panels[0, 0]
     axes.set_title(shortened([name], 60)[0], fontsize=9, **text_style([name]))
     _show(axes, sweeps.swapaxes(1, 2).reshape(entries * height, -1, channels))
     axes.set_xticks((np.arange(count) + 0.5) * width, [f"{x:+.2f}" for x in nudges], fontsize=7)
     axes.set_yticks((np.arange(entries) + 0.5) * height, map(str, range(entries)), fontsize=7)
     axes.set(xlabel="change, in units of the pose's length if that exceeds 1", ylabel="pose entry")
-    return _drawn(figure)
+    return drawn(figure)
 
 
 def plot_routing(
-    images: Any,
+    images: np.ndarray | Array,
     maps: np.ndarray,
     extent: Sequence[float],
     ranked: np.ndarray,
@@ -294,7 +302,7 @@ def plot_routing(
     label = _titles(names)
     short = shortened(names, 18)
     title = "The activation that each region routes to each class"
-    figure, panels = _panels(len(images), shown.shape[1], title, 0.9)
+    figure, panels = panels_for(len(images), shown.shape[1], title, 0.9)
     figure.set_figwidth(figure.get_figwidth() + 2)
     for n, (row, image, sent) in enumerate(zip(panels, images, maps, strict=True)):
         excess = sent - sent.mean(0)
@@ -323,4 +331,4 @@ def plot_routing(
         aspect=12 + 4 * len(images),
     )
     bar.set_label("against the classes' mean\n(each row's largest is 1)", fontsize=8)
-    return _drawn(figure)
+    return drawn(figure)

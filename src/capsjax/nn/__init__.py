@@ -3,6 +3,7 @@
 from capsjax._layers import Capsules, add_skip, concatenate, max_pool
 from capsjax.nn._decoder import Decoder
 from capsjax.nn._oriented import OrientedConv, OrientedPrimaryCapsules
+from capsjax.nn._points import PointCapsules
 from capsjax.nn._primary import PrimaryCapsules
 from capsjax.nn._routed import ClassCapsules, DenseCapsules
 from capsjax.nn._sequence import SequenceCapsules
@@ -34,6 +35,7 @@ __all__ = [
     "LayerShape",
     "OrientedConv",
     "OrientedPrimaryCapsules",
+    "PointCapsules",
     "PrimaryCapsules",
     "Routing",
     "SelfAttentionRouting",

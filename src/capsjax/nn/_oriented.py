@@ -185,7 +185,8 @@ class OrientedPrimaryCapsules(nnx.Module):
     def __call__(self, features: Array) -> Capsules:
         """Turn `[..., *grid, rows, in_features]` into `[..., *grid, types]` capsules."""
         channels = at_least_float32(self.conv(features))
-        channels = channels.reshape(*channels.shape[:-1], self.types, -1).swapaxes(-3, -2)
+        per_type = channels.shape[-1] // self.types
+        channels = channels.reshape(*channels.shape[:-1], self.types, per_type).swapaxes(-3, -2)
         grid = channels.shape[-5:-3]
         rows = moves(self.conv.orientations, self.conv.mirrors)
         positions = np.einsum("hwi,gij->hwgj", places(*grid), rows) * 4 / max(grid)

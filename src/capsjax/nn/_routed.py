@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from capsjax._core import Geometry
 from capsjax._errors import InputError, check_count, per_axis
@@ -39,7 +39,7 @@ class MaskOptions(TypedDict, total=False):
 
 
 class CallOptions(MaskOptions, total=False):
-    """Those of a layer that takes a rule."""
+    """The call options of a layer that takes a rule."""
 
     start: Array | None
     key: Array | None
@@ -94,7 +94,7 @@ class RoutedLayer(nnx.Module):
         self._types = types
 
     @property
-    def params(self) -> Any:
+    def params(self) -> PyTree:
         """The rule's parameters, as the pure functions take them."""
         tree, names = self._param_layout
         return jax.tree.unflatten(tree, [self.routing_params[name][...] for name in names])

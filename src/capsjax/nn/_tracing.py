@@ -53,7 +53,7 @@ def trace(model: nnx.Module, inputs: Any, **options: Any) -> tuple[Any, list[dic
 
 
 @functools.cache
-def _recording(kind: Any) -> type:
+def _recording(kind: type) -> type:
     def call(self: Any, *args: Any, **options: Any) -> Any:
         names, calls = _recorded.get()
         if id(self) not in names:  # A transformation has copied it, and its arrays cannot leave.

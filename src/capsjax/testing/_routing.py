@@ -11,6 +11,7 @@ from typing import Any
 import chex
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from capsjax._core import Geometry, Weights
 from capsjax._errors import InputError, per_axis
@@ -91,12 +92,12 @@ def _quick_jit(function: Callable[..., Any]) -> Any:
     return jax.jit(function, compiler_options=options)
 
 
-def _require(condition: Any, message: str) -> None:
+def _require(condition: object, message: str) -> None:
     if not condition:
         raise AssertionError(message)
 
 
-def _assert_close(found: Any, expected: Any, tolerance: float = 1e-6) -> None:
+def _assert_close(found: PyTree, expected: PyTree, tolerance: float = 1e-6) -> None:
     chex.assert_tree_all_finite(found)
     chex.assert_trees_all_close(found, expected, rtol=tolerance, atol=tolerance)
 
@@ -141,11 +142,11 @@ class _Layer:
     def route(
         self,
         weights: Weights,
-        inputs: Any,
+        inputs: PyTree,
         mask: Any = None,
         parent_mask: Any = None,
         start: Any = None,
-        rule: Any = None,
+        rule: Routing | None = None,
     ) -> RoutingResult:
         layer = functools.partial(route_class, grid_rank=1, coordinate_addition=False)
         if self.geometry.window:
@@ -161,13 +162,17 @@ class _Layer:
         )
         return RoutingResult(parents.poses, parents.activations, couplings)
 
-    def _score(self, weights: Weights, inputs: Any, mask: Any, parent_mask: Any) -> Any:
+    def _score(self, weights: Weights, inputs: PyTree, mask: Any, parent_mask: Any) -> Any:
         results = self.route(weights, inputs, mask, parent_mask)
         score = sum((x * np.cos(np.arange(x.size)).reshape(x.shape)).sum() for x in results[:2])
         return score, (score, results)
 
     def __call__(
-        self, inputs: Any = None, mask: Any = None, weights: Any = None, parent_mask: Any = None
+        self,
+        inputs: PyTree = None,
+        mask: Any = None,
+        weights: Weights | None = None,
+        parent_mask: Any = None,
     ) -> dict[str, Any]:
         """The results and the gradients, which all come from one compiled program."""
         inputs = self.inputs if inputs is None else tuple(inputs)
