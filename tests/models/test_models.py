@@ -136,3 +136,13 @@ def test_a_large_batch_never_holds_its_votes():
     with capsjax.chunking(platform="cpu"):
         assert temporary_bytes(lambda m, x: m(x), model, 1000) < all_votes / 10
         assert temporary_bytes(jax.grad(lambda m, x: weigh(m(x))), model, 1000) < all_votes / 5
+
+
+@pytest.mark.parametrize("shape", [(40, 2), (18, 19, 20, 1)])
+@pytest.mark.parametrize("name", ["CapsNet", "EfficientCapsNet", "MatrixCapsNet", "CNN"])
+def test_a_classifier_takes_any_rank(name, shape):
+    def scores(x):
+        output = getattr(models, name)(shape, 3, rngs=nnx.Rngs(0))(x)
+        return getattr(output, "activations", output)
+
+    assert jax.eval_shape(scores, np.zeros((2, *shape), np.float32)).shape == (2, 3)

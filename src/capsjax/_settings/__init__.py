@@ -10,4 +10,5 @@ from capsjax._settings._fields import (
     options_of,
     settings_from,
 )
+from capsjax._settings._named_sets import NAMED_SETS
 from capsjax._settings._presets import COMMON, OWN_MODEL, PRESETS, Preset, describe_default

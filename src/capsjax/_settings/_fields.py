@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from capsjax._errors import InputError, check_count, per_axis
 
 if TYPE_CHECKING:
-    from capsjax.data._internal import Options
+    from capsjax.data._options import Options
 
     RuleName = str
 else:  # A test holds these to the table of rules.
@@ -39,11 +39,11 @@ class Settings:
     iterations: int | None = _within(1, 1000)
     """The routing iterations, for a rule that iterates."""
     channels: int | None = _within(1, 65_536)
-    """The channels of the first convolution (matrix presets, capsnet, residual and unet)."""
+    """The channels of the first convolution (matrix presets, capsnet, residual, unet, points)."""
     types: tuple[int, ...] | None = _within(1, 4096)
     """The capsule types per layer: three numbers for matrix presets, two for residual, else one."""
     depth: int | None = _within(0, 100)
-    """The routed layers with a skip connection in residual."""
+    """The routed layers with a skip connection in residual; the layers of attention in points."""
     width: float | None = _within(0, 16, above=True)
     """The size of segcaps, as a share of the paper's."""
     head: Literal["shared", "max_pool", "average_pool", "plain"] | None = None
@@ -61,21 +61,25 @@ class Settings:
     task: Literal["classification", "regression", "segmentation"] | None = None
     """regression takes the labels as numbers to predict."""
     axes: str | None = None
-    """An array's axes, such as ncl or ndhw: n examples, c channels, l length, and d, h, w."""
+    """An array's axes, as in ncl: n examples, c channels, l length, p points, and d, h, w."""
     scale_each: bool | None = None
     """Scale each example by its own statistics."""
     image_size: tuple[int, ...] | None = None
     """Resize the images to one side, or to a height and a width."""
     pixel_range: tuple[float, ...] | None = None
     """The pixel values of black and of white."""
-    path_column: str | None = None
-    """A table's column of images, by its heading or its number from 1."""
+    path_column: tuple[str, ...] | None = None
+    """A table's column of files, by its heading or its number from 1; several are channels."""
+    example_column: tuple[str, ...] | None = None
+    """A table's column that the rows of one signal share. axes says what a row is: nlc or ncl."""
     label_column: tuple[str, ...] | None = None
     """A table's column of labels, or its 0/1 columns. For folders, the classes' level: 1 or 2."""
+    label_pattern: str | None = None
+    """A regular expression on each file's path, whose first group is its class or its number."""
     split_column: str | None = None
-    """A table's column of splits, or none."""
+    """A table's column of splits or folds, or none."""
     group_column: str | None = None
-    """A table's column of patients or other groups, each of which stays in one split."""
+    """A table's column of patients or other groups, each of which stays in one split; or none."""
     group_pattern: str | None = None
     """A regular expression on each file's path, whose first group names its patient or group."""
     ignore_label: int | str | None = None
@@ -85,11 +89,13 @@ class Settings:
     unmasked: Literal["skip", "background"] | None = None
     """What to do with an image that has no mask: leave it out, or take it as all background."""
     crop_size: int | None = None
-    """With masks, train on crops of this side and predict in tiles. It also cuts large arrays."""
+    """The side of crops and tiles with masks; else of a signal's windows or a volume's middle."""
     validation_share: float | None = None
     """The share of the images to hold out for validation; 0 for none, to keep the last weights."""
     test_share: float | None = None
     """The same for testing; 0 for no test split. Both are for data that lacks that split."""
+    holdout: Literal["runs", "random"] | None = None
+    """Hold out runs of neighbours and drop their training copies; or scattered examples."""
     folds: int | None = _within(2, 100)
     """Cross-validate: train this many runs, each tested on its own fold of the training split."""
     steps: int | None = _within(1, _STEPS)
@@ -121,6 +127,8 @@ class Settings:
     """Stop after this many validations in a row that do not improve on that figure."""
     reconstruction_weight: float | None = _within(0, 10**6)
     """The weight of the reconstruction loss. Above 0, the network gets a decoder."""
+    pose_weight: float | None = _within(0, 10**6)
+    """For points: the weight of the loss that has two samples of one object give one pose."""
     shift: int | None = _within(0, 511)
     """Shift training images by up to this many pixels."""
     rotate: float | None = _within(0, 181, below=True)
@@ -176,12 +184,19 @@ else:
 _NAMES = [field.name for field in dataclasses.fields(Settings)]
 # The settings that `data.load` takes too, and those that decide the splits.
 DATA_SETTINGS = tuple(_NAMES[_NAMES.index("task") : _NAMES.index("folds")])
-SPLIT_SETTINGS = ("split_column", "group_column", "group_pattern", "validation_share", "test_share")
+SPLIT_SETTINGS = (
+    "split_column",
+    "group_column",
+    "group_pattern",
+    "validation_share",
+    "test_share",
+    "holdout",
+)
 
 
 def options_of(settings: Settings) -> "Options":
     """How the settings have the data read."""
-    from capsjax.data._internal import make_options
+    from capsjax.data._options import make_options
 
     return make_options(**{name: getattr(settings, name) for name in DATA_SETTINGS})
 

@@ -17,7 +17,7 @@ Model = Callable[..., Any]
 
 @dataclasses.dataclass(frozen=True)
 class Code:
-    """They are never stored, except that a built-in rule is described."""
+    """A user's own model, rule, optimiser and loss. Of these, a run stores only a built-in rule."""
 
     model: Model | None = None
     routing: nn.Routing | None = None

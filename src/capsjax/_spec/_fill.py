@@ -9,13 +9,22 @@ from collections.abc import Mapping
 from typing import Any
 
 from capsjax._errors import InputError
-from capsjax._settings import COMMON, DATA_SETTINGS, OWN_MODEL, PRESETS, Resolved, given_in
+from capsjax._settings import (
+    COMMON,
+    DATA_SETTINGS,
+    NAMED_SETS,
+    OWN_MODEL,
+    PRESETS,
+    Resolved,
+    given_in,
+)
 from capsjax._spec._code import Code
 from capsjax._spec._spec import RunSpec
 from capsjax._tasks import TASKS
 from capsjax.data import Dataset, Preprocessing
-from capsjax.data._internal import about
-from capsjax.models._internal import BLUEPRINTS, Blueprint
+from capsjax.data._dataset import metadata_of
+from capsjax.models._blueprint import Blueprint
+from capsjax.models._table import BLUEPRINTS
 
 Values = Mapping[str, Any]
 
@@ -63,7 +72,8 @@ def fill(
         name = TASKS[task].backbone_preset if "backbone" in asked else TASKS[task].preset
     if name is not None and name not in PRESETS:
         raise InputError(f"preset must be one of {', '.join(PRESETS)}, but is {name!r}.")
-    defaults = COMMON | (PRESETS[name] if name else OWN_MODEL).settings | dict(recipe or {})
+    preset = PRESETS[name] if name else OWN_MODEL
+    defaults: dict[str, Any] = {**COMMON, **preset.settings, **(recipe or {})}
     if code.model:
         holder, usable = "A model of your own", _OF_OWN_MODELS
         defaults = {k: x for k, x in defaults.items() if k not in _OF_NETWORKS - usable}
@@ -114,9 +124,11 @@ def _refuse_unused(given: Values, code: Code, holder: str, usable: set[str]) -> 
 
 def resolve_settings(given: Values, inherited: Values, code: Code, dataset: Dataset) -> Resolved:
     """Fill in everything, including what depends on the data."""
-    source = about(dataset).source
-    task_name = about(dataset).targets.task
+    source = metadata_of(dataset).source
+    task_name = metadata_of(dataset).targets.task
     task, asked = TASKS[task_name], {**inherited, **given}
+    if dataset.preprocessing.is_cloud and not code.model:
+        inherited = {"preset": "points", **inherited}
     preset_name = fill(given, inherited, code, task_name).preset
     preset = PRESETS[preset_name] if preset_name else OWN_MODEL
     stored, unusable = dataset.preprocessing, {*task.unusable}
@@ -124,19 +136,24 @@ def resolve_settings(given: Values, inherited: Values, code: Code, dataset: Data
         blueprint = blueprint_of(str(preset_name), stored)
         if blueprint.task != task.networks:
             raise InputError(f"The preset {preset_name} {TASKS[blueprint.task].advice}")
-        unusable |= {"reconstruction_weight"} - blueprint.settings(None)
-    if len(stored.size) == 1:
+        if stored.is_array or "reconstruction_weight" not in blueprint.settings(None):
+            unusable.add("reconstruction_weight")
+    if stored.is_cloud:
+        unusable |= {"shift", "jitter"}
+    elif len(stored.size) == 1:
         unusable.add("rotate")
+    if stored.windows > 1:
+        unusable.add("reconstruction_weight")
     for setting in sorted(name for name in unusable if given.get(name)):
         raise InputError(f"{setting} has no meaning for this data and task. Leave it out.")
     for setting in ("select_by", "patience"):
         if setting in given and not len(dataset.validation):
             raise InputError(f"{setting} needs a validation split, but validation_share is 0.")
 
-    name = source.recipe_name
-    is_digits = bool(name) and (not name.startswith("tfds:") or "mnist" in name)
-    is_own = not is_digits and not dataset.preprocessing.standardize
-    recipe = dict((preset.off_digits if is_own else preset.tuned.get(name)) or {})
+    named_set = NAMED_SETS.get(source.set_name)
+    is_own = named_set is None
+    changes = named_set.recipe_for(str(preset_name)) if named_set else preset.on_own_data
+    recipe: dict[str, Any] = dict(changes or {})
     recipe |= dict.fromkeys(task.unusable)
     if preset.settings.get("loss") not in task.losses:
         recipe["loss"] = None
@@ -144,8 +161,7 @@ def resolve_settings(given: Values, inherited: Values, code: Code, dataset: Data
         recipe |= _for_arrays(stored, code)
     if dataset.preprocessing.crop is not None or dataset.preprocessing.tiles:
         recipe["shift"] = 0  # The random crop shifts already.
-    if name == "smallnorb":
-        recipe.setdefault("jitter", 0.4)
+    recipe |= task.defaults
     values = {
         "standardize": is_own,
         "select_by": task.weighted_metric if "class_weights" in asked else task.metric,
@@ -161,34 +177,39 @@ def resolve_settings(given: Values, inherited: Values, code: Code, dataset: Data
                 f"{values[setting]}."
             )
     return Resolved(
-        **_with_length(values, "epochs" in given, is_own and preset.off_digits is not None, dataset)
+        **_with_length(
+            values, "epochs" in given, is_own and preset.on_own_data is not None, dataset
+        )
     )
 
 
 def blueprint_of(preset: str, stored: Preprocessing) -> Blueprint:
     """A preset's network for some data."""
     blueprint = BLUEPRINTS[str(PRESETS[preset].network)]
-    if not stored.is_array:
-        return blueprint
-    if blueprint.for_arrays is None:
+    if blueprint.takes_points != stored.is_cloud:
+        raise InputError(
+            "Point clouds take the preset points, and it takes nothing else: meshes, or arrays "
+            "with --axes npc."
+        )
+    if stored.is_array and not stored.is_cloud and not blueprint.takes_arrays:
         raise InputError(
             f"The preset {preset} takes only pictures. Use matrix-small, residual or cnn; with "
             "masks, segcaps or unet."
         )
-    return blueprint.for_arrays
+    return blueprint
 
 
 def _for_arrays(stored: Preprocessing, code: Code) -> dict[str, Any]:
-    """A user's own model gets its values untouched. Nothing is mirrored or turned."""
+    """A user's own model gets its values untouched. Nothing is mirrored, turned or stretched."""
     recipe = {"shift": 0, "zoom": 0.0, "rotate": 0.0, "flip": False}
-    if code.model:
+    if stored.windows > 1:
+        recipe["batch_size"] = 8
+    if code.model or stored.is_cloud:
         return recipe
     recipe |= {"standardize": not stored.scale_each}
-    if len(stored.size) == 1 and not stored.tiles:
-        recipe |= {
-            "shift": min(stored.size[0] // 48, 256),
-            "zoom": 0.0 if stored.sample_rate else 0.1,
-        }
+    # Only sound is shifted. In other signals, such as spectra, a place may tell the target.
+    if stored.sample_rate and stored.windows == 1:
+        recipe["shift"] = min(stored.size[0] // 48, 256)
     if len(stored.size) == 3:
         recipe |= {"shift": 2, "batch_size": 2 if stored.tiles else 8}
     return recipe

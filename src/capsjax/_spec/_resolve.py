@@ -16,8 +16,10 @@ from capsjax._spec._code import Code, describe_rule
 from capsjax._spec._fill import blueprint_of, inherited_from, resolve_settings
 from capsjax._spec._spec import DataSpec, ModelSpec, RuleSpec, RunSpec
 from capsjax.data import Dataset
-from capsjax.data._internal import Source, about, network_input, tallies_of
-from capsjax.models._internal import kind_of_backbone
+from capsjax.data._augment import network_input
+from capsjax.data._dataset import metadata_of, tallies_of
+from capsjax.data._source import Source
+from capsjax.models._backbones import kind_of_backbone
 from capsjax.routing import RULES
 
 _STATISTICS_IMAGES = 1000
@@ -51,7 +53,7 @@ def resolve(request: Request, dataset: Dataset, parent: RunSpec | None = None) -
     """The run that a request describes, with nothing yet noted of a user's code."""
     given = request.given
     code = request.code
-    read = about(dataset)
+    read = metadata_of(dataset)
     inherited = {} if parent is None else inherited_from(parent, given, code)
     settings = resolve_settings(given, inherited, code, dataset)
     required = _required(request, inherited, settings, dataset)
@@ -62,6 +64,9 @@ def resolve(request: Request, dataset: Dataset, parent: RunSpec | None = None) -
     is_loaded = isinstance(request.source.data, Dataset)
     name = os.fspath(data) if isinstance(data, str | os.PathLike) and not is_loaded else None
     targets: Any = read.targets
+    preprocessing = dataset.preprocessing
+    if code.model and preprocessing.pixel_type == "integer":  # They may be ids, with no units.
+        preprocessing = dataclasses.replace(preprocessing, levels=None)
     return RunSpec(
         capsjax_version=capsjax.__version__,
         requested=given,
@@ -71,12 +76,13 @@ def resolve(request: Request, dataset: Dataset, parent: RunSpec | None = None) -
         data=DataSpec(
             name=name,
             place=(request.source if is_loaded else read.source).place,
-            options=dataclasses.replace(read.options, like=None, known_classes=(), progress=True),
+            options=dataclasses.replace(read.options, run=None, progress=True),
+            layout=read.listing.layout,
             fingerprint=read.fingerprint,
         ),
         targets=targets,
         class_weights=_class_weights(settings, dataset),
-        preprocessing=dataset.preprocessing,
+        preprocessing=preprocessing,
         own={},
         muon_moves_convolutions=PRESETS.get(
             str(settings.preset), OWN_MODEL
@@ -110,6 +116,9 @@ def _model(
     parent = parent or ModelSpec(network=None)
     values = vars(settings) | {
         "routing": None,
+        "any_size": dataset.preprocessing.is_array,
+        # On a volume, SegCaps's window of 3 has as many cells as the paper's has on a picture.
+        "window": 3 if len(dataset.preprocessing.size) == 3 else None,
         "sample_rate": dataset.preprocessing.sample_rate,
         "multi_label": dataset.multi_label,
         "decoder": bool(settings.reconstruction_weight),
@@ -167,7 +176,7 @@ def _class_weights(settings: Resolved, dataset: Dataset) -> Any:
     weights = settings.class_weights
     classes = len(dataset.class_names)
     if weights == "balanced":  # As in scikit-learn: the mean over the examples is 1.
-        counts = about(dataset).targets.counts(tallies_of(dataset.train))
+        counts = metadata_of(dataset).targets.counts(tallies_of(dataset.train))
         return tuple((counts.sum() / classes / np.maximum(counts, 1)).tolist())
     if weights is not None and len(weights) != classes:
         raise InputError(

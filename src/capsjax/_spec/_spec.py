@@ -7,7 +7,9 @@ from typing import Any
 from capsjax._settings import Resolved
 from capsjax._tasks import TASKS, AnyTargets, Loss, Objective, Task
 from capsjax.data import Preprocessing
-from capsjax.data._internal import Options, Place
+from capsjax.data._listing import Layout
+from capsjax.data._options import Options
+from capsjax.data._source import Place
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -57,7 +59,8 @@ class DataSpec:
     place: Place
     options: Options
     fingerprint: str
-    has_manifest: bool = True
+    layout: Layout = dataclasses.field(default_factory=Layout)
+    migrated_from: int | None = None  # The format of an older run, for the migrations.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,7 +72,7 @@ class RunSpec:
         required: Those of them that the preset would have filled in otherwise.
         own: For a user's optimiser or loss, a number that it gave on made-up input.
         muon_moves_convolutions: Whether `muon` moves them as well as the routed layers.
-        marks_pictures: Whether the pictures in the run's folder say which command drew them.
+        validates_as_tested: Whether validation measures as the test does, at the masks' own size.
     """
 
     capsjax_version: str
@@ -83,7 +86,7 @@ class RunSpec:
     preprocessing: Preprocessing
     own: Mapping[str, float]
     muon_moves_convolutions: bool
-    marks_pictures: bool = True
+    validates_as_tested: bool = True
 
     def task(self, loss: Loss | None = None) -> Task:
         """The run's task. Only training needs its loss, if that is a user's own."""
@@ -95,10 +98,3 @@ class RunSpec:
             settings.select_by,
         )
         return kind(self.targets, objective)
-
-    @property
-    def reading(self) -> Options:
-        """The options that read data as the run's own was read."""
-        return dataclasses.replace(
-            self.data.options, like=self.preprocessing, known_classes=self.targets.names
-        )

@@ -44,7 +44,7 @@ def flattened(value: Any, prefix: str = "") -> dict[str, Any]:
     }
 
 
-def differences(there: Any, here: Any) -> list[str]:
+def differences(there: object, here: object) -> list[str]:
     """Where a value departs from a stored one, in words. What it leaves out is no departure."""
     stored = flattened(there)
     changed = {name: x for name, x in flattened(here).items() if stored.get(name) != x}

@@ -14,18 +14,24 @@ from capsjax.models._backbones import BACKBONES
 from capsjax.models._blueprint import POOLING_HEADS, Blueprint
 from capsjax.models._classifier import Classifier
 
+_EM = nn.EMRouting()
+
 
 class BackboneCapsNet(Classifier):
-    """A backbone under primary and class capsules, or under average pooling as the control."""
+    """A backbone under primary and class capsules, or under average pooling as the control.
+
+    It takes pictures. `backbone` is `"resnet18"` or `"resnet50"`. Its weights are random here;
+    `training.train(backbone=...)` loads ImageNet's.
+    """
 
     def __init__(
         self,
         input_shape: Sequence[int],
         num_classes: int,
         *,
-        backbone: str,
-        types: Sequence[int],
-        routing: nn.Routing,
+        backbone: str = "resnet18",
+        types: Sequence[int] = (32,),
+        routing: nn.Routing = _EM,
         head: Literal["shared", "average_pool"] = "shared",
         coordinate_addition: bool = True,
         decoder: bool = False,
@@ -33,9 +39,9 @@ class BackboneCapsNet(Classifier):
         rngs: nnx.Rngs,
     ) -> None:
         super().__init__(input_shape, num_classes)
-        if input_shape[2] not in (1, 3):
+        if self.rank != 2 or input_shape[2] not in (1, 3):
             raise InputError(
-                f"A backbone takes grey or colour images, but these have {input_shape[2]} channels."
+                f"A backbone takes grey or colour images, but these have the shape {input_shape}."
             )
         common: dict[str, Any] = {"dtype": dtype, "rngs": rngs}
         self.backbone = BACKBONES[backbone].build(**common)
@@ -57,8 +63,10 @@ class BackboneCapsNet(Classifier):
             nn.Decoder(num_classes, input_shape, pose_shape=(4, 4), **common) if decoder else None
         )
 
-    def _forward(self, images: Array) -> Any:
-        features = images if self._takes_features else self.backbone(images)
+    def _features(self, images: Array) -> Array:
+        return images if self._takes_features else self.backbone(images)
+
+    def _head(self, features: Array, mask: Array | None) -> nn.Capsules | Array:
         if self.head == "average_pool":
             return at_least_float32(self.classes(features.mean((-3, -2))))
         return self.classes(self.primary(features))

@@ -7,7 +7,7 @@ from flax import nnx
 from jaxtyping import Array
 
 from capsjax._draws import he_normal
-from capsjax.nn._internal import make_conv
+from capsjax.nn._convolution import make_conv
 
 
 def convolution(

@@ -1,4 +1,4 @@
-"""What the trainer must know of a network, which each network states in its own file."""
+"""The description of a network for the trainer, which each network's own file gives."""
 
 import dataclasses
 import inspect
@@ -20,9 +20,10 @@ class Blueprint:
         heads: Its choices of `head`, each with the settings that are then of no use.
         least_side: Smaller images are enlarged for it.
         takes_squares: Whether images are padded to squares for it, and never stretched.
+        takes_arrays: Whether the trainer gives it signals, volumes and bands too.
+        takes_points: Whether its examples are point clouds.
         fixed: The arguments that no setting changes.
         scalars: The arguments that take the one number of a setting that is a tuple.
-        for_arrays: What takes its place on signals, volumes and bands.
     """
 
     network: Any
@@ -30,9 +31,10 @@ class Blueprint:
     heads: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     least_side: int = 1
     takes_squares: bool = False
+    takes_arrays: bool = False
+    takes_points: bool = False
     fixed: tuple[str, ...] = ()
     scalars: tuple[str, ...] = ()
-    for_arrays: "Blueprint | None" = None
 
     @property
     def arguments(self) -> set[str]:
@@ -46,7 +48,9 @@ class Blueprint:
             names.update(_OF_ROUTING)
         if "decoder" in names:
             names.add("reconstruction_weight")
-        if "backbone" not in names:  # A backbone scales its input itself.
+        if self.takes_points:
+            names.add("pose_weight")
+        elif "backbone" not in names:  # A backbone scales its input itself.
             names.add("standardize")
         return names - set(self.heads.get(str(head), ()))
 

@@ -12,7 +12,7 @@ from capsjax import nn
 from capsjax._kernels import convolve_large
 from capsjax.models._blueprint import Blueprint
 from capsjax.models._classifier import Classifier
-from capsjax.nn._internal import make_conv
+from capsjax.nn._convolution import make_conv
 
 _DYNAMIC = nn.DynamicRouting()
 
@@ -21,7 +21,7 @@ class CapsNet(Classifier):
     """A 9x9 convolution, 9x9 stride-2 primary capsules, dense class capsules and a decoder.
 
     Args:
-        input_shape: `(height, width, channels)`, at least 17x17.
+        input_shape: `(height, width, channels)`, at least 17x17; or the same with 1 or 3 axes.
         num_classes: The class capsules.
         channels: The first convolution's.
         types: The primary capsules per position.
@@ -54,12 +54,12 @@ class CapsNet(Classifier):
     ) -> None:
         super().__init__(input_shape, num_classes, [(9, 1), (9, 2)])
         self.conv = make_conv(
-            input_shape[2], channels, (9, 9), padding="VALID", dtype=dtype, rngs=rngs
+            input_shape[-1], channels, (9,) * self.rank, padding="VALID", dtype=dtype, rngs=rngs
         )
         self.primary = nn.PrimaryCapsules(
             channels,
             types,
-            (9, 9),
+            (9,) * self.rank,
             2,
             pose_shape=(1, primary_dim),
             activation="length",
@@ -67,7 +67,8 @@ class CapsNet(Classifier):
             rngs=rngs,
         )
         # Every class sees every primary capsule, so nothing is lost if a NaN leaves its window.
-        self.primary.conv.conv_general_dilated = convolve_large
+        if self.rank == 2:
+            self.primary.conv.conv_general_dilated = convolve_large
         self.classes = nn.DenseCapsules(
             math.prod(self._grid) * types,
             num_classes,
@@ -83,8 +84,11 @@ class CapsNet(Classifier):
             else None
         )
 
-    def _forward(self, images: Array) -> nn.Capsules:
-        return self.classes(self.primary(jax.nn.relu(self.conv(images))).flatten())
+    def _features(self, images: Array) -> Array:
+        return jax.nn.relu(self.conv(images))
+
+    def _head(self, features: Array, mask: Array | None) -> nn.Capsules:
+        return self.classes(self.primary(features).flatten(self.rank))
 
 
 BLUEPRINT = Blueprint(CapsNet, least_side=17, scalars=("types",))

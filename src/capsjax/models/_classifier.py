@@ -1,4 +1,4 @@
-"""What the networks share: the call, its checks and the arithmetic of their grids."""
+"""The networks' base classes: the call, its checks and the arithmetic of their grids."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from jaxtyping import Array
 from capsjax import nn
 from capsjax._checks import at_least_float32, check_shape
 from capsjax._errors import InputError, check_count, per_axis
-from capsjax.nn._internal import trace
+from capsjax.nn._tracing import trace
 
 # The (window, stride) of each unpadded layer, from the image up.
 Stack = Sequence[tuple[int, int]]
@@ -58,31 +58,72 @@ class Network(nnx.Module):
     def _check(self, images: Array) -> None:
         raise NotImplementedError
 
-    def _forward(self, images: Array) -> Any:
+    def _forward(self, images: Array) -> nn.Capsules | Array:
         raise NotImplementedError
 
 
 class Classifier(Network):
-    """A network for images of one size."""
+    """A stem, which gives a grid of features, and a head, which gives the classes.
 
-    def __init__(self, input_shape: Sequence[int], num_classes: int, stack: Stack = ()) -> None:
-        if not isinstance(input_shape, Sequence) or len(input_shape) != 3:
-            raise InputError(f"input_shape must be (height, width, channels), not {input_shape}.")
-        self.input_shape = per_axis("input_shape", input_shape, 3)
-        check_count("num_classes", num_classes)
-        self.num_classes = num_classes
-        size, step = receptive_field(stack)
-        if min(input_shape[:2]) < size:
+    The stem is the network's own, for examples of one size, or with `any_size` a `StridedStem`.
+    """
+
+    stem: Any
+
+    def __init__(
+        self,
+        input_shape: Sequence[int],
+        num_classes: int,
+        stack: Stack = (),
+        any_size: bool = False,
+    ) -> None:
+        if not isinstance(input_shape, Sequence) or not 2 <= len(input_shape) <= 4:
             raise InputError(
-                f"{type(self).__name__} needs images of at least {size}x{size}, but they are "
-                f"{input_shape[0]}x{input_shape[1]}. Resize or pad them."
+                "input_shape must be (height, width, channels), or the same with 1 or 3 axes, not "
+                f"{input_shape}."
             )
-        self._stack = tuple(stack)
-        self._grid = tuple((pixels - size) // step + 1 for pixels in input_shape[:2])
+        check_count("num_classes", num_classes)
+        self.input_shape = per_axis("input_shape", input_shape, len(input_shape))
+        self.num_classes = num_classes
+        self.rank = len(input_shape) - 1
+        self.any_size = any_size
+        self._stack = () if any_size else tuple(stack)
+        size, step = receptive_field(self._stack)
+        if min(input_shape[:-1]) < size:
+            least, given = ("x".join(map(str, x)) for x in ([size] * self.rank, input_shape[:-1]))
+            raise InputError(
+                f"{type(self).__name__} needs examples of at least {least}, but they are {given}. "
+                "Resize or pad them."
+            )
+        self._grid = tuple((side - size) // step + 1 for side in input_shape[:-1])
+
+    def __call__(self, images: Array, *, mask: Array | None = None, **options: Any) -> Any:
+        """Return the class `Capsules`, or the logits, of examples `[..., *grid, channels]`.
+
+        With `any_size`, `mask` is `[..., *grid]`, and True where an example is not padding. With
+        `return_couplings`, a dictionary of each routed layer's couplings is returned too.
+        """
+        if mask is not None and not self.any_size:
+            raise InputError("Only a network with any_size=True takes a mask.")
+        return super().__call__(images, mask=mask, **options)
 
     def _check(self, images: Array) -> None:
-        expected = (*images.shape[:-3], *self.input_shape)
-        check_shape("images", images, expected, "..., height, width, channels")
+        fixed = self.input_shape[-1:] if self.any_size else self.input_shape
+        axes = "height, width" if self.rank == 2 else "*grid"
+        expected = (*images.shape[: -len(fixed)], *fixed)
+        check_shape("images", images, expected, f"..., {axes}, channels")
+
+    def _forward(self, images: Array, mask: Array | None = None) -> nn.Capsules | Array:
+        if self.any_size:
+            return self._head(*self.stem(images, mask))
+        return self._head(self._features(images), None)
+
+    def _features(self, images: Array) -> Array:
+        """What the network's own stem gives."""
+        return self.stem(images)
+
+    def _head(self, features: Array, mask: Array | None) -> nn.Capsules | Array:
+        raise NotImplementedError
 
 
 def standardize_inputs(network: Network, statistics: Sequence[Sequence[float]]) -> None:
@@ -107,7 +148,7 @@ def has_logits_as_poses(model: object) -> bool:
 
 def primary_extent(model: object, grid: Sequence[int]) -> list[float] | None:
     """The left, right, bottom and top of the primary capsules' grid, in pixels, if known."""
-    if not isinstance(model, Classifier) or not model._stack:
+    if not isinstance(model, Classifier) or not model._stack or model.rank != 2:
         return None
     size, step = receptive_field(model._stack[:2])  # The convolution and the primary capsules.
     low = (size - step - 1) / 2

@@ -12,7 +12,7 @@ from capsjax import nn
 from capsjax._core import capsule_length, exponential_squash
 from capsjax.models._blueprint import Blueprint
 from capsjax.models._classifier import Classifier
-from capsjax.nn._internal import make_conv
+from capsjax.nn._convolution import make_conv
 
 _SELF_ATTENTION = nn.SelfAttentionRouting()
 _STACK = ((5, 1), (3, 1), (3, 1), (3, 2))
@@ -20,10 +20,10 @@ _CHANNELS = (32, 64, 64, 128)
 
 
 class _Features(nnx.Module):
-    def __init__(self, channels: int, dtype: DTypeLike | None, rngs: nnx.Rngs) -> None:
+    def __init__(self, channels: int, rank: int, dtype: DTypeLike | None, rngs: nnx.Rngs) -> None:
         sizes = zip((channels, *_CHANNELS[:-1]), _CHANNELS, _STACK, strict=True)
         self.convs = nnx.List(
-            make_conv(a, b, (window, window), stride, padding="VALID", dtype=dtype, rngs=rngs)
+            make_conv(a, b, (window,) * rank, stride, padding="VALID", dtype=dtype, rngs=rngs)
             for a, b, (window, stride) in sizes
         )
         self.norms = nnx.List(
@@ -41,12 +41,13 @@ class _DepthwisePrimary(nnx.Module):
     """A depthwise convolution as large as the grid, whose channels become 16 capsules of 8."""
 
     def __init__(self, grid: tuple[int, ...], rngs: nnx.Rngs) -> None:
-        init = nnx.initializers.variance_scaling(0.1, "fan_in", "normal", in_axis=(0, 1))
+        init = nnx.initializers.variance_scaling(0.1, "fan_in", "normal", in_axis=range(len(grid)))
         self.kernel = nnx.Param(init(rngs.params(), (*grid, _CHANNELS[-1]), jnp.float32))
         self.bias = nnx.Param(jnp.zeros(_CHANNELS[-1], jnp.float32))
 
     def __call__(self, features: Array) -> nn.Capsules:
-        x = (features * jnp.broadcast_to(self.kernel[...], features.shape)).sum((-3, -2))
+        grid = tuple(range(-self.kernel.ndim, -1))
+        x = (features * jnp.broadcast_to(self.kernel[...], features.shape)).sum(grid)
         x += jnp.broadcast_to(self.bias[...], x.shape)
         poses = exponential_squash(x.reshape(*x.shape[:-1], 16, 1, 8))
         return nn.Capsules(poses, capsule_length(poses, axis=(-2, -1)))
@@ -59,7 +60,7 @@ class EfficientCapsNet(Classifier):
     `model.train()` before training it in a loop of your own, and `model.eval()` after.
 
     Args:
-        input_shape: `(height, width, channels)`, at least 11x11.
+        input_shape: `(height, width, channels)`, at least 11x11; or the same with 1 or 3 axes.
         num_classes: The class capsules.
         routing: The class capsules' rule.
         decoder: Whether to have `model.decoder`, an `nn.Decoder`; otherwise it is None.
@@ -83,7 +84,7 @@ class EfficientCapsNet(Classifier):
         rngs: nnx.Rngs,
     ) -> None:
         super().__init__(input_shape, num_classes, _STACK)
-        self.features = _Features(input_shape[2], dtype, rngs)
+        self.features = _Features(input_shape[-1], self.rank, dtype, rngs)
         self.primary = _DepthwisePrimary(self._grid, rngs)
         self.classes = nn.DenseCapsules(
             16,
@@ -98,8 +99,11 @@ class EfficientCapsNet(Classifier):
             nn.Decoder(num_classes, input_shape, dtype=dtype, rngs=rngs) if decoder else None
         )
 
-    def _forward(self, images: Array) -> nn.Capsules:
-        return self.classes(self.primary(self.features(images)))
+    def _features(self, images: Array) -> Array:
+        return self.features(images)
+
+    def _head(self, features: Array, mask: Array | None) -> nn.Capsules:
+        return self.classes(self.primary(features))
 
 
 BLUEPRINT = Blueprint(EfficientCapsNet, least_side=11)

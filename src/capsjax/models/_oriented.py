@@ -13,11 +13,13 @@ from jaxtyping import Array
 
 from capsjax import nn
 from capsjax._checks import at_least_float32
+from capsjax._errors import InputError
 from capsjax._turning import places
 from capsjax.models._blocks import Norm
 from capsjax.models._blueprint import POOLING_HEADS, Blueprint
 from capsjax.models._classifier import Classifier
 
+_EM = nn.EMRouting()
 _FIRST_WINDOW, _WINDOW, _LARGEST_GRID = 7, 5, 8
 
 
@@ -48,14 +50,16 @@ class OrientedCapsNet(Classifier):
         input_shape: Sequence[int],
         num_classes: int,
         *,
-        channels: int,
-        types: Sequence[int],
-        routing: nn.Routing,
+        channels: int = 8,
+        types: Sequence[int] = (8,),
+        routing: nn.Routing = _EM,
         head: Literal["shared", "average_pool"] = "shared",
         dtype: DTypeLike | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         super().__init__(input_shape, num_classes, [(_FIRST_WINDOW, 1)])
+        if self.rank != 2:
+            raise InputError(f"Oriented networks take pictures, not the shape {input_shape}.")
         common: dict[str, Any] = {"dtype": dtype, "rngs": rngs}
         halvings = max(2, int(np.ceil(np.log2(max(self._grid) / _LARGEST_GRID))))
         widths = [channels * (2 + k) // 2 for k in range(halvings + 1)]
@@ -89,10 +93,13 @@ class OrientedCapsNet(Classifier):
             **common,
         )
 
-    def _forward(self, images: Array) -> Any:
+    def _features(self, images: Array) -> Array:
         x = images
         for k, (conv, norm) in enumerate(zip(self.convs, self.norms, strict=True)):
             x = jax.nn.relu(norm(conv(_halved(x) if k else x)))
+        return x
+
+    def _head(self, x: Array, mask: Array | None) -> nn.Capsules | Array:
         grid = x.shape[-4:-2]
         # The corners would leave the image at other angles than quarter turns.
         is_within = np.linalg.norm(places(*grid), axis=-1) <= max(grid) / 2

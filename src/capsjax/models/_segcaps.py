@@ -1,8 +1,8 @@
 """SegCaps (LaLonde and Bagci 2018)."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from capsjax._core import capsule_length, squash
 from capsjax._errors import InputError, check_count
 from capsjax.models._blueprint import Blueprint
 from capsjax.models._classifier import Network
-from capsjax.nn._internal import make_conv
+from capsjax.nn._convolution import make_conv
 
 _DYNAMIC = nn.DynamicRouting()
 # A layer's own first values suit a few layers. Thirteen saturate the squash and learn slowly.
@@ -52,6 +52,7 @@ class SegCaps(Network):
         input_shape: `(height, width, channels)`, or the same with 1 or 3 axes.
         num_classes: The classes, with the background. With 1, only the foreground is returned.
         width: Scales every layer's types and pose length; 1 is the paper's.
+        window: The side of the windows that are 5x5 in the paper; by default 5, or 9 on a signal.
         routing: The rule. The second layer, which has one child type, does not iterate.
         dtype: The precision of the computation; parameters and routing statistics are float32.
         rngs: The source of random first values.
@@ -65,35 +66,35 @@ class SegCaps(Network):
         LaLonde and Bagci 2018, Capsules for Object Segmentation.
     """
 
-    _WINDOWS: ClassVar[Mapping[int, int]] = {1: 9, 2: 5, 3: 5}  # For each rank.
-
     def __init__(
         self,
         input_shape: Sequence[int],
         num_classes: int,
         *,
         width: float = 1.0,
+        window: int | None = None,
         routing: nn.Routing = _DYNAMIC,
         dtype: DTypeLike | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         check_count("num_classes", num_classes)
-        if (rank := len(input_shape) - 1) not in self._WINDOWS or not width > 0:
+        if (rank := len(input_shape) - 1) not in (1, 2, 3) or not width > 0:
             raise InputError(
                 "SegCaps needs an input_shape of 1 to 3 axes and the channels, and a width above "
                 f"0, but has {tuple(input_shape)} and {width}."
             )
+        window = window or (9 if rank == 1 else 5)
         self.input_shape = tuple(input_shape)
         self.num_classes = num_classes
         self.decoder = None
         sizes = {1: (1, max(2, round(16 * width)))}  # Each layer's types and pose length.
         self.conv = make_conv(
-            input_shape[-1], sizes[1][1], (self._WINDOWS[rank],) * rank, dtype=dtype, rngs=rngs
+            input_shape[-1], sizes[1][1], (window,) * rank, dtype=dtype, rngs=rngs
         )
 
         def layer(kind: Any, below: int, parents: tuple[int, int], side: int, stride: int) -> Any:
             rule: Any = routing
-            side = self._WINDOWS[rank] if side == 5 else side
+            side = window if side == 5 else side
             if below == 1 and hasattr(rule, "iterations"):
                 rule = dataclasses.replace(rule, iterations=1)
             made = kind(
@@ -141,12 +142,4 @@ class SegCaps(Network):
         )
 
 
-class GridSegCaps(SegCaps):
-    """On a volume, a window of 3 has as many cells as the paper's has on a picture."""
-
-    _WINDOWS: ClassVar[Mapping[int, int]] = {1: 9, 2: 5, 3: 3}
-
-
-BLUEPRINT = Blueprint(
-    SegCaps, task="segmentation", for_arrays=Blueprint(GridSegCaps, task="segmentation")
-)
+BLUEPRINT = Blueprint(SegCaps, task="segmentation", takes_arrays=True)

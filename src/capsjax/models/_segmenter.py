@@ -18,6 +18,8 @@ from capsjax.models._blocks import convolution
 from capsjax.models._blueprint import PLAIN_HEADS, Blueprint
 from capsjax.models._classifier import Classifier
 
+_EM = nn.EMRouting()
+
 
 def _enlarged(x: Array, factor: int, grid: Sequence[int]) -> Array:
     """Interpolate features whose cell k is centred on the cell `factor * k` of a finer grid."""
@@ -32,7 +34,8 @@ class BackboneSegmenter(Classifier):
     """A backbone's last three stages are joined on the finest grid, and routed to the classes.
 
     With `head="plain"`, the control, two convolutions take the place of the primary and the class
-    capsules. It returns logits `[..., height, width, classes]`.
+    capsules. It returns logits `[..., height, width, classes]`. The backbone is as in
+    `BackboneCapsNet`.
     """
 
     def __init__(
@@ -40,10 +43,10 @@ class BackboneSegmenter(Classifier):
         input_shape: Sequence[int],
         num_classes: int,
         *,
-        backbone: str,
-        channels: int,
-        types: Sequence[int],
-        routing: nn.Routing,
+        backbone: str = "resnet18",
+        channels: int = 96,
+        types: Sequence[int] = (16,),
+        routing: nn.Routing = _EM,
         head: Literal["shared", "plain"] = "shared",
         dtype: DTypeLike | None = None,
         rngs: nnx.Rngs,
@@ -79,7 +82,7 @@ class BackboneSegmenter(Classifier):
             self.primary = nn.PrimaryCapsules(channels, types[0], (1, 1), **common)
             self.classes = nn.ConvCapsules(types[0], num_classes, (1, 1), routing=routing, **common)
 
-    def _forward(self, images: Array) -> Array:
+    def _forward(self, images: Array, mask: Array | None = None) -> Array:
         *finer, x = (
             lateral(stage)
             for lateral, stage in zip(self.laterals, self.backbone.stages(images), strict=True)

@@ -38,7 +38,7 @@ class UNet(Network):
         input_shape: Sequence[int],
         num_classes: int,
         *,
-        channels: int,
+        channels: int = 8,
         dtype: DTypeLike | None = None,
         rngs: nnx.Rngs,
     ) -> None:
@@ -70,4 +70,4 @@ class UNet(Network):
         return at_least_float32(self.classes(x))
 
 
-BLUEPRINT = Blueprint(UNet, task="segmentation", for_arrays=Blueprint(UNet, task="segmentation"))
+BLUEPRINT = Blueprint(UNet, task="segmentation", takes_arrays=True)

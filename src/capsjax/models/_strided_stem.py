@@ -1,4 +1,4 @@
-"""What turns a signal, a recording, bands or a volume of any size into a small grid of features.
+"""Strided convolutions from a signal, sound, bands or a volume to a small grid of features.
 
 Masked cells are zeros before every window, and no window's place depends on the grid's size. So
 the features do not depend on how much padding there is.
@@ -13,8 +13,9 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
+from capsjax._checks import at_least_float32
 from capsjax.models._blocks import Norm
-from capsjax.nn._internal import make_conv
+from capsjax.nn._convolution import make_conv
 
 # For each rank: the window, and the longest side that is left.
 _WINDOWS, _SIDES = {1: 9, 2: 3, 3: 3}, {1: 32, 2: 8, 3: 6}
@@ -27,7 +28,10 @@ def _zeroed(x: Array, mask: Array) -> Array:
 
 
 def log_mel(samples: Array, mask: Array, sample_rate: int) -> tuple[Array, Array]:
-    """Turn `[..., samples]` into `[..., frames, bands]` less their mean, and the frames' mask."""
+    """Turn `[..., samples]` into `[..., frames, bands + 1]`, and the frames' mask.
+
+    The bands are less their mean, which follows them as the recording's loudness.
+    """
     size, hop = (max(2, round(x * sample_rate)) for x in (_FRAME_SECONDS, _HOP_SECONDS))
     steps, bins = np.arange(size), np.arange(size // 2 + 1)
     window = np.sin(np.pi * steps / size)[:, None] ** 2
@@ -43,7 +47,9 @@ def log_mel(samples: Array, mask: Array, sample_rate: int) -> tuple[Array, Array
     power = real**2 + imaginary**2
     bands = jnp.log(power @ np.float32(triangles / size) + 1e-6)
     mask = mask[..., ::hop]
-    return (bands - bands.mean((-2, -1), keepdims=True, where=mask[..., None])) / 3, mask
+    mean = bands.mean((-2, -1), keepdims=True, where=mask[..., None])
+    loudness = jnp.broadcast_to(mean, (*bands.shape[:-1], 1))
+    return jnp.concatenate([bands - mean, loudness], -1) / 3, mask
 
 
 def _strides(grid: Sequence[int]) -> list[tuple[int, ...]]:
@@ -80,7 +86,7 @@ class _Stage(nnx.Module):
         return x, mask
 
 
-class GridStem(nnx.Module):
+class StridedStem(nnx.Module):
     """Maps `[..., *grid, channels]` and its mask to `channels` features and theirs."""
 
     def __init__(
@@ -89,13 +95,15 @@ class GridStem(nnx.Module):
         channels: int,
         sample_rate: int | None,
         skips: bool,
+        hears_loudness: bool,
         **options: Any,
     ) -> None:
         self.sample_rate = sample_rate
         *grid, inputs = input_shape
         if sample_rate:
             grid = [round(grid[0] / _HOP_SECONDS / sample_rate)]
-            inputs = _MEL_BANDS
+            inputs = _MEL_BANDS + 1 if hears_loudness else _MEL_BANDS
+        self.inputs = inputs
         strides = _strides(grid)
         self.stages = nnx.List[_Stage]([])
         for k, stride in enumerate(strides):
@@ -106,11 +114,12 @@ class GridStem(nnx.Module):
             self.stages.append(_Stage(inputs, outputs, stride, skips, **options))
             inputs = outputs
 
-    def __call__(self, x: Array, mask: Array) -> tuple[Array, Array]:
-        x = _zeroed(x, mask)
+    def __call__(self, x: Array, mask: Array | None) -> tuple[Array, Array]:
+        mask = jnp.ones(x.shape[:-1], bool) if mask is None else mask
+        x = _zeroed(at_least_float32(x), mask)
         if self.sample_rate:
             x, mask = log_mel(x[..., 0], mask, self.sample_rate)
-            x = _zeroed(x, mask)
+            x = _zeroed(x[..., : self.inputs], mask)
         for stage in self.stages:
             x, mask = stage(x, mask)
         return x, mask
