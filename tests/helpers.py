@@ -4,6 +4,7 @@ import sys
 
 import jax
 import numpy as np
+import pytest
 from flax import nnx
 from PIL import Image
 
@@ -22,6 +23,12 @@ TINY = {
     "log_every": 1,
     "checkpoint_every": 3,
 }
+
+
+def whole_except(cases, *quick):
+    """Parameters of which `make test` runs those named, and `make test-whole` the others."""
+    assert set(quick) <= set(cases)
+    return [pytest.param(x, marks=() if x in quick else pytest.mark.whole) for x in cases]
 
 
 def rule_name(rule):

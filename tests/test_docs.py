@@ -10,13 +10,14 @@ import nibabel
 import numpy as np
 import pytest
 import soundfile
+import trimesh
 from PIL import Image
 
 import capsjax
 from capsjax import training
 from capsjax._spec import DATA_SETTINGS, Request
 from capsjax.cli import main
-from capsjax.data._internal import Source
+from capsjax.data._source import Source
 from capsjax.data._sources._builtin import read_sample
 from capsjax.training._plan import early_settings, open_parent
 from tests.helpers import TINY, discs, stripes, write_folder, write_pairs
@@ -40,6 +41,8 @@ def train_briefly(source=None, out=None, *, masks=None, **settings):
     network = TINY if masks is None else {"preset": "unet", "channels": 2, "steps": 1}
     if "axes" in settings or str(source).startswith(("ecg", "spoken")):
         network = {"preset": "cnn", "steps": 1}
+    if settings.get("preset") == "points":
+        network = {"preset": "points", "depth": 0, "routing": "uniform", "steps": 1}
     kept = {k: x for k, x in settings.items() if k in (*DATA_SETTINGS, "folds")}
     return TRAIN(source, out, masks=masks, progress=False, **network | kept)
 
@@ -51,10 +54,13 @@ def write_other_kinds(root):
     np.savetxt(root / "ecg/beats.tsv", np.column_stack([np.arange(20) % 2, waves]), delimiter="\t")
     for k, wave in enumerate(waves):
         soundfile.write(root / f"{k}.wav", wave, 8000)
-        for folder, values in (("images", wave), ("labels", np.float64(wave > 0))):
+        for folder, values in (("images", wave), ("labels", np.float64(wave > 0.5))):
             volume = nibabel.Nifti1Image(values.reshape(3, 5, 6), np.eye(4))
             volume.to_filename(root / f"hippocampus/{folder}/hippocampus_{k:03}.nii.gz")
     (root / "spoken.csv").write_text("".join(f"{k}.wav,{k % 2}\n" for k in range(20)))
+    for k in range(8):
+        (folder := root / "solids" / str(k % 2)).mkdir(parents=True, exist_ok=True)
+        trimesh.creation.box((1, 2, 3 + k)).export(folder / f"{k}.stl")
     rows = (f"photos/{k % 3}/{k:03}.png,{1.5 * k},{k // 3}\n" for k in range(60))
     (root / "eth80.csv").write_text("file,elevation,object\n" + "".join(rows))
 
@@ -127,5 +133,5 @@ def test_every_flag_that_the_manual_names_exists(capsys):
 
 
 def test_every_example_is_shown():
-    shown = re.findall(r'--8<-- "examples/(.*)"', (ROOT / "docs/own-models.md").read_text("utf-8"))
+    shown = re.findall(r'--8<-- "examples/(.*)"', "".join(x.read_text("utf-8") for x in PAGES))
     assert sorted(shown) == sorted(x.name for x in (ROOT / "examples").glob("*.py"))

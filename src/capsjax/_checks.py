@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array, ArrayLike, PyTree
 
 from capsjax._errors import InputError
 
@@ -62,10 +62,10 @@ def as_mask(name: str, mask: ArrayLike) -> Array:
     return mask.astype(bool)
 
 
-def check_params(owner: str, params: Any, expected: Any) -> None:
+def check_params(owner: str, params: PyTree, expected: PyTree) -> None:
     """Require a tree of parameters with the names and shapes of another."""
 
-    def shapes(tree: Any) -> dict[str, tuple[int, ...]]:
+    def shapes(tree: PyTree) -> dict[str, tuple[int, ...]]:
         leaves = jax.tree.leaves_with_path(tree)
         return {jax.tree_util.keystr(k, simple=True, separator="."): np.shape(x) for k, x in leaves}
 

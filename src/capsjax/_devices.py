@@ -17,7 +17,7 @@ T = TypeVar("T")
 BATCH = "batch"
 
 
-def make_mesh(devices: Sequence[Any]) -> Mesh:
+def make_mesh(devices: Sequence[jax.Device]) -> Mesh:
     """One axis over the devices, with each host's devices together."""
     return Mesh(np.array(sorted(devices, key=lambda d: (d.process_index, d.id))), (BATCH,))
 
@@ -74,7 +74,7 @@ def on_any_host(flag: int) -> int:
     return flag if jax.process_count() == 1 else int(multihost_utils.process_allgather(flag).max())
 
 
-def is_same_on_all_hosts(value: Any) -> bool:
+def is_same_on_all_hosts(value: object) -> bool:
     """Whether every host has the first host's value."""
     return not on_any_host(int(share(value) != value))
 

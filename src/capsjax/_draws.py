@@ -1,4 +1,4 @@
-"""JAX's random first values, without compiling a program for each shape.
+"""Weight initialisers that avoid one compilation per shape.
 
 With JAX's default generator, a shape's values are the start of any longer flat draw. So outside
 `jit` a few programs serve all the weights of a network.
@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
 _LENGTHS = (1 << 18, 1 << 22)
@@ -26,7 +27,7 @@ def _flat(key: Array, low: Array, high: Array, length: int) -> Array:
     return np.float32(math.sqrt(2)) * jax.lax.erf_inv(uniform)
 
 
-def _is_cut(key: Array, shape: Sequence[int]) -> bool:
+def _can_slice_longer_sample(key: Array, shape: Sequence[int]) -> bool:
     """Whether a longer draw can stand in."""
     options = jax.config.values
     is_default = options["jax_threefry_partitionable"] and not options["jax_enable_x64"]
@@ -37,7 +38,7 @@ def _is_cut(key: Array, shape: Sequence[int]) -> bool:
     return is_default and fits and not is_traced and jax.random.key_impl(key) == "threefry2x32"
 
 
-def _cut(key: Array, shape: Sequence[int], limits: Any, scale: Any) -> Array:
+def _sliced_sample(key: Array, shape: Sequence[int], limits: Any, scale: Any) -> Array:
     size = math.prod(shape)
     flat = np.asarray(_flat(key, *limits, next(x for x in _LENGTHS if x >= size)))
     return jax.device_put(flat[:size].reshape(shape) * np.float32(scale))
@@ -45,32 +46,36 @@ def _cut(key: Array, shape: Sequence[int], limits: Any, scale: Any) -> Array:
 
 def normal(key: Array, shape: Sequence[int], scale: float = 1.0) -> Array:
     """`scale * jax.random.normal(key, shape)`."""
-    if _is_cut(key, shape):
-        return _cut(key, shape, _WHOLE, scale)
+    if _can_slice_longer_sample(key, shape):
+        return _sliced_sample(key, shape, _WHOLE, scale)
     return scale * jax.random.normal(key, shape)
 
 
-def for_each_key(draw: Callable[[Array], Array], keys: Array) -> Any:
+def for_each_key(draw: Callable[[Array], Array], keys: Array) -> Array | np.ndarray:
     """`jax.vmap(draw)(keys)`; outside `jit` as a NumPy array."""
-    return np.stack([draw(key) for key in keys]) if _is_cut(keys, ()) else jax.vmap(draw)(keys)
+    return (
+        np.stack([draw(key) for key in keys])
+        if _can_slice_longer_sample(keys, ())
+        else jax.vmap(draw)(keys)
+    )
 
 
 def _variance_scaling(
-    gain: float, key: Array, shape: Sequence[int], dtype: Any = jnp.float32
+    gain: float, key: Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32
 ) -> Array:
-    if dtype != jnp.float32 or not _is_cut(key, shape):
+    if dtype != jnp.float32 or not _can_slice_longer_sample(key, shape):
         return jax.nn.initializers.variance_scaling(gain, "fan_in", "truncated_normal")(
             key, shape, dtype
         )
     deviation = np.sqrt(np.float32(gain / math.prod(shape[:-1]))) / np.float32(_TRUNCATED_DEVIATION)
-    return _cut(key, shape, _WITHIN_TWO, deviation)
+    return _sliced_sample(key, shape, _WITHIN_TWO, deviation)
 
 
-def lecun_normal(key: Array, shape: Sequence[int], dtype: Any = jnp.float32) -> Array:
+def lecun_normal(key: Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32) -> Array:
     """Flax's initialiser of that name."""
     return _variance_scaling(1, key, shape, dtype)
 
 
-def he_normal(key: Array, shape: Sequence[int], dtype: Any = jnp.float32) -> Array:
+def he_normal(key: Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32) -> Array:
     """Flax's initialiser of that name."""
     return _variance_scaling(2, key, shape, dtype)

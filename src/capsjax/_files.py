@@ -5,9 +5,10 @@ import json
 import os
 import re
 import sys
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from capsjax._errors import InputError
 
@@ -21,6 +22,12 @@ def local_path(path: str | os.PathLike[str]) -> Path:
             "local or mounted one for --out, and copy it afterwards."
         )
     return Path(text).expanduser()
+
+
+def read_bytes(path: Path) -> bytes:
+    """A file's content. With no buffer, a small file takes fewer calls to the system."""
+    with path.open("rb", buffering=0) as file:
+        return file.read()
 
 
 def cache_folder() -> Path:
@@ -45,7 +52,7 @@ def synced(path: Path, mode: str) -> Iterator[BinaryIO]:
 def write_atomically(path: Path, content: bytes) -> None:
     """Replace a file in one step."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.tmp")
+    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with synced(temporary, "wb") as file:
             file.write(content)
@@ -54,7 +61,7 @@ def write_atomically(path: Path, content: bytes) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def json_bytes(value: Any) -> bytes:
+def json_bytes(value: object) -> bytes:
     """Readable JSON in UTF-8; the bytes of an undecodable file name become JSON escapes."""
     text = json.dumps(value, indent=2, ensure_ascii=False) + "\n"
     return text.encode(errors="backslashreplace")

@@ -1,104 +1,96 @@
 """The one way in which a command writes its outputs, so that it never replaces another's file.
 
-Each kind of file shows who wrote it: a picture by a text chunk, a table by its header, an archive
-by its arrays and an export by its first bytes.
+A list of checksums says which files are ours and untouched. There is one in the cache, and one in
+each run folder, which moves with it.
 """
 
 import collections
+import contextlib
 import csv
-import dataclasses
-import gzip
+import hashlib
 import io
-import zipfile
-import zlib
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, PngImagePlugin
+from PIL import Image
 
 from capsjax._errors import InputError
-from capsjax._files import write_atomically
-from capsjax._text import csv_cell
+from capsjax._files import cache_folder, write_atomically
+from capsjax._text import csv_cell, warn
 
-_NIFTI_HEADER = 352  # Bytes.
-# What a file that is no picture holds near its start.
-_SIGNS = {
-    "evaluate": (b"file,label,predicted,score ", b"file,dice ", b"file,true "),
-    "predict": (b"capsjax predict", b"step,predicted class\n"),
-    "export": (b'"format": "capsjax_export"', b"ML\xefR", b"\x08\x08\x12\x07capsjax"),
-}
+_LIST = ".outputs"
 
 
-@dataclasses.dataclass(frozen=True)
 class Outputs:
     """The files of one command.
 
-    Attributes:
-        command: Its name.
-        unmarked: A run folder whose pictures were written before pictures had a mark.
+    Args:
+        run: The folder of the run that it works on, if there is one.
+        is_older: Whether that may hold outputs from before the list, which are then set aside.
     """
 
-    command: str
-    unmarked: Path | None = None
+    def __init__(self, run: Path | None = None, *, is_older: bool = False) -> None:
+        self._lists = [folder / _LIST for folder in (run, cache_folder()) if folder]
+        self._older = run.absolute() if run and is_older else None
+        self._ours = set[str]()
 
     def claim(self, *paths: Path) -> None:
-        """Refuse any file that this command did not write. Call it before the work begins."""
+        """Refuse any file that is not as capsjax wrote it. Call it before the work begins."""
         for path in paths:
-            if (path.exists() or path.is_symlink()) and not self._is_own(path):
+            if not (path.exists() or path.is_symlink()) or self._is_own(path):
+                continue
+            aside = path.with_name(f"earlier-{path.name}")
+            if self._older not in path.absolute().parents or aside.exists():
                 raise InputError(
-                    f"{path} exists, and is no {self.command} output. Move it away, or choose "
-                    "another --out."
+                    f"{path} exists, and capsjax did not write it or it has been edited. Move it "
+                    "away, or choose another --out."
                 )
+            path.rename(aside)
+            warn(f"{path} may have been edited, so it is kept as {aside.name}.")
 
     def write(self, path: Path, content: bytes) -> Path:
-        """Write a file that is no picture."""
+        """Write a file. It is listed first, so that a kill or another process finds it listed."""
         self.claim(path)
+        line = _line(path, hashlib.sha256(content))
+        for checksums in self._lists if line not in self._ours else ():
+            with contextlib.suppress(OSError):  # Either folder may be read-only.
+                checksums.parent.mkdir(parents=True, exist_ok=True)
+                with checksums.open("a") as file:
+                    file.write(f"{line}\n")
+        self._ours.add(line)
         write_atomically(path, content)
         return path
 
     def picture(self, path: Path, image: Image.Image) -> Path:
         """Write a PNG file."""
-        chunks = PngImagePlugin.PngInfo()
         content = io.BytesIO()
-        chunks.add_text("capsjax", self._mark(image))
-        image.save(content, "PNG", pnginfo=chunks)
+        image.save(content, "PNG")
         return self.write(path, content.getvalue())
 
-    def table(self, path: Path, rows: Iterable[Sequence[Any]]) -> Path:
+    def table(self, path: Path, rows: Iterable[Sequence[object]]) -> Path:
         """Write a CSV file."""
         text = io.StringIO()
         cells = ([csv_cell(str(cell)) for cell in row] for row in rows)
         csv.writer(text, lineterminator="\n").writerows(cells)
         return self.write(path, text.getvalue().encode())
 
-    def _mark(self, image: Image.Image) -> str:
-        # With the pixels' checksum, a mask that somebody has corrected becomes theirs.
-        return f"{self.command} {zlib.crc32(image.tobytes()):08x}"
-
     def _is_own(self, path: Path) -> bool:
         if not path.is_file():
             return False
-        if self.command == "embed":
-            return zipfile.is_zipfile(path) and (zipfile.Path(path) / "poses.npy").exists()
-        if path.name.endswith(".nii.gz"):
-            return self._is_own_scan(path)
-        try:
-            with Image.open(path, formats=["PNG"]) as image:
-                is_in_run = self.unmarked in path.absolute().parents
-                return is_in_run or image.info.get("capsjax") == self._mark(image)
-        except OSError:
-            with path.open("rb") as file:
-                start = file.read(1 << 20)
-            return any(sign in start for sign in _SIGNS.get(self.command, ()))
+        with path.open("rb") as file:
+            line = _line(path, hashlib.file_digest(file, "sha256"))
+        for checksums in self._lists if line not in self._ours else ():
+            with contextlib.suppress(OSError):
+                self._ours.update(checksums.read_text(errors="replace").split())
+        return line in self._ours
 
-    def _is_own_scan(self, path: Path) -> bool:
-        try:
-            content = gzip.decompress(path.read_bytes())
-        except (OSError, EOFError, zlib.error):
-            return False
-        header, values = content[:_NIFTI_HEADER], content[_NIFTI_HEADER:]
-        return f"capsjax {self.command} {zlib.crc32(values):08x}".encode() in header
+
+def _line(path: Path, digest: Any) -> str:
+    """The name counts too: a copy that somebody has named is theirs."""
+    digest.update(os.fsencode(path.name))
+    return digest.hexdigest()[:32]
 
 
 def distinct_names(names: Sequence[str]) -> Iterator[str]:

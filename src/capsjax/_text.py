@@ -36,6 +36,11 @@ def read_text(path: Path) -> tuple[str, str]:
     return (raw.decode(errors="replace"), "utf_8") if best is None else (str(best), best.encoding)
 
 
+def normal_text(text: str) -> str:
+    """One spelling for accents, which macOS and other systems store differently."""
+    return unicodedata.normalize("NFC", text)
+
+
 def listed(items: Sequence[object]) -> str:
     """The first few items, and the number of the rest."""
     rest = f" and {len(items) - _SHOWN:,} more" if len(items) > _SHOWN else ""

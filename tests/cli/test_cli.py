@@ -126,7 +126,7 @@ def test_inspect_and_export(capsjax, trained, tmp_path):
         (["evaluate", "nowhere"], "nowhere is not a run folder"),
         (["predict", "RUN", "nothing.png"], "no file or folder nothing.png"),
         (["predict", "RUN"], "no images"),
-        (["predict", "RUN", __file__], "Cannot read the image"),
+        (["predict", "RUN", __file__], "test_cli.py: it is corrupt"),
     ],
 )
 def test_a_mistake_is_one_line(args, message, capsjax, trained, tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from PIL import Image
+from scipy.spatial.transform import Rotation
 
 from capsjax import data, models, training
 from experiments.studies import (
@@ -31,13 +32,14 @@ from experiments.studies import (
     rules,
     scratch,
     smallnorb,
+    solids,
     turning,
     viewpoint,
 )
 from experiments.studies._lab import RESULTS, Lab, command
 from experiments.studies._measures import matched_cnn, thinned
 from experiments.studies._tables import read, spread
-from tests.helpers import read_back, stripes
+from tests.helpers import assert_close, read_back, stripes
 
 pytestmark = pytest.mark.whole
 
@@ -176,6 +178,20 @@ def test_turning(quick):
     assert 0 <= results["few-upright"]["any_angle_accuracy"] <= 1 and "20 a class" in rows[0]
 
 
+def test_solids(quick):
+    results, _ = quick(solids, "--only", "pointnet")
+    assert results["pointnet"]["largest_change"] > 1e-4
+
+
+def test_rotations_are_scored_with_a_half_turn_for_tables_alone():
+    true = Rotation.from_rotvec([[1, 2, 0.5], [0, -1, 1]]).as_matrix()
+    poses = np.stack([np.eye(3)] * 2)
+    errors = solids._errors(poses, true * [-1, -1, 1], true, np.array(["chair", "table"]))
+    assert_close(
+        [errors[x] for x in ("chair", "table", "all", "all, plain")], [180, 0, 90, 180], 0.1
+    )
+
+
 def test_objects_are_tested_in_views_that_training_never_showed(quick, tmp_path):
     for kind, number, azimuth in itertools.product((1, 2), range(1, 11), (0, 68, 90, 180, 292)):
         (folder := tmp_path / f"eth80/{kind}/{number}").mkdir(parents=True, exist_ok=True)
@@ -300,13 +316,15 @@ def test_the_spread_is_the_sample_deviation():
 
 
 def test_the_manual_shows_the_stored_results(tmp_path):
-    page = (report.DOCS / "results.md").read_text(encoding="utf-8")
-    emptied = re.sub(r"(<!-- table: \w+ -->\n).*?(<!-- end)", r"\1\2", page, flags=re.DOTALL)
-    assert emptied != page
-    (tmp_path / "results.md").write_text(emptied, encoding="utf-8")
+    pages = {x: (report.DOCS / x).read_text(encoding="utf-8") for x in report.PAGES}
+    for path, page in pages.items():
+        emptied = re.sub(r"(<!-- table: \w+ -->\n).*?(<!-- end)", r"\1\2", page, flags=re.DOTALL)
+        assert emptied != page
+        (tmp_path / path).write_text(emptied, encoding="utf-8")
     report.main(docs=tmp_path)
-    assert (tmp_path / "results.md").read_text(encoding="utf-8") == page
-    assert {x.name for x in tmp_path.glob("*.png")} == set(re.findall(r"\((\w+\.png)\)", page))
+    assert {x: (tmp_path / x).read_text(encoding="utf-8") for x in pages} == pages
+    shown = re.findall(r"\((\w+\.png)\)", "".join(pages.values()))
+    assert {x.name for x in tmp_path.glob("*.png")} == set(shown)
 
 
 def test_the_stored_results_say_where_they_come_from():

@@ -8,7 +8,7 @@ import numpy as np
 import capsjax
 from capsjax import data, training
 from capsjax._devices import make_mesh, replicate, shard
-from capsjax.data._internal import Batch
+from capsjax.data._dataset import Batch
 from tests.helpers import assert_close, stripes
 from tests.training import own
 from tests.training.steps import configure

@@ -8,8 +8,9 @@ import numpy as np
 from capsjax import data
 from capsjax._runs import Network
 from capsjax._spec import PRESETS, Code, Request, resolve
-from capsjax.data._internal import Batch, Source
-from capsjax.models._internal import BLUEPRINTS
+from capsjax.data._dataset import Batch
+from capsjax.data._source import Source
+from capsjax.models._table import BLUEPRINTS
 from capsjax.training._job import make_learner
 
 
@@ -25,8 +26,13 @@ def _digits(with_masks):
     return data.load(images, masks=images[..., 0] > 0.5)
 
 
+CLOUDS = np.random.default_rng(0).random((30, 600, 3)), np.arange(30) % 3
+
+
 def configure(dataset=None, **settings):
     """The data, the network and the learner."""
+    if dataset is None and settings.get("preset") == "points":
+        dataset = data.load(CLOUDS, axes="npc")
     dataset = dataset or _digits(segments(settings.get("preset", "demo")))
     spec = resolve(Request.of(Source(dataset), settings), dataset)
     network = Network(spec, Code())

@@ -12,7 +12,8 @@ from sklearn import metrics
 from capsjax import data, nn, training
 from capsjax._runs import RunFolder
 from capsjax._tasks import Classification, Objective
-from capsjax.data._internal import Batch, Labels
+from capsjax.data._dataset import Batch
+from capsjax.data._labels import Labels
 from capsjax.training._verdict import still_improving
 from tests.helpers import assert_close, stripes
 from tests.training import own
@@ -57,6 +58,14 @@ def test_class_weights_scale_every_loss(loss):
     )
     assert plain.min() > 0
     assert_close(weighted, plain * np.array([0.5, 3]))
+
+
+@pytest.mark.parametrize(("progress", "margin"), [(0, 0.2), (0.5, 0.55), (1, 0.9)])
+def test_the_spread_margin_rises_over_a_run(progress, margin):
+    output = nn.Capsules(np.ones((1, 2, 1, 1)), np.array([[0.6, 0.5]]))
+    task = Classification(Labels(names=("a", "b")), Objective("spread", None))
+    loss = task.loss(None, output, Batch(None, np.arange(1)), progress)
+    assert_close(loss[0], (margin - 0.1) ** 2)
 
 
 @pytest.mark.parametrize("name", ["balanced_accuracy", "auroc", "loss"])
@@ -176,7 +185,7 @@ def test_multi_label_runs_report_predicts_own_threshold(tmp_path):
         for x, y in zip(predictions, rows, strict=True)
     ]
     expected = np.mean(np.array(right)[run._dataset.train.sources])
-    assert found.threshold_accuracy == expected < found.accuracy
+    assert found.threshold_accuracy == expected == found.accuracy < 1
 
 
 def test_compare_lists_what_differs(run, tmp_path):

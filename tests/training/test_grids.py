@@ -12,7 +12,7 @@ from sklearn import metrics
 
 from capsjax import data, training
 from capsjax.cli import main
-from capsjax.models._grid_stem import log_mel
+from capsjax.models._strided_stem import log_mel
 from tests.helpers import assert_close, stripes
 from tests.training import own
 from tests.training.steps import configure
@@ -55,7 +55,7 @@ def test_an_answer_does_not_depend_on_the_padding(preset):
 )
 def test_the_presets_take_any_rank(preset, shape, axes):
     arrays, has_masks = RANDOM.random((10, *shape), np.float32), preset in ("segcaps", "unet")
-    masks = (arrays[..., 0] if "c" in axes else arrays) > 0.5 if has_masks else None
+    masks = (arrays[..., 0] if "c" in axes else arrays) > 0.7 if has_masks else None
     dataset = data.load(arrays if has_masks else (arrays, LABELS[:10]), masks=masks, axes=axes)
     _, network, learner = configure(dataset, preset=preset)
     output = jax.eval_shape(
@@ -65,16 +65,24 @@ def test_the_presets_take_any_rank(preset, shape, axes):
     assert sum(x.size for x in network.shapes.values()) < 2_000_000
 
 
+@pytest.mark.whole
 def test_signals_of_unequal_length_through_every_command(tmp_path, capsys):
     rows = (",".join(map(str, ["ab"[y], *x])) for x, y in zip(WAVES, LABELS, strict=True))
     table = tmp_path / "waves.csv"
     table.write_text("\n".join(rows))
-    own.train_until(20, table, tmp_path / "run", steps=60, progress=False, **SMALL)
-    run = training.train(table, tmp_path / "run", steps=60, progress=False, **SMALL)
+    settings = SMALL | {"steps": 60, "scale_each": True, "progress": False}
+    own.train_until(20, table, tmp_path / "run", **settings)
+    run = training.train(table, tmp_path / "run", **settings)
     assert run.result["test_accuracy"] == 1
     for command in (["data", table], ["embed", run.path, table], ["inspect", run.path]):
         assert main([*map(str, command), "--out", str(tmp_path / command[0])]) == 0
     assert (tmp_path / "inspect/routing.png").exists() and training.evaluate(run.path).accuracy == 1
+    assert "image" not in "".join(capsys.readouterr()).replace(str(tmp_path), "")
+    np.save(tmp_path / "long.npy", np.tile(WAVES[3], 3))
+    command = ["predict", run.path, tmp_path / "long.npy", "--windows", "--format", "csv"]
+    assert main([*map(str, command)]) == 0
+    rows = [x.split(",") for x in capsys.readouterr().out.splitlines()]
+    assert [x[1::2] for x in rows] == [["label", "window"], ["b", "0"], ["b", "45"], ["b", "90"]]
     found = training.predict(run, table)
     assert [x.label for x in found] == ["ab"[y] for y in LABELS]
     assert_close(training.predict(run, WAVES[3] / 7)[0].activations, found[3].activations, 1e-3)
@@ -103,13 +111,14 @@ def test_a_model_of_your_own_gets_token_ids_and_their_mask(tmp_path):
     logits = np.asarray(run.model.embed.embedding[...])[texts[3]].sum(0)
     found = training.predict(run, texts[3])[0].activations
     assert_close(np.array([*found.values()]), jax.nn.softmax(logits))
+    assert run.preprocessing.levels is None  # Or a text of rare ids would be refused.
 
 
 def test_the_spectrogram_peaks_at_a_tones_band():
     tone = np.float32(np.sin(2 * np.pi * 1000 * np.arange(4000) / 8000))
     bands, mask = jax.jit(log_mel, static_argnums=2)(tone, np.arange(4000) < 3000, 8000)
-    assert bands.shape == (50, 40) and mask.sum() == 38
-    assert bands[10].argmax() == round(41 * np.log1p(1000 / 700) / np.log1p(4000 / 700)) - 1
+    assert bands.shape == (50, 41) and mask.sum() == 38
+    assert bands[10, :40].argmax() == round(41 * np.log1p(1000 / 700) / np.log1p(4000 / 700)) - 1
 
 
 def test_recordings_are_exported_with_their_spectrogram(tmp_path):
@@ -128,6 +137,7 @@ def test_recordings_are_exported_with_their_spectrogram(tmp_path):
     )
 
 
+@pytest.mark.whole
 def test_a_predicted_volume_lies_on_its_scan(tmp_path):
     affine = np.array([[0, -2, 0, 9], [1.5, 0, 0, -4], [0, 0, 3, 7], [0, 0, 0, 1]])
     for k in range(10):

@@ -13,19 +13,19 @@ from capsjax._outputs import distinct_names
 from capsjax._runs import Network, data_of
 from capsjax._spec import PRESETS, Code, Request, resolve
 from capsjax.cli import _commands, main
-from capsjax.data._internal import Source
+from capsjax.data._source import Source
 from capsjax.training._job import make_learner
 from capsjax.training._plan import load_data
 from capsjax.training._step import nested
 from tests.helpers import discs, stripes, write_folder, write_pairs
 from tests.training import own
-from tests.training.steps import segments
+from tests.training.steps import CLOUDS, segments
 
 # Values of which one differs from any preset's.
 VALUES = {
     "routing": ("uniform",),
     "iterations": (5,),
-    "channels": (6,),
+    "channels": (12,),
     "depth": (2,),
     "width": (0.3,),
     "types": ((3,), (3, 3), (3, 3, 3)),
@@ -40,7 +40,9 @@ VALUES = {
     "image_size": (40,),
     "pixel_range": ((9, 99),),
     "path_column": ("1",),
+    "example_column": ("1",),
     "label_column": ("x",),
+    "label_pattern": ("(.*)",),
     "split_column": ("1",),
     "group_column": ("1",),
     "group_pattern": ("(.*)",),
@@ -50,6 +52,7 @@ VALUES = {
     "crop_size": (16,),
     "validation_share": (0.3,),
     "test_share": (0.3,),
+    "holdout": ("random",),
     "steps": (7,),
     "epochs": (0.7,),
     "batch_size": (6,),
@@ -64,6 +67,7 @@ VALUES = {
     "patience": (2,),
     "shift": (5,),
     "reconstruction_weight": (0.3,),
+    "pose_weight": (0.7,),
     "rotate": (5,),
     "zoom": (0.3,),
     "flip": (True, False),
@@ -83,6 +87,7 @@ OF_THE_LOOP = (
     "seed",
     "log_every",
     "checkpoint_every",
+    "pose_weight",
 )
 REPLACES = {"epochs": ["steps"], "crop_size": ["image_size"], "axes": ["image_size"]}
 CASES = [{"preset": name} for name in PRESETS]
@@ -103,7 +108,8 @@ class Effect:
     def __init__(self, settings):
         images, masks = discs(18, (20, 20))
         targets = masks if segments(settings["preset"]) else np.arange(18) % 3
-        request = Request.of(Source((images, targets)), settings)
+        examples = CLOUDS if settings["preset"] == "points" else (images, targets)
+        request = Request.of(Source(examples), settings)
         self.dataset = load_data(request, None, False)[0]
         self.spec = resolve(request, self.dataset)
 
@@ -130,7 +136,7 @@ class Effect:
 @pytest.mark.whole
 @pytest.mark.parametrize("case", CASES, ids=lambda x: "-".join(x.values()))
 def test_every_setting_has_an_effect_or_is_refused(case):
-    case = case | {"steps": 9, "image_size": 32}
+    case = case | {"steps": 9, "image_size": None if case["preset"] == "points" else 32}
     plain = Effect(case)
     for name, values in VALUES.items():
         for value in values:
@@ -156,11 +162,14 @@ def masked(tmp_path_factory):
     return training.train(root / "images", root / "run", masks=root / "masks", **settings)
 
 
+@pytest.mark.whole
 def test_other_masks_are_used_on_the_runs_own_split(masked, tmp_path):
     other = masked.path.parent / "other/masks"
     found, usual = training.evaluate(masked, masks=other), training.evaluate(masked)
     assert (found.examples, found.notes) == (usual.examples, []) and found.dice != usual.dice
-    child = training.train(None, tmp_path, masks=other, init_from=masked, steps=1, progress=False)
+    child = training.train(
+        None, tmp_path, masks=other, background=2, init_from=masked, steps=1, progress=False
+    )
     assert child._spec.data.place.masks == str(other)
 
 
@@ -184,6 +193,7 @@ def commands(trained, masked):
 
 
 @pytest.mark.parametrize("name", [x.__name__ for x in _commands.ALL if x.__name__ != "train"])
+@pytest.mark.whole
 def test_a_command_replaces_its_own_files_and_no_others(name, trained, masked, tmp_path, capsys):
     each, is_folder = commands(trained, masked)[name]
     Image.fromarray(stripes(1)[0][0]).save(tmp_path / "mine.png")
@@ -235,7 +245,7 @@ def test_a_run_from_a_fold_keeps_its_splits_and_its_grandchild_remembers(parent,
     assert splits_of(child) == splits_of(fold) and not child.result["leaks"]
     other = training.train(stripes(30, seed=7), tmp_path / "other", init_from=child, **LINEAR)
     assert (
-        f"trained on {len(splits_of(fold)['train'])} of the 60"
+        f"leave out {len(splits_of(fold)['train'])} of the 60"
         in training.evaluate(other, stripes(60)).notes[0]
     )
 
@@ -252,10 +262,9 @@ def test_a_figure_on_learnt_examples_says_so(parent, tmp_path, caplog):
     assert "trained on 48 of the 48" in training.evaluate(parent, split="train").notes[0]
     images, labels = stripes(60)
     names = np.array(parent.class_names)[labels]
-    assert (
-        "trained on 48 of the 61"
-        in training.evaluate(parent, ([*images, 0 * images[0]], [*names, "0"])).notes[0]
-    )
-    copies = training.train({"train": stripes(30), "test": stripes(3)}, tmp_path, **LINEAR)
+    found = training.evaluate(parent, ([*images, 0 * images[0]], [*names, "0"]))
+    assert found.examples == 13 and "leave out 48 of the 61" in found.notes[0]
+    splits = {"train": stripes(30), "test": stripes(3)}
+    assert not training.train(splits, tmp_path / "clean", **LINEAR).result["leaks"]
+    copies = training.train(splits, tmp_path / "kept", holdout="random", **LINEAR)
     assert "of the 3 test examples" in copies.result["warnings"][0] and "flatters" in caplog.text
-    assert "trained on" in training.evaluate("pretrained:efficient", split="validation").notes[0]

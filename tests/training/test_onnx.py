@@ -4,6 +4,7 @@ import json
 import os
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import onnxruntime
 import pytest
@@ -15,9 +16,9 @@ from capsjax import data, nn, training
 from capsjax._onnx import to_onnx
 from capsjax._spec import PRESETS
 from capsjax.cli import main
-from capsjax.data._internal import apply_model
+from capsjax.data._augment import apply_model
 from capsjax.routing import RULES
-from tests.helpers import assert_close, run_python, stripes
+from tests.helpers import assert_close, run_python, stripes, whole_except
 from tests.training.steps import configure
 
 RANDOM = np.random.default_rng(0)
@@ -58,13 +59,16 @@ def check(dataset=None, **settings):
     assert_same(function, dataset.train.images(range(3)))
 
 
-# These differ from another only in their sizes.
-@pytest.mark.parametrize("preset", sorted(PRESETS.keys() - {"demo", "matrix", "capsnet"}))
+# These differ from another only in their sizes. Points have a test of their own.
+EXPORTED = sorted(PRESETS.keys() - {"demo", "matrix", "capsnet", "points"})
+
+
+@pytest.mark.parametrize("preset", whole_except(EXPORTED, "efficient"))
 def test_every_preset(preset):
     check(preset=preset, **{"segcaps": {"width": 0.15, "iterations": 1}}.get(preset, {}))
 
 
-@pytest.mark.parametrize("routing", RULES)
+@pytest.mark.parametrize("routing", whole_except(RULES, "em"))
 def test_every_rule(routing):
     check(preset="residual", routing=routing, channels=2, types=(2, 3), depth=0)
 
@@ -94,6 +98,24 @@ def test_a_model_of_your_own_is_written_or_its_operation_is_named():
     assert_same(function, RANDOM.random((3, 6, 8, 1), np.float32))
     with pytest.raises(ValueError, match="JAX's sort"):
         to_onnx(lambda x: {"logits": x.sort(-1)}, (4,), {})
+
+
+def test_integers_and_nans_mean_what_they_do_in_jax():
+    def function(x):
+        whole, small = (200 * x - 50).astype(int), (200 * x).astype(np.uint8)
+        gaps = jnp.log(x - 0.2)
+        outputs = [
+            (whole & 6) + (whole | 6) + (whole ^ 5) * ~whole,
+            ~small * np.uint8(3) + np.uint8(200),
+            jnp.take(jnp.arange(20.0), whole // 4),
+            jnp.arange(20.0)[whole // 4],
+            jnp.log(jax.nn.sigmoid(60 * x - 30)) + jax.nn.log_sigmoid(300 * x - 150),
+            gaps.max(-1, keepdims=True),
+            gaps.argmax(-1, keepdims=True),
+        ]
+        return {"logits": jnp.nan_to_num(jnp.concatenate(outputs, -1, np.float32), nan=-7)}
+
+    assert_same(function, np.random.default_rng(0).random((5, 6), np.float32))
 
 
 def test_the_command_writes_a_file_with_its_metadata(trained, tmp_path, capsys):

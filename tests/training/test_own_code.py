@@ -79,7 +79,7 @@ def test_it_can_be_evaluated_inspected_and_exported(run, tmp_path):
 
 
 def test_a_model_may_return_logits_and_sgd_takes_its_textbook_step(tmp_path):
-    splits = {"train": (images := DATA[0][:8], labels := DATA[1][:8]), "val": stripes(3)}
+    splits = {"train": (images := DATA[0][:8], labels := DATA[1][:8]), "val": stripes(3, seed=9)}
     settings = {"steps": 1, "batch_size": 8, "shift": 0, "test_share": 0, "progress": False}
     run = training.train(splits, tmp_path, model=own.Linear, optimizer=optax.sgd(0.5), **settings)
 

@@ -17,6 +17,7 @@ def run(request):
     return training.load_run(request.param)
 
 
+@pytest.mark.whole
 def test_it_reads_the_bundled_digits(run):
     found = training.evaluate(run)
     assert found.examples == 2000
@@ -35,6 +36,7 @@ def test_the_networks_fit_in_their_space(run):
     assert sizes.pop("oriented") < 500_000 and sum(sizes.values()) <= 2_000_000
 
 
+@pytest.mark.whole
 def test_the_commands_need_no_data_and_leave_the_package_alone(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     digit = data.load().test.images([0])[0, ..., 0]

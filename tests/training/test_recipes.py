@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -12,22 +13,23 @@ from flax import nnx
 
 from capsjax import data
 from capsjax._runs import RunFolder
-from capsjax._spec import PRESETS, Code, Settings, fill, given_in, resolve_settings
+from capsjax._settings import NAMED_SETS
+from capsjax._spec import Code, Settings, fill, given_in, resolve_settings
 from capsjax.cli._flags import Flags
-from capsjax.data._dataset import with_about
-from capsjax.data._internal import Source
+from capsjax.data._dataset import with_metadata
+from capsjax.data._source import Source
 from capsjax.training._optimizer import make_optimizer
 
 ARCHITECTURE = ("routing", "channels", "types", "depth", "head", "coordinate_addition")
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-TUNED = [(preset, name) for preset, x in PRESETS.items() for name in x.tuned]
+TUNED = [(preset, name) for name, x in NAMED_SETS.items() for preset in x.recipes]
 
 
 @pytest.fixture(scope="module")
 def named():
     """One set of images, under the name of any built-in set."""
     digits = data.load("multimnist:sample")  # Large enough that no run is lengthened.
-    return lambda name: with_about(digits, source=Source(name))
+    return lambda name: with_metadata(digits, source=Source(name))
 
 
 def resolve(settings, code, dataset):
@@ -87,6 +89,17 @@ def test_muon_moves_a_convolution_alike_in_every_direction(preset, muon, is_even
     sizes = np.linalg.svd(moves["conv"]["kernel"].reshape(18, 4), compute_uv=False)
     # Each entry moves by about a fifth of the rate, as it usually does under Adam.
     assert np.allclose(sizes, 0.2 * 0.01 * np.sqrt(18), rtol=0.35) == is_even
+
+
+@pytest.mark.parametrize("muon", [False, True])
+def test_weight_decay_shrinks_the_kernels_and_nothing_else(muon):
+    given = Settings(preset="cnn", muon=muon, steps=10, learning_rate=0.01, weight_decay=0.5)
+    model = nnx.Dict(conv=nnx.Conv(2, 4, (3, 3), rngs=nnx.Rngs(0)))
+    optimizer = make_optimizer(fill(given_in(given), {}, Code(), ""), model, True)
+    params = {"conv": {"kernel": np.ones((3, 3, 2, 4), np.float32), "bias": np.ones(4, np.float32)}}
+    moves, _ = optimizer.update(jax.tree.map(np.zeros_like, params), optimizer.init(params), params)
+    np.testing.assert_allclose(moves["conv"]["kernel"], -0.01 * 0.5, rtol=1e-5)
+    assert not moves["conv"]["bias"].any()
 
 
 @pytest.mark.parametrize(

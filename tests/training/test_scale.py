@@ -11,8 +11,8 @@ from capsjax import chunking, implementation, nn, training
 from capsjax._devices import is_first_host, make_mesh, own_share
 from capsjax._runs import RunFolder, arrays_of
 from capsjax._spec import PRESETS, Request
-from capsjax.data._internal import Source
-from capsjax.models._internal import BLUEPRINTS
+from capsjax.data._source import Source
+from capsjax.models._table import BLUEPRINTS
 from capsjax.routing import RULES
 from capsjax.training._batches import batch_indices
 from capsjax.training._plan import load_data
@@ -26,6 +26,7 @@ from tests.helpers import (
     run_python,
     start_python,
     stripes,
+    whole_except,
 )
 from tests.training.steps import configure, segments, step_and_arguments
 
@@ -141,16 +142,19 @@ def trace_step(**settings):
     return step.trace(*arguments)
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", whole_except(PRESETS, "efficient"))
 def test_every_preset_lowers_for_accelerators_without_cpu_workarounds(preset):
     for platform, dtype in (("cuda", "float32"), ("tpu", "bfloat16")):
+        dtype = "float32" if preset == "points" else dtype
         traced = trace_step(preset=preset, dtype=dtype)
         text = traced.lower(lowering_platforms=(platform,)).as_text()
         # A GPU adds repeated indices in no fixed order.
         assert text.count('"stablehlo.scatter"') == text.count("unique_indices = true")
         assert "tf.aliasing_output" in text or "jax.buffer_donor" in text
-        assert "stablehlo.optimization_barrier" not in text
-        assert preset in ("cnn", "oriented") or "stride = [2, 2]" in text
+        # A CPU's fence has one on a flag. Those of the points are for a GPU, and are on vectors.
+        barriers = re.findall(r"stablehlo.optimization_barrier .*", text)
+        assert all(preset == "points" and re.search(r"<\d+xf32>", x) for x in barriers)
+        assert preset in ("cnn", "oriented", "points") or "stride = [2, 2]" in text
         assert ("bf16" in text) == (dtype == "bfloat16")
 
 
@@ -171,6 +175,7 @@ def test_every_rule_can_be_named(routing):
 
 
 @pytest.mark.parametrize("preset", ["matrix-small", "matrix", "capsnet", "efficient", "cnn"])
+@pytest.mark.whole
 def test_presets_start_unsaturated_and_the_accelerators_plan_gives_the_same(preset):
     digits, network, _ = configure(preset=preset)
     model = network.skeleton.fill(jax.device_put(network.first_arrays()))
@@ -190,7 +195,7 @@ def test_presets_start_unsaturated_and_the_accelerators_plan_gives_the_same(pres
         assert_close(jax.jit(loss)(model)[1], activations)
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", [x for x in PRESETS if x != "points"])
 def test_every_preset_takes_8x8_images(preset):
     images, labels = stripes(shape=(8, 8), classes=2)
     source = (images, images > 99 if segments(preset) else labels)
@@ -202,6 +207,7 @@ def test_every_preset_takes_8x8_images(preset):
     assert getattr(output, "activations", output).shape == (*dataset.train.labels[:1].shape, 2)
 
 
+@pytest.mark.whole
 def test_trains_on_68_classes_of_48x48x3(tmp_path):
     images = np.random.default_rng(0).random((68 * 3, 48, 48, 3))
     run = training.train((images, np.arange(68 * 3) % 68), tmp_path, progress=False, **TINY)
@@ -212,7 +218,7 @@ def test_trains_on_68_classes_of_48x48x3(tmp_path):
 def test_a_non_square_image_trains_the_cnn(tmp_path):
     source = stripes(90, shape=(28, 40))
     run = training.train(
-        source, tmp_path, progress=False, preset="cnn", steps=20, batch_size=8, shift=0
+        source, tmp_path, axes="nhw", progress=False, preset="cnn", steps=20, batch_size=8, shift=0
     )
     assert run.result["test_accuracy"] == 1
 

@@ -10,8 +10,9 @@ from sklearn.metrics import f1_score, jaccard_score
 from capsjax import data, nn, training
 from capsjax._tasks import Objective, Segmentation
 from capsjax.cli import main
-from capsjax.data._dataset import drawn_batch
-from capsjax.data._internal import Augmentation, Batch, Masks, augment
+from capsjax.data._augment import Augmentation, augment
+from capsjax.data._dataset import Batch, drawn_batch
+from capsjax.data._masks import Masks
 from tests.helpers import assert_close, discs, write_pairs
 from tests.training import own
 
@@ -75,6 +76,7 @@ def test_the_export_gives_the_same_masks(run, tmp_path):
     np.testing.assert_array_equal(found, [x.mask for x in training.predict(run, IMAGES[:2])])
 
 
+@pytest.mark.whole
 def test_capsules_learn_masks_from_arrays_resume_and_export(tmp_path):
     settings = {"model": Shallow, "masks": MASKS, "steps": 150, "learning_rate": 0.05}
     own.train_until(20, IMAGES, tmp_path, batch_size=4, progress=False, **settings)
@@ -128,7 +130,7 @@ def test_missing_a_small_foreground_costs_as_much_as_missing_a_large_one():
     ("source", "preset", "message"),
     [
         ((IMAGES, MASKS), "cnn", "use segcaps or unet"),
-        ((IMAGES, np.arange(30) % 2), "segcaps", "--masks"),
+        ((IMAGES[..., None], np.arange(30) % 2), "segcaps", "--masks"),
     ],
 )
 def test_a_preset_for_the_other_task_is_refused(source, preset, message, tmp_path):
@@ -171,6 +173,7 @@ def test_figures_are_at_the_masks_resolution_with_a_mean_over_images_and_a_basel
     masks[:, :4] = 9
     options = {"image_size": 12, "ignore_label": 9, "background": "none"}
     run = training.train(images, tmp_path, masks=masks, **options, **QUICK)
+    images = images + 1  # The weights have not seen these.
     found = training.evaluate(run, images[:5], masks=masks[:5], out=tmp_path / "out")
     predicted = np.stack([x.mask for x in training.predict(run, images[:5])])[:, 4:].reshape(5, -1)
     truth = masks[:5, 4:].reshape(5, -1)

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 from capsjax import training
 from capsjax._runs import RunFolder, arrays_of
 from capsjax.models import _resnet
-from capsjax.models._internal import BACKBONES
+from capsjax.models._backbones import BACKBONES
 from capsjax.training import _job
 from tests.helpers import TINY, assert_close, discs, stripes
 from tests.training.steps import configure
@@ -112,6 +112,7 @@ def test_a_frozen_backbone_runs_once_and_stays_in_the_run(weights, tmp_path, cap
     [({"freeze": True}, False), ({"head": "plain"}, True)],
     ids=["frozen-capsules", "unfrozen-plain"],
 )
+@pytest.mark.whole
 def test_a_backbone_segments(weights, tmp_path, options, learns):
     images, masks = discs(12)
     settings = {"image_size": 32, "steps": 2, "batch_size": 2, "progress": False} | options

@@ -80,7 +80,7 @@ def test_inspect_draws_and_measures(trained, tmp_path):
 def test_uniform_couplings_have_entropy_one(tmp_path):
     settings = {"routing": "uniform", "types": (2, 2, 2), "head": "max_pool", "steps": 1}
     run = training.train(
-        stripes(shape=(21, 25)), tmp_path, progress=False, batch_size=4, **settings
+        stripes(shape=(21, 25)), tmp_path, axes="nhw", progress=False, batch_size=4, **settings
     )
     found = training.inspect(run, stripes(2)[0])
     assert_close([x.entropy for x in found.layers[2:]], [1.0] * 3)
@@ -113,6 +113,6 @@ def test_an_export_runs_any_batch_size_without_capsjax(network, trained, tmp_pat
 
 def test_an_export_overwrites_no_other_file(trained, tmp_path):
     (tmp_path / "thesis").write_text("precious")
-    with pytest.raises(ValueError, match="is no export"):
+    with pytest.raises(ValueError, match="capsjax did not write it"):
         training.export(trained, tmp_path / "thesis")
     assert (tmp_path / "thesis").read_text() == "precious"

@@ -68,7 +68,7 @@ def compare(runs: Sequence[RunLike], *, out: str | os.PathLike[str] | None = Non
         curves = pictures.plot_curves(
             {str(x.path): x.read_metrics() for x in folders}, specs[0].task().metric
         )
-        picture = Outputs("compare").picture(local_path(out), curves)
+        picture = Outputs().picture(local_path(out), curves)
     return Comparison(
         runs=[folder.path for folder in folders],
         settings={k: row for k, row in settings.items() if any(x != row[0] for x in row)},

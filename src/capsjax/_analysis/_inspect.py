@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
+from jaxtyping import Array
 from PIL import Image
 
 from capsjax import _pictures as plots
@@ -18,17 +20,21 @@ from capsjax._analysis._sizes import Layer, calls_of, sizes_of, training_bytes
 from capsjax._analysis._splits import examples_for
 from capsjax._errors import InputError
 from capsjax._files import local_path
-from capsjax._runs import Run, RunLike, as_run, home_of, outputs_of, spec_of
-from capsjax._turning import angle_between
+from capsjax._runs import Run, RunLike, as_run, home_of, outputs_of, reading_of, spec_of
+from capsjax._turning import angle_between, rotation_between
 from capsjax.data import Preprocessing
-from capsjax.data._internal import Source, crops, read_inputs
-from capsjax.models._internal import primary_extent
-from capsjax.nn._internal import geometry_of, layers_of
+from capsjax.data._augment import crops
+from capsjax.data._inputs import read_inputs
+from capsjax.data._source import Source
+from capsjax.models._classifier import primary_extent
+from capsjax.nn._routed import geometry_of
+from capsjax.nn._tracing import layers_of
 
 Pictures = dict[str, Image.Image]  # By their files' names.
 
 _EXAMPLES = 10
 _ANGLES = (0, 30, 75, 110, 160, 205, 250, 320)
+_ROTATIONS = ((0, 0), (70, 0), (160, 0), (30, 50), (200, 110), (290, 180))  # About z, and then x.
 _NUDGES = np.linspace(-0.25, 0.25, 11)
 
 
@@ -62,8 +68,7 @@ def inspect(
 
     `reconstructions.png` and `pose_sweeps.png` need a decoder. `routing.png` shows which regions
     route to which class, and `masks.png` what a segmentation network finds. `turns.png`
-    shows the first image at several angles, if the capsules turn with it.
-    The layers of a model
+    shows the first example at several angles, if the capsules turn with it. The layers of a model
     of your own are found by calling it.
 
     Args:
@@ -84,20 +89,23 @@ def inspect(
     task = spec_of(run).task()
     notes = list[str]()
     activations = np.asarray(task.activations(output))
-    pictures = task.answers(pixels, labels, activations)
-    if not pictures:
+    is_cloud = run.preprocessing.is_cloud
+    shown = plots.cloud_images(chosen) if is_cloud else pixels
+    pictures = task.answers(shown, labels, activations)
+    if not pictures and not is_cloud:
         ranked = np.argsort(-activations, -1)
         pictures = _decodings(run, pixels, output, ranked, notes)
         pictures |= _routing(run, pixels, calls, ranked, labels, notes)
-    if isinstance(output, nn.Capsules) and output.symmetry and output.activations.ndim == 2:
-        pictures["turns.png"] = _turns(run, np.asarray(pixels[0]))
     if not pictures and run.preprocessing.is_array:
         captions = [f"predicted: {run.class_names[k]}" for k in activations.argmax(-1)]
         pictures["answers.png"] = plots.plot_captioned(
-            pixels, captions, "Examples and their answers"
+            shown, captions, "Examples and their answers"
         )
+    if isinstance(output, nn.Capsules) and output.symmetry and output.activations.ndim == 2:
+        draw = _rotations if output.symmetry == "rotations" else _turns
+        pictures["turns.png"] = draw(run, np.asarray(pixels[0]))
     folder = home_of([run]) / "inspect" if out is None else local_path(out)
-    outputs = outputs_of([run], "inspect")
+    outputs = outputs_of([run])
     outputs.claim(*(folder / name for name in pictures))
     return Inspection(
         layers=layers,
@@ -107,13 +115,15 @@ def inspect(
     )
 
 
-def _choose(run: Run, images: Any, data_dir: Any) -> tuple[np.ndarray, np.ndarray | None]:
+def _choose(
+    run: Run, images: Any, data_dir: str | os.PathLike[str] | None
+) -> tuple[np.ndarray, np.ndarray | None]:
     """The first of the given images; or some held-out images, and their labels."""
     if images is not None:
         if data_dir is not None:
             raise InputError("data_dir is for the run's own data. Leave it out, or the images.")
-        inputs = read_inputs(images, run.preprocessing)
-        return inputs.reader()(np.arange(min(len(inputs.paths), _EXAMPLES))), None
+        inputs = read_inputs(images, reading_of(spec_of(run)))
+        return inputs.loader(np.arange(min(len(inputs.paths), _EXAMPLES))), None
     spec = spec_of(run)
     has_test = spec.data.options.test_share != 0
     split = examples_for(
@@ -138,8 +148,21 @@ def _turns(run: Run, image: np.ndarray) -> Image.Image:
     )
 
 
+def _rotations(run: Run, cloud: np.ndarray) -> Image.Image:
+    """One object at several rotations, with the axes that the capsule of its class gives."""
+    from scipy.spatial.transform import Rotation
+
+    rotations = Rotation.from_euler("zx", _ROTATIONS, degrees=True).as_matrix()
+    clouds = np.repeat(cloud[None], len(rotations), 0)
+    clouds[..., :3] = cloud[:, :3] @ rotations.swapaxes(1, 2)
+    output = _traced(run.model, clouds, run.preprocessing)[0]
+    best = int(output.activations[0].argmax())
+    found = np.asarray(rotation_between(output.poses[0, best], output.poses[:, best]))
+    return plots.plot_rotations(clouds, found, output.activations[:, best], run.class_names[best])
+
+
 def _decodings(
-    run: Run, pixels: Any, classes: Any, ranked: np.ndarray, notes: list[str]
+    run: Run, pixels: jax.Array, classes: Any, ranked: np.ndarray, notes: list[str]
 ) -> Pictures:
     decoder = getattr(run.model, "decoder", None)
     if not isinstance(classes, nn.Capsules):
@@ -164,10 +187,10 @@ def _decodings(
 
 def _routing(
     run: Run,
-    pixels: Any,
+    pixels: jax.Array,
     calls: Sequence["_Call"],
     ranked: np.ndarray,
-    labels: Any,
+    labels: np.ndarray | None,
     notes: list[str],
 ) -> Pictures:
     maps = _regions(calls, len(run.class_names))
@@ -193,7 +216,9 @@ class _Call(NamedTuple):
     couplings: Any
 
 
-def _traced(model: Any, inputs: Any, preprocessing: Preprocessing) -> tuple[Any, list[_Call]]:
+def _traced(
+    model: nnx.Module, inputs: Array | np.ndarray, preprocessing: Preprocessing
+) -> tuple[Any, list[_Call]]:
     output, calls = jax.device_get(
         jax.jit(calls_of, static_argnums=2)(model, inputs, preprocessing)
     )
@@ -201,7 +226,7 @@ def _traced(model: Any, inputs: Any, preprocessing: Preprocessing) -> tuple[Any,
     return output, [_Call(name, layers[name], *x) for each in calls for name, x in each.items()]
 
 
-def coupling_entropies(model: Any, inputs: Any) -> list[float]:
+def coupling_entropies(model: nnx.Module, inputs: Array | np.ndarray) -> list[float]:
     """The entropy of each routed layer, as `Inspection` describes it, from the lowest up."""
     as_they_are = Preprocessing(size=inputs.shape[1:-1], channels=inputs.shape[-1])
     return [_entropy(x) for x in _traced(model, inputs, as_they_are)[1] if x.couplings is not None]

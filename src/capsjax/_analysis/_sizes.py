@@ -8,12 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import Array
 
 from capsjax import nn
 from capsjax._kernels import memory_budget
 from capsjax.data import Preprocessing
-from capsjax.data._internal import model_arguments
-from capsjax.nn._internal import layers_of, trace
+from capsjax.data._augment import model_arguments
+from capsjax.nn._tracing import layers_of, trace
 
 # A step holds the parameters, Adam's two moments, the gradients and about two working copies.
 _COPIES_OF_PARAMETERS = 6
@@ -34,7 +35,7 @@ class Layer:
     entropy: float | None = None
 
 
-def calls_of(model: nnx.Module, images: Any, preprocessing: Preprocessing) -> Any:
+def calls_of(model: nnx.Module, images: Array, preprocessing: Preprocessing) -> Any:
     """A model's output for some cropped examples, and its layers' calls."""
     inputs, options = model_arguments(model, images, preprocessing)
     return trace(model, inputs, **options)

@@ -1,43 +1,50 @@
 """The examples to measure a run on."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from capsjax._errors import InputError
-from capsjax._runs import Run, StoredData, data_of, spec_of
+from capsjax._runs import Run, StoredData, data_of, reading_of, spec_of, terms_of
 from capsjax._text import warn
 from capsjax.data import Dataset, Split, load
-from capsjax.data._internal import (
-    SPLITS,
-    ChangedError,
-    ColumnError,
-    Manifest,
-    Options,
-    Source,
-    about,
-    find,
-    gather,
-    load_with,
-    make_options,
-)
+from capsjax.data._assemble import gather
+from capsjax.data._cells import ColumnError
+from capsjax.data._dataset import entries_of, metadata_of, subset
+from capsjax.data._listing import SPLITS
+from capsjax.data._load import find, load_with
+from capsjax.data._manifest import ChangedError, Manifest
+from capsjax.data._options import Options, make_options
+from capsjax.data._preprocessing import check_levels, with_range
+from capsjax.data._source import Source
+from capsjax.data._sources._archives import removed_if_refused
 
 SplitName = Literal["train", "validation", "test"]
 
 
-class Chosen(NamedTuple):
-    """Examples in a run's terms, and the identities of those that it has learnt from, if known."""
+class ChosenExamples(NamedTuple):
+    """Examples in a run's terms, and its own list of examples, if that is known."""
 
     split: Split
-    trained_on: Collection[str] | None
+    manifest: Manifest | None
     is_own: bool = False  # Whether they are one of the run's own splits.
 
 
-def examples_for(run: Run, given: Source, split: SplitName, columns: Mapping[str, Any]) -> Chosen:
+def examples_for(
+    run: Run,
+    given: Source,
+    split: SplitName,
+    columns: Mapping[str, Any],
+    pixel_range: Sequence[float] | None = None,
+) -> ChosenExamples:
     """A split of the run's own data, or of other data."""
     if split not in SPLITS:
         raise InputError(f"split must be train, validation or test, but is {split!r}.")
-    stored = dataclasses.replace(data_of(run), spec=spec_of(run))
+    recipe = with_range(run.preprocessing, pixel_range)
+    spec = dataclasses.replace(spec_of(run), preprocessing=recipe)
+    stored = dataclasses.replace(data_of(run), spec=spec)
     columns = {
         name: x
         for name, x in vars(make_options(**columns)).items()
@@ -56,11 +63,11 @@ def examples_for(run: Run, given: Source, split: SplitName, columns: Mapping[str
             )
         dataset = _in_terms_of(stored, given.data)
         return _chosen(
-            dataset, split, stored.listed(about(dataset).source), given.data is stored.dataset
+            dataset, split, stored.listed(metadata_of(dataset).source), given.data is stored.dataset
         )
 
     source = stored.source(given)
-    options = dataclasses.replace(stored.spec.reading, **columns)
+    options = dataclasses.replace(reading_of(stored.spec), **columns)
     try:
         if given.data is None and not relabels:
             return _own(stored, source, split)
@@ -74,26 +81,46 @@ def examples_for(run: Run, given: Source, split: SplitName, columns: Mapping[str
     manifest = stored.listed()
     if source.is_generated:
         return _chosen(_in_terms_of(stored, load_with(source, options)), split, manifest, False)
-    trained_on = None if manifest is None else manifest.trained_on
-    return Chosen(_other_split(stored, source, options, split, columns), trained_on)
+    with removed_if_refused(source.data):
+        return ChosenExamples(_other_split(source, options, split, columns), manifest)
 
 
-def _chosen(dataset: Dataset, split: str, manifest: Manifest | None, is_own: bool) -> Chosen:
+def only_unseen(chosen: Sequence[ChosenExamples]) -> tuple[Split, list[str]]:
+    """Other data without what any of some runs has learnt from, if that leaves anything."""
+    split = chosen[0].split
+    marks = [x.manifest.seen_in(split) for x in chosen if x.manifest and entries_of(split)]
+    is_copy = np.any([x.examples for x in marks], 0)
+    is_related = np.any([x.groups for x in marks], 0) & ~is_copy
+    # New data may number its patients as the training data did, so that all of them match.
+    is_seen = is_copy if (is_copy | is_related).all() else is_copy | is_related
+    if is_seen.all() or not is_seen.any():
+        return split, []
+    note = (
+        f"The figures leave out {is_seen.sum():,} of the {len(split):,} examples: the weights were "
+        f"trained on {is_copy.sum():,} of them"
+    )
+    note += "." if (is_seen == is_copy).all() else ", and on the groups of the rest."
+    return subset(split, np.flatnonzero(~is_seen), split.origin), [note]
+
+
+def _chosen(
+    dataset: Dataset, split: str, manifest: Manifest | None, is_own: bool
+) -> ChosenExamples:
     examples = getattr(dataset, split)
     if not len(examples):
         other = "validation" if split == "test" else "test"
         raise InputError(f"The run has no {split} split. Give --split {other}, or other --data.")
-    return Chosen(examples, None if manifest is None else manifest.trained_on, is_own)
+    return ChosenExamples(examples, manifest, is_own)
 
 
-def _own(stored: StoredData, source: Source, split: str) -> Chosen:
+def _own(stored: StoredData, source: Source, split: str) -> ChosenExamples:
     dataset = stored.open(source, [split])
     return _chosen(dataset, split, stored.manifest or Manifest.of(dataset), True)
 
 
 def _perhaps_own(
     stored: StoredData, source: Source, options: Options, split: str, columns: Mapping[str, Any]
-) -> Chosen:
+) -> ChosenExamples:
     """The training data keeps the run's splits, also in another place or with other targets."""
     if "split_column" in columns:
         raise ChangedError("other splits were asked for")
@@ -104,14 +131,15 @@ def _perhaps_own(
     if manifest is None:
         raise ChangedError("its examples are not known")
     try:
-        dataset = manifest.reopen(source, options, stored.spec.targets, [split], relabel=True)
+        dataset = manifest.reopen(source, options, [split], relabel=True)
     except ColumnError as error:
         raise ChangedError(str(error)) from None
     return _chosen(dataset, split, manifest, True)
 
 
 def _in_terms_of(stored: StoredData, dataset: Dataset) -> Dataset:
-    read = about(dataset)
+    read = metadata_of(dataset)
+    targets: Any = read.targets
     ours = stored.spec.preprocessing
     theirs = dataset.preprocessing
     is_alike = (
@@ -122,10 +150,8 @@ def _in_terms_of(stored: StoredData, dataset: Dataset) -> Dataset:
         or (theirs.pixel_range != ours.pixel_range and is_alike)
         or (theirs.scale_each, theirs.pads) != (ours.scale_each, ours.pads)
     ):
-        links_copies = stored.spec.data.options.links_copies
-        dataset = load_with(
-            read.source, dataclasses.replace(read.options, like=ours, links_copies=links_copies)
-        )
+        terms = terms_of(dataclasses.replace(stored.spec, targets=targets))
+        dataset = load_with(read.source, dataclasses.replace(read.options, run=terms))
     shape, expected = ((x.size, x.channels) for x in (dataset.preprocessing, ours))
     if dataset.class_names != stored.spec.targets.names or shape != expected:
         raise InputError(
@@ -135,12 +161,17 @@ def _in_terms_of(stored: StoredData, dataset: Dataset) -> Dataset:
     return dataset
 
 
-def _other_split(
-    stored: StoredData, source: Source, options: Options, split: str, columns: Mapping[str, Any]
-) -> Split:
+def _other_split(source: Source, options: Options, split: str, columns: Mapping[str, Any]) -> Split:
     # With the run's own columns, as far as the table has them.
-    names = ("split_column", "group_column", "group_pattern", "path_column", "label_column")
-    for count in (0, 3, 5):
+    names = (
+        "split_column",
+        "group_column",
+        "group_pattern",
+        "path_column",
+        "label_column",
+        "label_pattern",
+    )
+    for count in (0, 3, 6):
         dropped: Any = {name: None for name in names[:count] if name not in columns}
         try:
             found = find(source, dataclasses.replace(options, **dropped))
@@ -148,8 +179,9 @@ def _other_split(
         except ColumnError:
             if count == len(names):
                 raise
-    pool = gather(found, options, stored.spec.targets)
-    for note in pool.found.notes:
+    pool = gather(found, options)
+    check_levels(pool.extents, pool.preprocessing)
+    for note in pool.listing.notes:
         warn(note)
     if len(pool.splits) == 1:
         return next(iter(pool.splits.values()))

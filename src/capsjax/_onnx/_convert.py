@@ -1,19 +1,24 @@
 """Walks a function's jaxpr, and puts the model together."""
 
 import functools
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import onnx
+import onnxruntime
+from jax.extend.core import JaxprEqn
+from jaxtyping import Array
 from onnx import helper
 
 from capsjax._errors import InputError
 from capsjax._kernels import implementation
 from capsjax._onnx._graph import Graph, stored_type
-from capsjax._onnx._operations import OPERATIONS, UnsupportedError
-from capsjax._onnx._rewrites import REWRITES
+from capsjax._onnx._operations import OPERATIONS, UnsupportedError, operands_of, result_of
+from capsjax._onnx._rewrites import REWRITES, filling_gather
 
 _OPSET, _IR_VERSION = 18, 8
 # The primitives that only call a function, and the parameter that holds it.
@@ -26,7 +31,9 @@ _CALLS = {
 
 
 def to_onnx(
-    function: Callable[[Any], Mapping[str, Any]], shape: Sequence[int], metadata: Mapping[str, str]
+    function: Callable[[Array], Mapping[str, Array]],
+    shape: Sequence[int],
+    metadata: Mapping[str, str],
 ) -> bytes:
     """A model from float32 `images`, of the shape `[batch, *shape]`, to the named outputs."""
     (batch,) = jax.export.symbolic_shape("batch")
@@ -38,7 +45,7 @@ def to_onnx(
     for name, value in zip(sorted(outputs), _walk(graph, traced, ["images"]), strict=True):
         graph.nodes.append(helper.make_node("Identity", [value], [name]))
 
-    def described(name: str, shape: Sequence[int]) -> Any:
+    def described(name: str, shape: Sequence[int]) -> onnx.ValueInfoProto:
         return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", *shape])
 
     results = [described(name, x.shape[1:]) for name, x in outputs.items()]
@@ -50,11 +57,28 @@ def to_onnx(
         ir_version=_IR_VERSION,
         opset_imports=[helper.make_opsetid("", _OPSET)],
     )
+    model = _folded(model)
     helper.set_model_props(model, dict(metadata))
     return model.SerializeToString()
 
 
-def _needed(nodes: Sequence[Any], used: set[str]) -> tuple[list[Any], set[str]]:
+def _folded(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model with its constant parts computed, so that other tools find its weights."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.log_severity_level = 3
+    with tempfile.TemporaryDirectory() as folder:
+        options.optimized_model_filepath = str(Path(folder, "model.onnx"))
+        onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        folded = onnx.load(options.optimized_model_filepath)
+    del folded.opset_import[:]  # It lists every domain of its own, and uses none.
+    folded.opset_import.extend(model.opset_import)
+    return folded
+
+
+def _needed(
+    nodes: Sequence[onnx.NodeProto], used: set[str]
+) -> tuple[list[onnx.NodeProto], set[str]]:
     kept = []
     for node in reversed(nodes):
         if node.output[0] in used:
@@ -80,20 +104,25 @@ def _walk(graph: Graph, program: Any, inputs: Sequence[str]) -> list[str]:
     return [*map(read, jaxpr.outvars)]
 
 
-def _equation(graph: Graph, equation: Any, operands: Sequence[str]) -> list[str]:
+def _equation(graph: Graph, equation: JaxprEqn, operands: Sequence[str]) -> list[str]:
     name = equation.primitive.name
     if name in _CALLS:
         return _walk(graph, equation.params[_CALLS[name]], operands)
-    if name in REWRITES:
-        shapes = (jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.invars)
+    fills = name == "gather" and equation.params["mode"].name == "FILL_OR_DROP"
+    if rewrite := filling_gather if fills else REWRITES.get(name):
+        shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands_of(equation))
         # The accuracy that is asked of a function is a hint to XLA.
         params = {key: value for key, value in equation.params.items() if key != "accuracy"}
-        rewritten = jax.make_jaxpr(functools.partial(REWRITES[name], **params))(*shapes)
+        rewritten = jax.make_jaxpr(functools.partial(rewrite, **params))(*shapes)
         return _walk(graph, rewritten, operands)
     try:
         if name not in OPERATIONS:
             raise UnsupportedError
-        return [OPERATIONS[name](graph, equation, *operands)]
+        result = OPERATIONS[name](graph, equation, *operands)
+        dtype = result_of(equation).dtype
+        if dtype.kind in "iu" and dtype.itemsize < 4:  # It overflows sooner than what stores it.
+            result = graph.cast(graph.cast(result, dtype), stored_type(dtype))
+        return [result]
     except UnsupportedError:
         raise InputError(
             f"The model uses JAX's {name} in a way that capsjax cannot write as ONNX. Export it as "

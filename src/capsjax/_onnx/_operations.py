@@ -3,17 +3,19 @@
 import functools
 import string
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import cast
 
 import numpy as np
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn
 
 from capsjax._onnx._graph import Graph, stored_type
 
 _ALIKE = {
-    "abs": "Abs", "add": "Add", "add_any": "Add", "and": "Min", "ceil": "Ceil", "copy": "Identity",
+    "abs": "Abs", "add": "Add", "add_any": "Add", "ceil": "Ceil", "copy": "Identity",
     "cos": "Cos", "div": "Div", "erf": "Erf", "exp": "Exp", "floor": "Floor", "log": "Log",
-    "logistic": "Sigmoid", "max": "Max", "min": "Min", "mul": "Mul", "name": "Identity",
-    "neg": "Neg", "or": "Max", "pow": "Pow", "sign": "Sign", "sin": "Sin", "sqrt": "Sqrt",
+    "max": "Max", "min": "Min", "mul": "Mul", "name": "Identity",
+    "neg": "Neg", "pow": "Pow", "sign": "Sign", "sin": "Sin", "sqrt": "Sqrt",
     "stop_gradient": "Identity", "sub": "Sub", "tanh": "Tanh",
 }  # fmt: skip
 _COMPARISONS = {
@@ -25,59 +27,93 @@ _COMPARISONS = {
 }
 _REDUCTIONS = {"and": "Min", "max": "Max", "min": "Min", "or": "Max", "prod": "Prod", "sum": "Sum"}
 
+_END = np.iinfo(np.int32).max  # Of any axis.
+
 
 class UnsupportedError(Exception):
     """A primitive is used in a way that has no rule."""
 
 
-def _shape(equation: Any) -> tuple[Any, ...]:
-    return equation.outvars[0].aval.shape
+def operands_of(equation: JaxprEqn) -> list[ShapedArray]:
+    """The shapes and types of what an equation takes."""
+    return [cast(ShapedArray, x.aval) for x in equation.invars]
 
 
-def _alike(name: str, graph: Graph, _: Any, *operands: str) -> str:
+def result_of(equation: JaxprEqn) -> ShapedArray:
+    """The shape and type of what it gives."""
+    return cast(ShapedArray, equation.outvars[0].aval)
+
+
+def _shape(equation: JaxprEqn) -> tuple[int, ...]:
+    return result_of(equation).shape
+
+
+def _alike(name: str, graph: Graph, _: JaxprEqn, *operands: str) -> str:
     return graph.add(name, *operands)
 
 
-def _compare(name: str, graph: Graph, _: Any, x: str, y: str) -> str:
+def _bitwise(
+    of_flags: str, of_integers: str, graph: Graph, equation: JaxprEqn, *operands: str
+) -> str:
+    is_flag = result_of(equation).dtype == np.bool_
+    return graph.add(of_flags if is_flag else of_integers, *operands)
+
+
+def _compare(name: str, graph: Graph, _: JaxprEqn, x: str, y: str) -> str:
     return graph.cast(graph.add(name, x, y), np.int32)
 
 
-def _reduce(name: str, graph: Graph, equation: Any, x: str) -> str:
+def _reduce(name: str, graph: Graph, equation: JaxprEqn, x: str) -> str:
+    dtype = result_of(equation).dtype
+    if equation.primitive.name in ("reduce_and", "reduce_or") and dtype != np.bool_:
+        raise UnsupportedError
+    if not equation.params["axes"]:
+        return x
     axes = graph.sizes(equation.params["axes"])
-    return graph.add(f"Reduce{name}", x, axes, keepdims=0, noop_with_empty_axes=1)
+    y = graph.add(f"Reduce{name}", x, axes, keepdims=0)
+    if name in ("Max", "Min") and stored_type(dtype) == np.float32:
+        # Runtimes skip a NaN here. A sum of zeros and NaNs brings it back.
+        marks = graph.add("Where", graph.add("IsNaN", x), x, graph.constant(0, np.float32))
+        y = graph.add("Add", y, graph.add("ReduceSum", marks, axes, keepdims=0))
+    return y
 
 
-def _extreme_place(name: str, graph: Graph, equation: Any, x: str) -> str:
+def _extreme_place(name: str, graph: Graph, equation: JaxprEqn, x: str) -> str:
+    if stored_type(operands_of(equation)[0].dtype) == np.float32:  # In JAX, a NaN wins.
+        extreme = graph.constant(np.inf if name == "ArgMax" else -np.inf, np.float32)
+        x = graph.add("Where", graph.add("IsNaN", x), extreme, x)
     return graph.cast(graph.add(name, x, axis=equation.params["axes"][0], keepdims=0), np.int32)
 
 
-def _convert(graph: Graph, equation: Any, x: str) -> str:
+def _convert(graph: Graph, equation: JaxprEqn, x: str) -> str:
     dtype = equation.params["new_dtype"]
     return graph.cast(graph.cast(x, bool) if dtype == np.bool_ else x, stored_type(dtype))
 
 
-def _select(graph: Graph, equation: Any, which: str, *cases: str) -> str:
+def _select(graph: Graph, equation: JaxprEqn, which: str, *cases: str) -> str:
     if len(cases) != 2:
         raise UnsupportedError
     return graph.add("Where", graph.cast(which, bool), cases[1], cases[0])
 
 
-def _reshape(graph: Graph, equation: Any, x: str, *_: str) -> str:
+def _reshape(graph: Graph, equation: JaxprEqn, x: str, *_: str) -> str:
+    if _shape(equation) == operands_of(equation)[0].shape and not equation.params.get("dimensions"):
+        return x
     order = equation.params.get("dimensions") if equation.primitive.name == "reshape" else None
     return graph.reshape(graph.transpose(x, order or ()), _shape(equation))
 
 
-def _broadcast(graph: Graph, equation: Any, x: str) -> str:
+def _broadcast(graph: Graph, equation: JaxprEqn, x: str) -> str:
     own = dict(
-        zip(equation.params["broadcast_dimensions"], equation.invars[0].aval.shape, strict=True)
+        zip(equation.params["broadcast_dimensions"], operands_of(equation)[0].shape, strict=True)
     )
     shape = _shape(equation)
-    return graph.add(
-        "Expand", graph.reshape(x, [own.get(k, 1) for k in range(len(shape))]), graph.sizes(shape)
-    )
+    sides = tuple(own.get(k, 1) for k in range(len(shape)))
+    x = x if sides == operands_of(equation)[0].shape else graph.reshape(x, sides)
+    return x if sides == shape else graph.add("Expand", x, graph.sizes(shape))
 
 
-def _iota(graph: Graph, equation: Any) -> str:
+def _iota(graph: Graph, equation: JaxprEqn) -> str:
     shape = _shape(equation)
     axis = equation.params["dimension"]
     zero, one = (graph.constant(x, np.int64) for x in (0, 1))
@@ -88,37 +124,41 @@ def _iota(graph: Graph, equation: Any) -> str:
     )
 
 
-def _size(graph: Graph, equation: Any) -> str:
+def _size(graph: Graph, equation: JaxprEqn) -> str:
     return graph.cast(graph.reshape(graph.sizes([equation.params["dim"]]), ()), np.int32)
 
 
-def _slice(graph: Graph, equation: Any, x: str) -> str:
+def _slice(graph: Graph, equation: JaxprEqn, x: str) -> str:
     starts, ends = equation.params["start_indices"], equation.params["limit_indices"]
     axes = range(len(starts))
     steps = equation.params["strides"] or [1] * len(starts)
+    whole = operands_of(equation)[0].shape
+    ends = [_END if end == side else end for end, side in zip(ends, whole, strict=True)]
     return graph.add("Slice", x, *map(graph.sizes, (starts, ends, axes, steps)))
 
 
-def _dynamic_slice(graph: Graph, equation: Any, x: str, *starts: str) -> str:
-    return _window(graph, x, starts, _shape(equation), equation.invars[0].aval.shape)
+def _dynamic_slice(graph: Graph, equation: JaxprEqn, x: str, *starts: str) -> str:
+    return _window(graph, x, starts, _shape(equation), operands_of(equation)[0].shape)
 
 
-def _window(graph: Graph, x: str, starts: Sequence[str], sizes: Any, whole: Any) -> str:
+def _window(
+    graph: Graph, x: str, starts: Sequence[str], sizes: Sequence[int], whole: Sequence[int]
+) -> str:
     first = graph.add("Concat", *(graph.reshape(y, [1]) for y in starts), axis=0)
     room = graph.sizes([side - size for side, size in zip(whole, sizes, strict=True)])
     first = graph.add("Min", graph.add("Max", graph.cast(first, np.int64), graph.sizes([0])), room)
     return graph.add("Slice", x, first, graph.add("Add", first, graph.sizes(sizes)))
 
 
-def _reverse(graph: Graph, equation: Any, x: str) -> str:
+def _reverse(graph: Graph, equation: JaxprEqn, x: str) -> str:
     axes = equation.params["dimensions"]
     back = [-1] * len(axes)
     ends = [np.iinfo(np.int64).min] * len(axes)
     return graph.add("Slice", x, *map(graph.sizes, (back, ends, axes, back)))
 
 
-def _pad(graph: Graph, equation: Any, x: str, value: str) -> str:
-    shape = list(equation.invars[0].aval.shape)
+def _pad(graph: Graph, equation: JaxprEqn, x: str, value: str) -> str:
+    shape = list(operands_of(equation)[0].shape)
     margins = equation.params["padding_config"]
     for axis, (_, _, gap) in enumerate(margins):
         if gap:  # Each cell is followed by a gap, of which the last is cut off below.
@@ -130,10 +170,10 @@ def _pad(graph: Graph, equation: Any, x: str, value: str) -> str:
     return graph.add("Pad", x, graph.sizes(ends), value) if any(ends) else x
 
 
-def _product(graph: Graph, equation: Any, x: str, y: str) -> str:
+def _product(graph: Graph, equation: JaxprEqn, x: str, y: str) -> str:
     (x_summed, y_summed), (x_batch, y_batch) = equation.params["dimension_numbers"]
     letters = iter(string.ascii_lowercase)
-    left, right = ([next(letters) for _ in v.aval.shape] for v in equation.invars)
+    left, right = ([next(letters) for _ in x.shape] for x in operands_of(equation))
     for ours, theirs in zip((*x_summed, *x_batch), (*y_summed, *y_batch), strict=True):
         right[theirs] = left[ours]
     free = [letter for letter in left + right if (letter in left) != (letter in right)]
@@ -141,7 +181,7 @@ def _product(graph: Graph, equation: Any, x: str, y: str) -> str:
     return graph.add("Einsum", x, y, equation=f"{''.join(left)},{''.join(right)}->{result}")
 
 
-def _convolve(graph: Graph, equation: Any, x: str, kernel: str) -> str:
+def _convolve(graph: Graph, equation: JaxprEqn, x: str, kernel: str) -> str:
     options, layout = equation.params, equation.params["dimension_numbers"]
     if max(*options["lhs_dilation"], options["batch_group_count"]) > 1:
         raise UnsupportedError
@@ -149,6 +189,7 @@ def _convolve(graph: Graph, equation: Any, x: str, kernel: str) -> str:
         "Conv",
         graph.transpose(x, layout.lhs_spec),
         graph.transpose(kernel, layout.rhs_spec),
+        kernel_shape=[operands_of(equation)[1].shape[k] for k in layout.rhs_spec[2:]],
         strides=options["window_strides"],
         pads=np.transpose(options["padding"]).ravel().tolist(),
         dilations=options["rhs_dilation"],
@@ -157,10 +198,10 @@ def _convolve(graph: Graph, equation: Any, x: str, kernel: str) -> str:
     return graph.transpose(y, np.argsort(layout.out_spec).tolist())
 
 
-def _gather(graph: Graph, equation: Any, x: str, indices: str) -> str:
+def _gather(graph: Graph, equation: JaxprEqn, x: str, indices: str) -> str:
     """Indexing: one cell along some axes, and all of the others."""
     numbers, sizes = equation.params["dimension_numbers"], equation.params["slice_sizes"]
-    shape, index_rank = equation.invars[0].aval.shape, equation.invars[1].aval.ndim - 1
+    shape, index_rank = operands_of(equation)[0].shape, operands_of(equation)[1].ndim - 1
     batch, picked = numbers.operand_batching_dims, numbers.start_index_map
     if not index_rank and not batch:  # A slice, as JAX writes one when a size is symbolic.
         zero = graph.constant(0, np.int32)
@@ -176,10 +217,13 @@ def _gather(graph: Graph, equation: Any, x: str, indices: str) -> str:
     leading = list(numbers.start_indices_batching_dims)
     leading += [k for k in range(index_rank) if k not in leading]
     indices = graph.cast(graph.transpose(indices, [*leading, index_rank]), np.int64)
+    indices = graph.add("Max", indices, graph.sizes([0]))
     indices = graph.add("Min", indices, graph.sizes([shape[k] - 1 for k in picked]))
-    y = graph.add(
-        "GatherND", graph.transpose(x, [*batch, *picked, *rest]), indices, batch_dims=len(batch)
-    )
+    x = graph.transpose(x, [*batch, *picked, *rest])
+    if len(picked) == 1 and not batch:
+        y = graph.add("Gather", x, graph.add("Squeeze", indices, graph.sizes([index_rank])))
+    else:
+        y = graph.add("GatherND", x, indices, batch_dims=len(batch))
 
     kept = [k for k in range(len(shape)) if k not in (*batch, *numbers.collapsed_slice_dims)]
     offsets = dict(zip(kept, numbers.offset_dims, strict=True))
@@ -188,7 +232,7 @@ def _gather(graph: Graph, equation: Any, x: str, indices: str) -> str:
     return graph.reshape(graph.transpose(y, np.argsort(places).tolist()), _shape(equation))
 
 
-def _cumulative_sum(graph: Graph, equation: Any, x: str) -> str:
+def _cumulative_sum(graph: Graph, equation: JaxprEqn, x: str) -> str:
     axis = graph.constant(equation.params["axis"], np.int64)
     return graph.add("CumSum", x, axis, reverse=int(equation.params["reverse"]))
 
@@ -197,6 +241,9 @@ OPERATIONS: dict[str, Callable[..., str]] = {
     **{k: functools.partial(_alike, name) for k, name in _ALIKE.items()},
     **{k: functools.partial(_compare, name) for k, name in _COMPARISONS.items()},
     **{f"reduce_{k}": functools.partial(_reduce, name) for k, name in _REDUCTIONS.items()},
+    "and": functools.partial(_bitwise, "Min", "BitwiseAnd"),
+    "or": functools.partial(_bitwise, "Max", "BitwiseOr"),
+    "xor": functools.partial(_bitwise, "BitwiseXor", "BitwiseXor"),
     "argmax": functools.partial(_extreme_place, "ArgMax"),
     "argmin": functools.partial(_extreme_place, "ArgMin"),
     "broadcast_in_dim": _broadcast,

@@ -21,6 +21,18 @@ def _digamma(x: Array) -> Array:
     return series - sum(1 / (x + k) for k in range(_SHIFT))
 
 
+def filling_gather(x: Array, indices: Array, **options: Any) -> Array:
+    """A gather that gives `fill_value` for an index out of range, from one that clips it."""
+    numbers, sizes = options["dimension_numbers"], options["slice_sizes"]
+    found = lax.gather(x, indices, numbers, sizes, mode="clip")
+    is_inside = jnp.ones(indices.shape[:-1], bool)
+    for column, axis in enumerate(numbers.start_index_map):
+        starts = lax.index_in_dim(indices, column, -1, keepdims=False)
+        is_inside &= (starts >= 0) & (starts <= x.shape[axis] - sizes[axis])
+    is_inside = jnp.expand_dims(is_inside, numbers.offset_dims)
+    return jnp.where(is_inside, found, np.array(options["fill_value"], x.dtype))
+
+
 def _integer_power(x: Array, y: int) -> Array:
     power = functools.reduce(jnp.multiply, [x] * abs(y)) if y else jnp.ones_like(x)
     return 1 / power if y < 0 else power
@@ -58,8 +70,9 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "integer_pow": _integer_power,
     "is_finite": lambda x: jnp.abs(x) < jnp.inf,
     "log1p": lambda x: jnp.where(jnp.abs(x) < 1e-2, x - x * x / 2 + x**3 / 3, jnp.log(1 + x)),
+    "logistic": lambda x: 1 / (1 + jnp.exp(-x)),  # ONNX Runtime's Sigmoid ends at 0 too soon.
     "ne": lambda x, y: ~(x == y),
-    "not": lambda x: x.astype(jnp.int32) == 0,
+    "not": lambda x: x.astype(jnp.int32) == 0 if x.dtype == bool else -x - np.ones((), x.dtype),
     "reduce_window_max": functools.partial(_pool, jnp.maximum, -np.inf),
     "reduce_window_sum": functools.partial(_pool, jnp.add, 0),
     "rsqrt": lambda x: 1 / jnp.sqrt(x),

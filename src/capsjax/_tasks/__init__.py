@@ -2,12 +2,15 @@
 
 # ruff: noqa: F401
 from capsjax._tasks._classification import Classification
+from capsjax._tasks._intervals import count_groups
 from capsjax._tasks._measures import Evaluation, Prediction
 from capsjax._tasks._overlaps import MaskEvaluation, MaskPrediction
 from capsjax._tasks._regression import Regression, RegressionEvaluation, RegressionPrediction
 from capsjax._tasks._segmentation import Segmentation
-from capsjax._tasks._task import Destination, Loss, Objective, Scorer, Task
-from capsjax.data._internal import Labels, Masks, Values
+from capsjax._tasks._task import Destination, Examples, Loss, Objective, Scorer, Task, by_class
+from capsjax.data._labels import Labels
+from capsjax.data._masks import Masks
+from capsjax.data._values import Values
 
 TASKS: dict[str, type[Task]] = {
     "classification": Classification,

@@ -1,33 +1,37 @@
 """One label, or several, for each image."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import nnx
 from jax import lax
 from jaxtyping import Array
 from PIL import Image
 
 from capsjax import _pictures as pictures
 from capsjax import losses
+from capsjax._tasks import _baselines as baselines
+from capsjax._tasks._intervals import Interval, of_share
 from capsjax._tasks._measures import (
     Evaluation,
+    Measures,
     Prediction,
+    answered,
     evaluation_of,
-    is_correct,
-    measure,
     one_hot,
     report_of,
-    top_classes,
 )
-from capsjax._tasks._task import Change, Destination, Scorer, Task
+from capsjax._tasks._pooling import find_background, strongest
+from capsjax._tasks._task import ByClass, Change, Destination, Output, Scorer, Task
 from capsjax._text import Report, Table, listed
-from capsjax.data import Split
-from capsjax.data._internal import Batch, Inputs
+from capsjax.data import Preprocessing, Split
+from capsjax.data._dataset import Batch
+from capsjax.data._inputs import Inputs
 
 _SHOWN = 10
 
@@ -39,6 +43,7 @@ class Classification(Task):
     networks = "classification"
     advice = "classifies images. With masks, use segcaps or unet, or backbone-masks."
     metric, weighted_metric = "accuracy", "balanced_accuracy"
+    headline_metric = "accuracy"
     evaluation_files = ("examples.csv", "confusion.png", "roc.png")
     selectable = ("accuracy", "balanced_accuracy", "auroc", "loss")
     losses = ("cross-entropy", "margin", "spread")
@@ -47,7 +52,7 @@ class Classification(Task):
         parts = None if batch.parts is None else jax.vmap(change, 1, 1)(batch.parts)
         return Batch(change(batch.images), batch.labels, parts)
 
-    def loss(self, model: Any, output: Any, batch: Batch, progress: Array) -> Array:
+    def loss(self, model: Any, output: Output, batch: Batch, progress: Array) -> Array:
         values = self.main_loss(model, output, batch, progress)
         weight = self.objective.reconstruction_weight
         if not weight:
@@ -58,7 +63,9 @@ class Classification(Task):
         drawn = model.decoder.each(output, lax.top_k(batch.labels, batch.parts.shape[1])[1])
         return values + weight * losses.reconstruction_loss(drawn, batch.parts).mean(-1)
 
-    def _named_loss(self, model: Any, output: Any, labels: Array, progress: Array) -> Array:
+    def _named_loss(
+        self, model: nnx.Module, output: Output, labels: Array, progress: Array
+    ) -> Array:
         if self.objective.loss == "margin":
             values = losses.margin_loss(self.activations(output), labels)
         elif self.objective.loss == "spread":
@@ -83,21 +90,55 @@ class Classification(Task):
         return jnp.where(counts > 0, labels @ weights / jnp.maximum(counts, 1), 1)
 
     def score(self, activations: Array, labels: Array) -> Array:
-        return is_correct(activations, labels).mean(dtype=jnp.float32)
+        if labels.ndim == 1:
+            return (activations.argmax(-1) == labels).mean(dtype=jnp.float32)
+        is_right = answered(activations, self._count(labels)) == (labels > 0)
+        return is_right.all(-1).mean(dtype=jnp.float32)
+
+    def pooled(self, output: Output, background: int | None = None) -> Output:
+        return strongest(output, background)
+
+    def background(self, train: Split, score: Callable[[Split], np.ndarray]) -> int | None:
+        return None if self.targets.multi_label else find_background(train, score)
+
+    def _count(self, labels: Any) -> Any:
+        """How many classes are answered for the figures of training."""
+        return labels.sum(-1, keepdims=True) if self.targets.tells_count else self.targets.per_image
+
+    def _measure(self, activations: np.ndarray, labels: np.ndarray) -> Measures:
+        truth = labels > 0 if labels.ndim == 2 else one_hot(labels, self.classes)
+        return Measures(truth, answered(activations, self.targets.per_image), activations)
 
     def _of_logits(self, logits: Array) -> Array:
         return jax.nn.sigmoid(logits) if self.targets.multi_label else jax.nn.softmax(logits)
 
     def metrics(self, summaries: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
-        found = measure(summaries, labels)
+        found = self._measure(summaries, labels)
+        found = dataclasses.replace(found, predicted=answered(summaries, self._count(labels)))
         figures = {"accuracy": found.accuracy, "balanced_accuracy": found.balanced_accuracy}
         if self.objective.select_by == "auroc":
             aurocs = found.aurocs
             figures["auroc"] = 0.5 if np.isnan(aurocs).all() else float(np.nanmean(aurocs))
         return figures
 
+    def interval(self, summaries: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> Interval:
+        return of_share(self._measure(summaries, labels).is_right, groups)
+
+    def baselines(self, train: Split, tested: Split, recipe: Preprocessing) -> ByClass:
+        labels = train.labels if train.labels.ndim == 2 else one_hot(train.labels, self.classes)
+        rows, answers = baselines.answers(train, labels.astype(np.float32), tested, recipe)
+        _, firsts, counts = np.unique(np.packbits(labels, -1), True, return_counts=True, axis=0)
+        commonest = np.tile(labels[firsts[counts.argmax()]].astype(np.float32), (len(tested), 1))
+        figures: ByClass = {"constant": self._measure(commonest, tested.labels).accuracy}
+        for name, scores in answers.items():
+            figures[name] = self._measure(scores, tested.labels[rows]).accuracy
+        return figures
+
+    def shown(self, value: float | None) -> str:
+        return "undefined" if value is None else f"{value:.1%}"
+
     def verdict(self, summaries: np.ndarray, labels: np.ndarray) -> list[str]:
-        found = measure(summaries, labels)
+        found = self._measure(summaries, labels)
         warnings = []
         if found.accuracy <= found.baseline:
             warnings.append(
@@ -122,11 +163,6 @@ class Classification(Task):
         aside = "" if balanced is None else f" (balanced {balanced:.2%})"
         return f"accuracy {figures['accuracy']:.2%}{examples}{aside}"
 
-    def _answered(self, activations: np.ndarray) -> np.ndarray:
-        """Mark the classes that are answered when the number of labels is not known."""
-        count = self.targets.per_image
-        return top_classes(activations, np.ones(count)) if count else activations > 0.5
-
     def evaluation(
         self,
         summaries: np.ndarray,
@@ -135,18 +171,16 @@ class Classification(Task):
         out: Destination | None,
     ) -> Evaluation:
         names = self.targets.names
-        found = measure(summaries, labels)
-        answered = self._answered(summaries)
-        figures = evaluation_of(found, answered, names)
+        found = self._measure(summaries, labels)
+        figures = evaluation_of(found, names)
         if labels.shape == summaries.shape:
-            exact = float((found.truth == answered).all(-1).mean())
-            figures = dataclasses.replace(figures, threshold_accuracy=exact)
+            figures = dataclasses.replace(figures, threshold_accuracy=figures.accuracy)
         if out is None:
             return figures
         table, confusion, roc = (out.folder / name for name in self.evaluation_files)
         named = (
             [";".join(names[k] for k in np.flatnonzero(row)) for row in x]
-            for x in (found.truth, answered)
+            for x in (found.truth, found.predicted)
         )
         header = ["file", "label", "predicted", *(f"score {name}" for name in names)]
         files = [
@@ -164,12 +198,12 @@ class Classification(Task):
         return report_of(evaluation)
 
     def predictions(
-        self, score: Scorer, inputs: Inputs, out: Destination | None
+        self, score: Scorer, inputs: Inputs, out: Destination | None, scores: bool
     ) -> Iterator[Prediction]:
         names = self.targets.names
-        for path, row in zip(inputs.paths, score(inputs.reader(), len(inputs.paths)), strict=True):
+        for path, row in zip(inputs.paths, score(inputs.examples, len(inputs.paths)), strict=True):
             order = np.argsort(-row, kind="stable")
-            found = self._answered(row)
+            found = answered(row, self.targets.per_image)
             yield Prediction(
                 path=path,
                 label=names[order[0]],
@@ -188,6 +222,9 @@ class Classification(Task):
     def examples(self, split: Split) -> Image.Image:
         truth = split.labels if self.targets.multi_label else one_hot(split.labels, self.classes)
         return pictures.plot_examples(split, truth, self.targets.names)
+
+    def description(self) -> dict[str, Any]:
+        return super().description() | {"multi_label": self.targets.multi_label}
 
     def telling_rows(self, labels: np.ndarray) -> np.ndarray:
         return np.sort(np.unique(labels, axis=0, return_index=True)[1])[:_SHOWN]

@@ -17,16 +17,18 @@ _MAX_MATRIX_CLASSES = 20
 class Evaluation:
     """The results on every example of a split. A figure that is undefined is None.
 
-    An image with k labels is right if they are the k most active classes: top-two for MultiMNIST.
+    An example with several labels is right if `predict` gives exactly those.
 
     Attributes:
         accuracy: The share of the examples that are right.
         examples: How many there are.
         class_names: The name of each class id.
         per_class: For each class, the share of its examples in which it was found.
-        confusion: `[true class, predicted class]` counts. With several labels, each missed one is
-            paired with a wrongly predicted class, in the order of their ids.
-        interval: Wilson's 95% confidence interval of the accuracy, for independent examples.
+        confusion: `[true class, predicted class]` counts. With several labels, missed ones are
+            paired with wrongly predicted ones in the order of their ids, as far as both go.
+        interval: The 95% confidence interval of the accuracy, by groups if there are any.
+        groups: How many of those there are.
+        baselines: Those of `result.json`, on these examples. They need the training data.
         baseline: The accuracy of always answering this split's commonest class.
         balanced_accuracy: The mean of `per_class`.
         precision: Each class's, for the labels that `predict` gives.
@@ -34,8 +36,7 @@ class Evaluation:
         f1: Likewise.
         auroc: The area under each class's ROC curve, against the rest.
         averages: The mean of each of those four over the classes.
-        threshold_accuracy: With several labels, the share of the examples for which `predict`,
-            which is not told how many there are, gives exactly the right ones.
+        threshold_accuracy: With several labels, `accuracy` again.
         files: What was written to `out`.
         notes: Why the figures may flatter the network, such as examples that it was trained on.
     """
@@ -46,6 +47,8 @@ class Evaluation:
     per_class: ByClass
     confusion: np.ndarray
     interval: tuple[float, float] | None = None
+    groups: int | None = None
+    baselines: ByClass = dataclasses.field(default_factory=dict)
     baseline: float | None = None
     balanced_accuracy: float | None = None
     precision: ByClass = dataclasses.field(default_factory=dict)
@@ -60,7 +63,7 @@ class Evaluation:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Prediction:
-    """What a network makes of one image.
+    """The classes that are predicted for one example.
 
     Attributes:
         path: The file; None for an array.
@@ -68,25 +71,21 @@ class Prediction:
         labels: All the classes found, the most active first: as many as every training image
             had or, if that varied, those with an activation above 0.5.
         activations: Each class's activation. They need not sum to 1.
+        window: With `windows=True`, where the window starts along each axis.
     """
 
     path: Path | None
     label: str
     labels: tuple[str, ...]
     activations: dict[str, float]
+    window: tuple[int, ...] | None = None
 
 
-def top_classes(activations: Any, labels: Any) -> Any:
-    """Mark as many of the most active classes as each 0/1 row of labels has ones."""
-    ranks = (-activations).argsort(-1, stable=True).argsort(-1)
-    return ranks < labels.sum(-1, keepdims=True)
-
-
-def is_correct(activations: Any, labels: Any) -> Any:
-    """Whether the label is the most active class, or the k labels are the k most active."""
-    if labels.ndim < activations.ndim:
-        return activations.argmax(-1) == labels
-    return (top_classes(activations, labels) == (labels > 0)).all(-1)
+def answered(activations: Any, count: Any) -> Any:
+    """Mark the `count` most active classes or, with no count, those above a half."""
+    if count is None:
+        return activations > 0.5
+    return (-activations).argsort(-1, stable=True).argsort(-1) < count
 
 
 def one_hot(ids: np.ndarray, classes: int) -> np.ndarray:
@@ -98,12 +97,16 @@ class Measures:
     """A split's examples as right or wrong."""
 
     truth: np.ndarray  # [n, classes]
-    predicted: np.ndarray  # Likewise: as many classes as each example has labels.
+    predicted: np.ndarray  # Likewise: the classes that `predict` gives.
     scores: np.ndarray
 
     @property
+    def is_right(self) -> np.ndarray:
+        return (self.truth == self.predicted).all(-1)
+
+    @property
     def accuracy(self) -> float:
-        return float((self.truth == self.predicted).all(-1).mean())
+        return float(self.is_right.mean())
 
     @property
     def recalls(self) -> np.ndarray:
@@ -118,8 +121,8 @@ class Measures:
     @property
     def baseline(self) -> float:
         """The accuracy of always answering the commonest classes."""
-        counts = np.broadcast_to(self.truth.sum(0), self.truth.shape)
-        return dataclasses.replace(self, predicted=top_classes(counts, self.truth)).accuracy
+        _, counts = np.unique(np.packbits(self.truth, -1), axis=0, return_counts=True)
+        return float(counts.max() / len(self.truth))
 
     @property
     def aurocs(self) -> np.ndarray:
@@ -130,30 +133,24 @@ class Measures:
         return np.array([roc_auc_score(y, x) if 0 < y.sum() < len(y) else np.nan for y, x in pairs])
 
 
-def measure(activations: np.ndarray, labels: np.ndarray) -> Measures:
-    """Compare activations `[n, classes]` with class ids or 0/1 rows."""
-    classes = activations.shape[-1]
-    if labels.ndim == 2:
-        return Measures(labels > 0, top_classes(activations, labels), activations)
-    truth, predicted = (one_hot(x, classes) for x in (labels, activations.argmax(-1)))
-    return Measures(truth, predicted, activations)
-
-
-def evaluation_of(found: Measures, answered: np.ndarray, names: tuple[str, ...]) -> Evaluation:
-    """All the figures. `answered` marks the classes that `predict` gives."""
-    from scipy.stats import binomtest
+def evaluation_of(found: Measures, names: tuple[str, ...]) -> Evaluation:
+    """All the figures."""
     from sklearn.metrics import precision_recall_fscore_support
 
     truth, predicted = found.truth, found.predicted
     confusion = np.diag((truth & predicted).sum(0))
-    np.add.at(confusion, (np.nonzero(truth & ~predicted)[1], np.nonzero(predicted & ~truth)[1]), 1)
-    *rates, _ = precision_recall_fscore_support(truth, answered, average=None, zero_division=np.nan)
+    missed, wrong = truth & ~predicted, predicted & ~truth
+    pairs = np.minimum(missed.sum(-1), wrong.sum(-1))[:, None]
+    np.add.at(
+        confusion, tuple(np.nonzero(x & (x.cumsum(-1) <= pairs))[1] for x in (missed, wrong)), 1
+    )
+    *rates, _ = precision_recall_fscore_support(
+        truth, predicted, average=None, zero_division=np.nan
+    )
     figures = dict(zip(("precision", "recall", "f1", "auroc"), (*rates, found.aurocs), strict=True))
     # A class that is never predicted has no precision, but must not raise the mean by its absence.
-    figures["precision"][truth.any(0) & ~answered.any(0)] = 0
+    figures["precision"][truth.any(0) & ~predicted.any(0)] = 0
     means = [np.nan if np.isnan(x).all() else np.nanmean(x) for x in figures.values()]
-    test = binomtest(round(found.accuracy * len(truth)), len(truth))
-    low, high = test.proportion_ci(method="wilson")
     each: Any = {name: by_class(names, values) for name, values in figures.items()}
     return Evaluation(
         accuracy=found.accuracy,
@@ -161,7 +158,6 @@ def evaluation_of(found: Measures, answered: np.ndarray, names: tuple[str, ...])
         class_names=names,
         per_class=by_class(names, found.recalls),
         confusion=confusion,
-        interval=(float(low), float(high)),
         baseline=found.baseline,
         balanced_accuracy=found.balanced_accuracy,
         averages=by_class(list(figures), means),
@@ -175,18 +171,11 @@ def _share(value: float | None) -> str:
 
 def report_of(found: Evaluation) -> Report:
     """The overall figures, each class's, and the confusions."""
-    low, high = found.interval or (None, None)
     report: Report = [
-        f"Accuracy {found.accuracy:.2%} on {found.examples:,} examples (95% interval "
-        f"{_share(low)} to {_share(high)}).",
+        f"Accuracy {found.accuracy:.2%} on {found.examples:,} examples.",
         f"Balanced accuracy {_share(found.balanced_accuracy)}. Always answering the commonest "
         f"class gets {_share(found.baseline)}.",
     ]
-    if found.threshold_accuracy is not None:
-        report.append(
-            "Those figures are told how many labels each image has. predict is not, and gets "
-            f"{found.threshold_accuracy:.2%} exactly right; precision, recall and F1 are its own."
-        )
     names, confusion = found.class_names, found.confusion
     columns = (found.precision, found.recall, found.f1, found.auroc)
     rows = [

@@ -12,7 +12,8 @@ import numpy as np
 
 from capsjax._tasks._task import ByClass, by_class
 from capsjax._text import Report, Table
-from capsjax.data._internal import Masks, histogram
+from capsjax.data._crops import histogram
+from capsjax.data._masks import Masks
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -35,6 +36,9 @@ class MaskEvaluation:
         baseline_dice: The best `mean_dice` that one class for every pixel would get.
         baseline_iou: Likewise.
         background: The class that the means leave out, if there is one.
+        interval: The 95% confidence interval of `mean_dice`, by groups if there are any.
+        groups: How many of those there are.
+        baselines: Those of `result.json`, on these examples. They need the training data.
         files: What was written to `out`.
         notes: Why the figures may flatter the network, such as examples that it was trained on.
     """
@@ -51,22 +55,27 @@ class MaskEvaluation:
     baseline_dice: float | None = None
     baseline_iou: float | None = None
     background: str | None = None
+    interval: tuple[float, float] | None = None
+    groups: int | None = None
+    baselines: ByClass = dataclasses.field(default_factory=dict)
     files: Sequence[Path] = ()
     notes: Sequence[str] = ()
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class MaskPrediction:
-    """What a segmentation network makes of one image.
+    """The mask that is predicted for one example.
 
     Attributes:
         path: The file; None for an array.
         mask: At the image's own size, in the values of the training masks.
-        files: The mask and the overlay, if they were written.
+        probabilities: With `scores=True`, each class's: `[*grid, classes]`.
+        files: The mask, the overlay and any probabilities, if they were written.
     """
 
     path: Path | None
     mask: np.ndarray = dataclasses.field(repr=False)
+    probabilities: np.ndarray | None = dataclasses.field(default=None, repr=False)
     files: Sequence[Path] = ()
 
 
@@ -139,11 +148,11 @@ def report_of(found: MaskEvaluation) -> Report:
     )
     return [
         f"Mean Dice {shown(found.mean_dice)} and IoU {shown(found.mean_iou)} on {found.examples:,} "
-        f"images, {which}.",
+        f"examples, {which}.",
         f"The best constant answer gets {shown(found.baseline_dice)} and "
         f"{shown(found.baseline_iou)}.",
         Table(
-            ["class", "Dice", "IoU", "Dice per image", "IoU per image"],
+            ["class", "Dice", "IoU", "Dice per example", "IoU per example"],
             [*rows, ["mean", *map(shown, means)]],
         ),
     ]

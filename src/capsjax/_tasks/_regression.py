@@ -3,20 +3,24 @@
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import nnx
 from jaxtyping import Array
 from PIL import Image
 
 from capsjax import _pictures as pictures
 from capsjax._checks import at_least_float32
-from capsjax._tasks._task import ByClass, Change, Destination, Scorer, Task, by_class
+from capsjax._errors import InputError
+from capsjax._tasks import _baselines as baselines
+from capsjax._tasks._task import ByClass, Change, Destination, Output, Scorer, Task, by_class
 from capsjax._text import Report, Table
-from capsjax.data import Split
-from capsjax.data._internal import Batch, Inputs
+from capsjax.data import Preprocessing, Split
+from capsjax.data._dataset import Batch
+from capsjax.data._inputs import Inputs
 from capsjax.nn import Capsules
 
 _FIGURES = ("mae", "rmse", "r2", "baseline_mae", "baseline_rmse")
@@ -35,6 +39,9 @@ class RegressionEvaluation:
         baseline_rmse: Likewise.
         examples: How many there are.
         per_target: Those five figures for each target.
+        interval: The 95% confidence interval of `mae`, by groups if there are any.
+        groups: How many of those there are.
+        baselines: Those of `result.json`, on these examples. They need the training data.
         files: What was written to `out`.
         notes: Why the figures may flatter the network, such as examples that it was trained on.
     """
@@ -46,21 +53,26 @@ class RegressionEvaluation:
     baseline_rmse: float
     examples: int
     per_target: dict[str, ByClass]
+    interval: tuple[float, float] | None = None
+    groups: int | None = None
+    baselines: ByClass = dataclasses.field(default_factory=dict)
     files: Sequence[Path] = ()
     notes: Sequence[str] = ()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RegressionPrediction:
-    """What a network makes of one example.
+    """The numbers that are predicted for one example.
 
     Attributes:
         path: The file; None for an array.
         values: Each target's, in its own units.
+        window: With `windows=True`, where the window starts along each axis.
     """
 
     path: Path | None
     values: dict[str, float]
+    window: tuple[int, ...] | None = None
 
 
 def _shown(value: float | None) -> str:
@@ -74,15 +86,19 @@ class Regression(Task):
     networks = "classification"
     advice = "predicts numbers."
     metric = weighted_metric = "r2"
+    headline_metric, is_error = "mae", True
     evaluation_files = ("examples.csv", "predictions.png")
     selectable = ("r2", "loss")
     losses = ("squared-error", "absolute-error")
+    # Moving an example may change its target, as it does its place or its angle.
+    defaults: ClassVar = {"shift": 0, "rotate": 0.0, "zoom": 0.0, "flip": False, "jitter": 0.0}
     unusable = ("class_weights", "reconstruction_weight")
 
-    def activations(self, output: Any) -> Array:
+    def activations(self, output: Output) -> Array:
         """Each capsule's first pose entry, stretched since a rule may keep it below 1."""
         if isinstance(output, Capsules):
-            output = self.targets.reach * output.poses[..., 0, 0]
+            row = 3 if output.symmetry == "rotations" else 0  # The others turn with the object.
+            output = self.targets.reach * output.poses[..., row, 0]
         deviations, means = (jnp.float32(x)[None] for x in self._scale)
         return at_least_float32(output) * deviations + means
 
@@ -96,7 +112,9 @@ class Regression(Task):
     def augmented(self, batch: Batch, change: Change) -> Batch:
         return Batch(change(batch.images), batch.labels)
 
-    def _named_loss(self, model: Any, output: Any, labels: Array, progress: Array) -> Array:
+    def _named_loss(
+        self, model: nnx.Module, output: Output, labels: Array, progress: Array
+    ) -> Array:
         errors = self._errors(self.activations(output), labels)
         is_squared = self.objective.loss == "squared-error"
         return (optax.squared_error(errors) if is_squared else jnp.abs(errors)).mean(-1)
@@ -119,6 +137,13 @@ class Regression(Task):
 
     def metrics(self, summaries: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
         return by_class(_FIGURES, self._figures(summaries, labels).mean(1))
+
+    def baselines(self, train: Split, tested: Split, recipe: Preprocessing) -> ByClass:
+        rows, answers = baselines.answers(train, train.labels, tested, recipe)
+        figures: ByClass = {"constant": float(np.abs(tested.labels - train.labels.mean(0)).mean())}
+        for name, values in answers.items():
+            figures[name] = float(np.abs(values - tested.labels[rows]).mean())
+        return figures
 
     def verdict(self, summaries: np.ndarray, labels: np.ndarray) -> list[str]:
         errors, _, _, constant, _ = self._figures(summaries, labels)
@@ -174,14 +199,15 @@ class Regression(Task):
         ]
 
     def predictions(
-        self, score: Scorer, inputs: Inputs, out: Destination | None
+        self, score: Scorer, inputs: Inputs, out: Destination | None, scores: bool
     ) -> Iterator[RegressionPrediction]:
-        for path, row in zip(inputs.paths, score(inputs.reader(), len(inputs.paths)), strict=True):
+        if scores:
+            raise InputError("--scores is for a run that gives classes. This run gives numbers.")
+        for path, row in zip(inputs.paths, score(inputs.examples, len(inputs.paths)), strict=True):
             values = dict(zip(self.targets.names, row.tolist(), strict=True))
             yield RegressionPrediction(path=path, values=values)
 
     def tabulate(self, predictions: Iterable[RegressionPrediction], scores: bool) -> Table:
-        self._refuse_scores(scores)
         rows = ([x.path, *(f"{value:.7g}" for value in x.values.values())] for x in predictions)
         return Table(["path", *self.targets.names], rows)
 
@@ -194,11 +220,13 @@ class Regression(Task):
     def telling_rows(self, labels: np.ndarray) -> np.ndarray:
         return labels[:, 0].argsort()[np.unique(np.linspace(0, len(labels) - 1, _SHOWN, dtype=int))]
 
-    def exported(self, output: Any) -> dict[str, Array]:
+    def exported(self, output: Output) -> dict[str, Array]:
         poses = {"poses": at_least_float32(output.poses)} if isinstance(output, Capsules) else {}
         return {"values": self.activations(output), **poses}
 
-    def answers(self, images: Any, labels: Any, activations: np.ndarray) -> dict[str, Image.Image]:
+    def answers(
+        self, images: np.ndarray | Array, labels: Any, activations: np.ndarray
+    ) -> dict[str, Image.Image]:
         captions = _captions(activations)
         if labels is not None:
             captions = [f"{x}\ntrue: {y}" for x, y in zip(captions, _captions(labels), strict=True)]

@@ -7,10 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jaxtyping import Array
 from PIL import Image
 
 from capsjax import _pictures as pictures
+from capsjax._tasks import _baselines as baselines
 from capsjax._tasks._mask_files import MaskWriter
 from capsjax._tasks._overlaps import (
     MaskEvaluation,
@@ -22,11 +24,14 @@ from capsjax._tasks._overlaps import (
     report_of,
     shown,
 )
-from capsjax._tasks._task import Change, Destination, Scorer, Task
-from capsjax._tasks._tiles import classes_of
+from capsjax._tasks._task import ByClass, Change, Destination, Output, Scorer, Task
+from capsjax._tasks._tiles import TILE_OVERLAP, classes_of
 from capsjax._text import Report, Table, listed
-from capsjax.data import Split
-from capsjax.data._internal import Batch, Inputs, wholes_of
+from capsjax.data import Preprocessing, Split
+from capsjax.data._dataset import Batch, whole_masks_of
+from capsjax.data._inputs import Inputs
+
+_FILES = ("mask", "overlay", "probabilities")
 
 
 class Segmentation(Task):
@@ -36,7 +41,7 @@ class Segmentation(Task):
     advice = "segments images. Name their --masks."
     networks = "segmentation"
     writes_predictions = assesses_apart = True
-    metric = weighted_metric = "dice"
+    metric = weighted_metric = headline_metric = "dice"
     selectable = ("dice", "loss")
     losses = ("dice", "cross-entropy")
 
@@ -56,7 +61,9 @@ class Segmentation(Task):
         moved = change(batch.labels[..., None].astype(jnp.int32) + 1)[..., 0]
         return Batch(change(batch.images), jnp.where(moved > 0, moved - 1, outside))
 
-    def _named_loss(self, model: Any, output: Any, labels: Array, progress: Array) -> Array:
+    def _named_loss(
+        self, model: nnx.Module, output: Output, labels: Array, progress: Array
+    ) -> Array:
         """Cross-entropy; `dice` adds 1 less the soft Dice, in which a small class counts fully."""
         truth = self._one_hot(labels)
         logs = jax.nn.log_softmax(self.logits(model, output)).reshape(truth.shape)
@@ -93,13 +100,13 @@ class Segmentation(Task):
         return dice.sum(where=is_defined) / jnp.maximum(is_defined.sum(), 1).astype(dice.dtype)
 
     def assess(self, score: Scorer, split: Split) -> np.ndarray:
-        wholes = wholes_of(split)
+        wholes = whole_masks_of(split)
         rows = wholes.rows.tolist()
-        found = classes_of(score, split.images, wholes.crops.images, rows)
+        found = classes_of(score, wholes.crops.loader, rows)
         return np.stack(
             [
-                count(ids, wholes.crops.mask(row), self.classes)
-                for row, ids in zip(rows, found, strict=True)
+                count(pixels.ids, wholes.crops.mask(row), self.classes)
+                for row, pixels in zip(rows, found, strict=True)
             ]
         )
 
@@ -109,6 +116,15 @@ class Segmentation(Task):
             "dice": found.mean_dice,
             "iou": found.mean_iou,
             "baseline_dice": found.baseline_dice,
+        }
+
+    def baselines(self, train: Split, tested: Split, recipe: Preprocessing) -> ByClass:
+        values, truth = baselines.pixels(tested, self.classes)
+        answers = baselines.pixel_answers(*baselines.pixels(train, self.classes), values)
+        counts = whole_masks_of(tested).counts[:, None, :-1].repeat(3, 1)
+        return {"constant": evaluation_of(counts, self.targets).baseline_dice} | {
+            name: evaluation_of(count(x, truth, self.classes)[None], self.targets).mean_dice
+            for name, x in answers.items()
         }
 
     def verdict(self, summaries: np.ndarray, labels: np.ndarray) -> list[str]:
@@ -128,7 +144,7 @@ class Segmentation(Task):
         never = [self.targets.names[k] for k in np.flatnonzero(true & ~predicted)]
         if never:
             warnings.append(f"These classes are never predicted: {listed(never)}.")
-        return [*warnings, self.targets.doubt] if self.targets.doubt else warnings
+        return warnings
 
     def headline(self, figures: Mapping[str, Any], examples: str) -> str:
         baseline = figures.get("baseline_dice")
@@ -163,22 +179,21 @@ class Segmentation(Task):
         )
 
     def report(self, evaluation: MaskEvaluation) -> Report:
-        return [*report_of(evaluation), *filter(None, [self.targets.doubt])]
+        return report_of(evaluation)
 
     def predictions(
-        self, score: Scorer, inputs: Inputs, out: Destination | None
+        self, score: Scorer, inputs: Inputs, out: Destination | None, scores: bool
     ) -> Iterator[MaskPrediction]:
-        files = MaskWriter(inputs, self.targets, out)
-        found = classes_of(score, inputs.reader(), inputs.wholes(), range(len(inputs.paths)))
+        files = MaskWriter(inputs, self.targets, out, scores)
+        found = classes_of(score, inputs.loader, range(len(inputs.paths)), keeps_scores=scores)
         return map(files.prediction, range(len(inputs.paths)), found)
 
     def tabulate(self, predictions: Iterable[MaskPrediction], scores: bool) -> Table:
-        self._refuse_scores(scores)
-        return Table(["path", "mask", "overlay"], ([x.path, *x.files] for x in predictions), 2)
+        header = ["path", *(_FILES if scores else _FILES[:2])]
+        return Table(header, ([x.path, *x.files] for x in predictions), len(header))
 
     def record(self, prediction: MaskPrediction) -> dict[str, Any]:
-        mask, overlay = prediction.files
-        return {"path": prediction.path, "mask": mask, "overlay": overlay}
+        return {"path": prediction.path, **dict(zip(_FILES, prediction.files, strict=False))}
 
     def examples(self, split: Split) -> Image.Image:
         rows = np.unique(np.linspace(0, len(split) - 1, 8, dtype=int))
@@ -192,10 +207,13 @@ class Segmentation(Task):
             "mask_values": {
                 name: getattr(self.targets, name)
                 for name in ("names", "values", "palette", "background", "ignored")
-            }
+            },
+            "overlap": TILE_OVERLAP,
         }
 
-    def answers(self, images: Any, labels: Any, activations: np.ndarray) -> dict[str, Image.Image]:
+    def answers(
+        self, images: np.ndarray | Array, labels: Any, activations: np.ndarray
+    ) -> dict[str, Image.Image]:
         masks = {} if labels is None else {"true": labels}
         masks["predicted"] = activations.argmax(-1)
         return {"masks.png": pictures.plot_masks(np.asarray(images), masks, self.targets)}

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import jax
 
 import capsjax
+from capsjax import _pictures as pictures
 from capsjax import training
 from capsjax._analysis import each_prediction
 from capsjax._devices import is_first_host
@@ -14,14 +15,16 @@ from capsjax._files import local_path
 from capsjax._kernels import Implementation
 from capsjax._outputs import Outputs
 from capsjax._runs import as_runs, data_of, home_of, spec_of
-from capsjax._settings import Settings
+from capsjax._settings import DATA_SETTINGS, Settings
 from capsjax._tasks import TASKS, Objective
 from capsjax._text import warn
 from capsjax.cli import _report as report
 from capsjax.cli._cache import stop_caching
 from capsjax.cli._commands import Checkpoint
-from capsjax.cli._flags import given, read_config_file
-from capsjax.data._internal import about, refuse_idle_shares
+from capsjax.cli._flags import config_text, given, read_config_file
+from capsjax.data._dataset import metadata_of, with_reader
+from capsjax.data._description import as_config
+from capsjax.data._load import refuse_idle_shares
 
 
 def train(
@@ -78,17 +81,38 @@ def train(
         report.result(run)
 
 
-def data(spec: str, masks: str | None, data_dir: Path | None, out: str, options: Settings) -> None:
+def data(
+    spec: str | None,
+    masks: str | None,
+    data_dir: Path | None,
+    out: str,
+    config: Path | None,
+    save: Path | None,
+    options: Settings,
+) -> None:
     path = local_path(out)
-    outputs = Outputs("data")
-    asked = given(options)
-    outputs.claim(path)
-    dataset = capsjax.data.load(spec, masks=masks, data_dir=data_dir, **asked)
+    outputs = Outputs()
+    if save and save.suffix.lower() == ".json":
+        raise InputError("--save writes TOML, which has comments. End its name in .toml.")
+    outputs.claim(path, *[local_path(save)] if save else [])
+    asked = {} if config is None else read_config_file(config)
+    asked = {k: x for k, x in asked.items() if k in ("data", "masks", "data_dir", *DATA_SETTINGS)}
+    places = {"data": spec, "masks": masks, "data_dir": data_dir}
+    asked |= given(options) | {name: x for name, x in places.items() if x is not None}
+    if "data" not in asked:
+        raise InputError("Name the data, as in: capsjax data photos/")
+    dataset = capsjax.data.load(**asked)
     refuse_idle_shares(dataset, asked)
     print(dataset.describe())
-    targets = about(dataset).targets
+    if save:
+        text = config_text(as_config(dataset, metadata_of(dataset))).encode(errors="replace")
+        report.show(f"Wrote {outputs.write(local_path(save), text)}")
+    targets = metadata_of(dataset).targets
     kind = TASKS[targets.task]
-    picture = kind(targets, Objective(kind.losses[0])).examples(dataset.train)
+    shown = dataset.train
+    if dataset.preprocessing.is_cloud:
+        shown = with_reader(shown, lambda rows: pictures.cloud_images(dataset.train.images(rows)))
+    picture = kind(targets, Objective(kind.losses[0])).examples(shown)
     report.show(f"Wrote {outputs.picture(path, picture)}")
 
 
@@ -98,11 +122,12 @@ def evaluate(
     masks: str | None,
     data_dir: Path | None,
     split: Literal["train", "validation", "test"],
-    path_column: str | None,
+    path_column: tuple[str, ...] | None,
     label_column: tuple[str, ...] | None,
     split_column: str | None,
     checkpoint: Checkpoint,
     multi_crop: bool,
+    pixel_range: tuple[float, float] | None,
     out: Path | None,
     format: Literal["table", "json"],
     implementation: Implementation,
@@ -120,7 +145,7 @@ def evaluate(
         found = training.evaluate(
             opened, data, split=split, data_dir=data_dir, multi_crop=multi_crop, out=out,
             masks=masks, path_column=path_column, label_column=label_column,
-            split_column=split_column,
+            split_column=split_column, pixel_range=pixel_range,
         )  # fmt: skip
     report.evaluation(spec_of(opened[0]).task(), found, format)
     if data_of(opened[0]).is_pretrained and data is None and data_dir is None and format == "table":
@@ -133,6 +158,8 @@ def predict(
     checkpoint: Checkpoint,
     format: Literal["table", "json", "csv"],
     scores: bool,
+    windows: bool,
+    pixel_range: tuple[float, float] | None,
     out: Path | None,
     implementation: Implementation,
 ) -> None:
@@ -141,13 +168,20 @@ def predict(
     if out is None and task.writes_predictions:
         out = home_of(opened) / "predict"
     with capsjax.implementation(implementation):
-        report.predictions(task, each_prediction(opened, files, out), format, scores)
+        found = each_prediction(opened, files, out, pixel_range, scores, windows)
+        report.predictions(task, found, format, scores, windows)
 
 
-def embed(run: Path, files: list[Path], out: Path | None, checkpoint: Checkpoint) -> None:
+def embed(
+    run: Path,
+    files: list[Path],
+    out: Path | None,
+    checkpoint: Checkpoint,
+    pixel_range: tuple[float, float] | None,
+) -> None:
     opened = training.load_run(run, checkpoint=checkpoint)
     out = out or home_of([opened]) / "poses.npz"
-    poses = training.embed(opened, files, out=out)
+    poses = training.embed(opened, files, out=out, pixel_range=pixel_range)
     report.show(f"Wrote {out}, with poses of shape {poses.shape}.")
 
 

@@ -39,7 +39,7 @@ def train(
 
     Args:
         data: sample (the bundled digits), mnist, fashion_mnist, smallnorb, multimnist,
-            affine_mnist, tfds:NAME, a folder, or a CSV, TSV, .npz or .zip file.
+            affine_mnist, tfds:NAME, a folder, a table, or a .ts, .arff, .npz, .mat or .zip file.
         masks: For segmentation: a folder or quoted pattern of masks, named like the images.
         data_dir: A folder with a named set's files, in place of downloading them.
         out: The run folder.
@@ -56,10 +56,12 @@ def train(
 
 
 def data(
-    spec: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="SPEC")],
+    spec: Annotated[str | None, tyro.conf.Positional, tyro.conf.arg(metavar="SPEC")] = None,
     masks: str | None = None,
     data_dir: Path | None = None,
     out: str = "examples.png",
+    config: Path | None = None,
+    save: Path | None = None,
     options: DataFlags = _NO_DATA_FLAGS,
 ) -> None:
     """Say how some data is understood, and draw examples as the network will see them.
@@ -69,6 +71,8 @@ def data(
         masks: For segmentation: a folder or quoted pattern of masks, named like the images.
         data_dir: A folder with a named set's files, in place of downloading them.
         out: The picture.
+        config: A file as for train, whose data and options for data are read. Flags override it.
+        save: Write what was understood to this TOML file, for --config.
     """
 
 
@@ -78,11 +82,12 @@ def evaluate(
     masks: str | None = None,
     data_dir: Path | None = None,
     split: Literal["train", "validation", "test"] = "test",
-    path_column: str | None = None,
+    path_column: tuple[str, ...] | None = None,
     label_column: tuple[str, ...] | None = None,
     split_column: str | None = None,
     checkpoint: Checkpoint = "best",
     multi_crop: bool = False,
+    pixel_range: tuple[float, float] | None = None,
     out: Path | None = None,
     format: Literal["table", "json"] = "table",
     implementation: Implementation = "auto",
@@ -100,6 +105,7 @@ def evaluate(
         split_column: Likewise.
         checkpoint: The best by validation, or the latest.
         multi_crop: Average 13 crops, for a run that was trained on crops.
+        pixel_range: The files' black and white, or their range, if it is not the training data's.
         out: The folder for the files; by default RUN/evaluate/SPLIT, or RUN/evaluate/other.
         format: How to print the results.
         implementation: auto takes the native kernel where it applies; native demands it.
@@ -112,6 +118,8 @@ def predict(
     checkpoint: Checkpoint = "best",
     format: Literal["table", "json", "csv"] = "table",
     scores: bool = False,
+    windows: bool = False,
+    pixel_range: tuple[float, float] | None = None,
     out: Path | None = None,
     implementation: Implementation = "auto",
 ) -> None:
@@ -122,21 +130,28 @@ def predict(
         files: Files of the run's kind, or folders of them; for arrays, .npy files or tables.
         checkpoint: The best by validation, or the latest.
         format: How to print the results.
-        scores: Add a column with each class's activation.
+        scores: Add a column with each class's activation; with masks, write their probabilities.
+        windows: Give a row for each window of a long signal, with the step at which it starts.
+        pixel_range: The files' black and white, or their range, if it is not the training data's.
         out: For a segmentation run, the folder for masks and overlays; by default RUN/predict.
         implementation: auto takes the native kernel where it applies; native demands it.
     """
 
 
 def embed(
-    run: RunFolder, files: Files, out: Path | None = None, checkpoint: Checkpoint = "best"
+    run: RunFolder,
+    files: Files,
+    out: Path | None = None,
+    checkpoint: Checkpoint = "best",
+    pixel_range: tuple[float, float] | None = None,
 ) -> None:
-    """Write the class capsules' poses for image files.
+    """Write the class capsules' poses for some files.
 
     Args:
         run: The run folder, or pretrained:NAME.
         files: Files of the run's kind, or folders of them; for arrays, .npy files or tables.
         out: The .npz file; by default RUN/poses.npz.
+        pixel_range: The files' black and white, or their range, if it is not the training data's.
         checkpoint: The best by validation, or the latest.
     """
 

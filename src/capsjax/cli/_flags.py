@@ -4,15 +4,16 @@ import dataclasses
 import json
 import tomllib
 import typing
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+import tomli_w
 import tyro
 
 from capsjax._errors import InputError
 from capsjax._settings import DATA_SETTINGS, PRESETS, Settings, describe_default, given_in
-from capsjax._text import read_text
+from capsjax._text import printable, read_text
 
 _TYPES = typing.get_type_hints(Settings) | {
     "preset": Literal[*PRESETS] | None,
@@ -74,6 +75,13 @@ def with_switches(args: Sequence[str]) -> list[str]:
             else:
                 found.append(word)
     return found
+
+
+def config_text(sections: Mapping[str, Mapping[str, Any]]) -> str:
+    """Settings as TOML, each group under a comment."""
+    return "\n".join(
+        f"# {printable(title)}\n{tomli_w.dumps(values)}" for title, values in sections.items()
+    )
 
 
 def read_config_file(path: Path) -> dict[str, Any]:

@@ -48,15 +48,19 @@ def result(run: Run | CrossValidation) -> None:
             if name.startswith("test_")
         )
         header = ["on each fold", "mean", "std", *(x.path.name for x in run.runs)]
-        return show(Table(header, rows), f"The runs are in {run.path}")
+        baselines = spec_of(run.runs[0]).task().beside(None, None, figures.get("baselines", {}))[1:]
+        return show(Table(header, rows), *baselines, f"The runs are in {run.path}")
     count = figures["test_examples"]
     split = "test" if count else "validation"
     own = {name.removeprefix(f"{split}_"): x for name, x in figures.items()}
-    headline = spec_of(run).task().headline(own, f" on {count:,} examples" if count else "")
+    task = spec_of(run).task()
+    headline = task.headline(own, f" on {count:,} examples" if count else "")
     show(
         f"{split.title()} {headline}, with the checkpoint of step {figures['best_step']}. The run "
         f"is in {run.path}"
     )
+    if "baselines" in figures:
+        show(*task.beside(figures["interval"], figures["groups"], figures["baselines"]))
 
 
 def _plain(value: Any) -> Any:
@@ -68,12 +72,19 @@ def evaluation(task: Task, found: Any, format: str) -> None:
     if format == "json":
         print(json.dumps(dataclasses.asdict(found), default=_plain))
     else:
-        show(*task.report(found), *(f"Wrote {path}" for path in found.files))
+        headline, *rest = task.report(found)
+        beside = task.beside(found.interval, found.groups, found.baselines)
+        show(headline, *beside, *rest, *(f"Wrote {path}" for path in found.files))
 
 
-def predictions(task: Task, found: Iterable[Any], format: str, scores: bool) -> None:
-    """Print what was found in each file."""
+def predictions(task: Task, found: Iterable[Any], format: str, scores: bool, windows: bool) -> None:
+    """Print what was found in each file, or in each of its windows."""
+    found = list(found) if windows else found
     table = task.tabulate(found, scores)
+    if windows:
+        starts = (" ".join(map(str, x.window)) for x in found)
+        cells = ([*row, start] for row, start in zip(table.rows, starts, strict=True))
+        table = Table([*table.header, "window"], cells, table.text_columns)
     if format == "json":
         print(json.dumps([*map(task.record, found)], indent=2, default=str))
     elif format == "csv":
@@ -86,7 +97,7 @@ def predictions(task: Task, found: Iterable[Any], format: str, scores: bool) -> 
 def comparison(found: Comparison) -> None:
     """Print one column for each run."""
 
-    def cell(value: Any) -> str:
+    def cell(value: object) -> str:
         if isinstance(value, list):
             return " ".join(map(cell, value))
         return "-" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
@@ -109,7 +120,7 @@ def inspection(found: Inspection) -> None:
         )
         for layer in found.layers
     )
-    header = ("layer", "shape", "parameters", "output/image", "votes/image", "coupling entropy")
+    header = ("layer", "shape", "parameters", "output each", "votes each", "coupling entropy")
     show(
         Table(header, rows, text_columns=2),
         f"{sum(layer.parameters for layer in found.layers):,} parameters; a training step needs "

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from capsjax._devices import own_share, shard
 from capsjax.data import Split
-from capsjax.data._internal import Batch, drawn_batch
+from capsjax.data._dataset import Batch, drawn_batch
 
 _READ_AHEAD = 3
 

@@ -10,7 +10,8 @@ from capsjax import _devices as devices
 from capsjax._errors import InputError
 from capsjax._files import json_bytes, write_atomically
 from capsjax._runs import Run, RunFolder, StoredData
-from capsjax.data._internal import about, as_loaded
+from capsjax.data._dataset import metadata_of
+from capsjax.data._load import as_loaded
 from capsjax.training._job import Job
 from capsjax.training._plan import Plan, early_settings, load_data, new_plan, open_parent
 from capsjax.training._resume import read_stored, stored_plan
@@ -24,7 +25,8 @@ class CrossValidation:
         path: The folder, with the runs `fold-1`, `fold-2` and so on.
         runs: Each fold's run. Its test split is the fold.
         result: The content of its `result.json`: for each figure such as `test_accuracy`, the
-            `mean`, the sample standard deviation `std`, and the `values` of the folds.
+            `mean`, the sample standard deviation `std`, and the `values` of the folds. `baselines`
+            has their means.
     """
 
     path: Path
@@ -55,6 +57,11 @@ def cross_validate(job: Job, path: Path) -> CrossValidation:
                 "std": statistics.stdev(values),
                 "values": values,
             }
+    if all(None not in x.get("baselines", {"": None}).values() for x in results):
+        result["baselines"] = {
+            name: statistics.fmean(x["baselines"][name] for x in results)
+            for name in results[0]["baselines"]
+        }
     content = json_bytes(result)
     file = path / "result.json"
     devices.on_first_host(lambda: _write_if_changed(file, content))
@@ -85,7 +92,7 @@ def _start_folds(
     job.examples_at_once(early_settings(request, parent))
     first = stored[0]
     dataset, learnt = load_data(request, parent, job.shows)
-    read = about(dataset)
+    read = metadata_of(dataset)
     if read.divide is None:
         raise InputError("A generated data set has no folds.")
     if read.options.test_share is not None:

@@ -10,10 +10,10 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from capsjax import _kernels as kernels
-from capsjax._devices import on_any_host
+from capsjax._devices import is_same_on_all_hosts, on_any_host
 from capsjax._runs import Network
-from capsjax.data._internal import apply_model
-from capsjax.nn._internal import RoutedLayer
+from capsjax.data._augment import apply_model
+from capsjax.nn._routed import RoutedLayer
 
 _NVIDIA_CARDS = Path("/proc/driver/nvidia/gpus")
 
@@ -52,7 +52,9 @@ def common_implementation() -> contextlib.AbstractContextManager[None]:
     if jax.process_count() == 1:
         return contextlib.nullcontext()
     lacks_kernel = isinstance(kernels.load_library(jax.default_backend()), str)
-    if on_any_host(int(lacks_kernel or kernels.is_declined())) and not kernels.is_demanded():
+    has_other_verdict = not is_same_on_all_hosts(str(kernels.launch_shapes()))
+    declines = lacks_kernel or has_other_verdict or kernels.is_declined()
+    if on_any_host(int(declines)) and not kernels.is_demanded():
         return kernels.implementation("jax")
     return contextlib.nullcontext()
 
@@ -61,6 +63,9 @@ def _implementation(network: Network, platform: str) -> str:
     library = kernels.load_library(platform)
     if kernels.is_declined() or isinstance(library, str):
         return "jax"
+    if library.is_cuda and not kernels.is_demanded():
+        won = "; ".join(kernels.launch_shapes())
+        return f"native (cuda) for {won}, and otherwise jax" if won else "jax"
     try:
         with kernels.implementation("native"):
             jax.eval_shape(

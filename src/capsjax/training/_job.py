@@ -11,10 +11,11 @@ from jax.sharding import Mesh
 
 from capsjax import _devices as devices
 from capsjax._errors import InputError
+from capsjax._outputs import Outputs
 from capsjax._runs import Network, Run, RunFolder, arrays_of, leak_notes, make_run
 from capsjax._spec import Code, Request, Resolved, RunSpec
 from capsjax._text import warn
-from capsjax.data._internal import about
+from capsjax.data._dataset import metadata_of
 from capsjax.training._hardware import describe_hardware
 from capsjax.training._loop import Callback, Trainer
 from capsjax.training._memory import check_fits
@@ -22,7 +23,7 @@ from capsjax.training._monitor import Monitor
 from capsjax.training._optimizer import learning_rate, make_optimizer
 from capsjax.training._plan import Plan, open_parent
 from capsjax.training._start import (
-    Taken,
+    InitialWeights,
     on_features,
     sees_fixed_features,
     take_weights,
@@ -68,15 +69,17 @@ class Job:
         return settings.batch_size // parts
 
     def _check(self, plan: Plan) -> None:
-        if not devices.is_same_on_all_hosts(about(plan.dataset).fingerprint):
+        if not devices.is_same_on_all_hosts(metadata_of(plan.dataset).fingerprint):
             raise InputError("The hosts' data differ. Every host needs the same images and labels.")
-        check_fits(plan.network, self.examples_at_once(plan.spec.settings), self.memory_limit)
+        windows = max(plan.spec.preprocessing.windows, 1)
+        inputs = windows * self.examples_at_once(plan.spec.settings)
+        check_fits(plan.network, inputs, self.memory_limit)
 
-    def start(self, plan: Plan, folder: RunFolder, parent: Run | None) -> Taken | None:
+    def start(self, plan: Plan, folder: RunFolder, parent: Run | None) -> InitialWeights | None:
         """Make the run's folder, once the weights that it starts from are at hand."""
         self._check(plan)
 
-        def claim() -> Taken:
+        def claim() -> InitialWeights:
             taken = take_weights(plan.network, plan.spec, parent)
             with folder.locked():
                 if folder.is_run():
@@ -86,7 +89,7 @@ class Job:
 
         return devices.on_first_host(claim)
 
-    def run(self, plan: Plan, folder: RunFolder, taken: Taken | None = None) -> Run:
+    def run(self, plan: Plan, folder: RunFolder, taken: InitialWeights | None = None) -> Run:
         """Take the steps that are left, and test the best checkpoint unless that has been done."""
         spec, network = plan.spec, plan.network
         learner = make_learner(spec, network, self.request.code)
@@ -95,8 +98,17 @@ class Job:
         )
         monitor = Monitor(show=self.shows, tensorboard=board, figure=spec.settings.select_by)
         rate_at = None if self.request.code.optimizer else jax.jit(learning_rate(spec.settings))
+        outputs = Outputs(folder.path, is_older=spec.data.migrated_from is not None)
         trainer = Trainer(
-            folder, learner, network.shapes, self.mesh, monitor, self.callbacks, rate_at
+            folder,
+            learner,
+            network.shapes,
+            self.mesh,
+            monitor,
+            outputs,
+            spec.validates_as_tested,
+            self.callbacks,
+            rate_at,
         )
         result = devices.share(devices.on_first_host(folder.read_result))
         kept: list[str] = []
@@ -152,13 +164,18 @@ def _lock(stack: contextlib.ExitStack, folder: RunFolder, *, is_finished: bool) 
 
 def _facts(plan: Plan) -> dict[str, Any]:
     """What `result.json` says beside the figures."""
-    learnt = plan.manifest.trained_on
     splits = {"validation": plan.dataset.validation, "test": plan.dataset.test}
+    tested = splits["test"] if len(splits["test"]) else splits["validation"]
     return {
+        "baselines": plan.spec.task().baselines(
+            plan.dataset.train, tested, plan.spec.preprocessing
+        ),
         "preset": plan.spec.settings.preset,
         "data": plan.spec.data.name or "arrays",
         "parameters": sum(x.size for x in arrays_of(plan.network.template, nnx.Param).values()),
         "leaks": [
-            note for name, split in splits.items() for note in leak_notes(learnt, split, name)
+            note
+            for name, split in splits.items()
+            for note in leak_notes(plan.manifest, split, name)
         ],
     }

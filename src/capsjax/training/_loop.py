@@ -10,14 +10,20 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 from jax.sharding import Mesh
+from jaxtyping import Array
 
 from capsjax import _devices as devices
 from capsjax import _pictures as pictures
 from capsjax._analysis import Forward, each_output, map_examples
+from capsjax._errors import InputError
 from capsjax._outputs import Outputs
 from capsjax._runs import Arrays, RunFolder, State
+from capsjax._tasks import count_groups
+from capsjax._text import warn
 from capsjax.data import Dataset, Split
+from capsjax.data._dataset import groups_of
 from capsjax.training._batches import batches
 from capsjax.training._monitor import Monitor
 from capsjax.training._signals import Stopped, deferred_signals
@@ -43,8 +49,10 @@ class Trainer:
     shapes: Arrays
     mesh: Mesh
     monitor: Monitor
+    outputs: Outputs
+    validates_as_tested: bool
     callbacks: Sequence[Callback] = ()
-    rate_at: Callable[[int], Any] | None = None  # Only the built-in optimiser's is known.
+    rate_at: optax.Schedule | None = None  # Only the built-in optimiser's is known.
 
     def __post_init__(self) -> None:
         self.settings, self.task = self.learner.settings, self.learner.task
@@ -72,7 +80,7 @@ class Trainer:
 
         return self._shared(devices.on_first_host(read))
 
-    def is_over(self, step: int, best: Any) -> bool:
+    def is_over(self, step: int, best: Array | np.ndarray) -> bool:
         """Whether the run has reached its length, or has run out of patience."""
         settings = self.settings
         if step == settings.steps or not settings.patience or step % settings.checkpoint_every:
@@ -131,7 +139,7 @@ class Trainer:
         )
 
     def finish(self, best: State, dataset: Dataset, about: Mapping[str, Any]) -> dict[str, Any]:
-        """Test the best checkpoint, once, and write the result."""
+        """Test the best checkpoint, once, and write the result. `about` has the baselines."""
         folder = self.folder
         step = int(best.step)
 
@@ -145,14 +153,24 @@ class Trainer:
         figures, last, rows = devices.share(devices.on_first_host(read))
         count = len(dataset.test)
         split = dataset.test if count else dataset.validation
-        tested, summaries = self._measure(devices.replicate(self.mesh, best), split)
+        on_devices = devices.replicate(self.mesh, best)
+        background = None
+        recipe = self.learner.preprocessing
+        if len(recipe.size) == recipe.windows == 1:  # With more, the network has learnt to pool.
+            background = self.task.background(
+                dataset.train, lambda split: self._measure(on_devices, split)[1]
+            )
+        tested, summaries = self._measure(on_devices, split, background)
         if self.task.assesses_apart:
             summaries = self._assess(best, split)
             tested |= self.task.metrics(summaries, split.labels)
-            if len(dataset.validation):
+            if len(dataset.validation) and not self.validates_as_tested:
                 validated = self._assess(best, dataset.validation) if count else summaries
                 figures |= self.task.metrics(validated, dataset.validation.labels)
         warnings = [*about["leaks"], *self.task.verdict(summaries, split.labels)]
+        warnings += self.task.beaten(tested[self.task.headline_metric], about["baselines"])
+        groups = groups_of(split)
+        interval = self.task.interval(summaries, split.labels, groups)
         if last == self.settings.steps:
             selected = self.settings.select_by
             warnings += still_improving(rows, self.task.metric if selected == "loss" else selected)
@@ -161,11 +179,15 @@ class Trainer:
             **about,
             **{f"test_{name}": x if count else None for name, x in tested.items()},
             "test_examples": count,
+            "interval": interval and list(interval),
+            "groups": count_groups(groups),
             **{f"validation_{name}": x for name, x in ({self.task.metric: None} | figures).items()},
             "best_step": step,
             "steps": last,
             "warnings": warnings,
         }
+        if background is not None:
+            result["background"] = dataset.class_names[background]
         undefined = [
             f"test_{x}" if count else f"validation_{x}"
             for x, value in tested.items()
@@ -191,9 +213,11 @@ class Trainer:
         state = state._replace(totals=devices.replicate(self.mesh, np.zeros(3, np.float32)))
         figures = {}
         if validation is not None and len(validation):
-            figures = {
-                k: x for k, x in self._measure(state, validation)[0].items() if x is not None
-            }
+            figures = self._measure(state, validation)[0]
+            if self.task.assesses_apart and self.validates_as_tested:
+                summaries = self._assess(jax.tree.map(np.array, state), validation)
+                figures |= self.task.metrics(summaries, validation.labels)
+            figures = {name: x for name, x in figures.items() if x is not None}
             self._check_finite([*figures.values()], step)
             row |= {f"validation_{name}": value for name, value in figures.items()}
             reached = np.array([self.task.rank(figures), step], np.float32)
@@ -218,7 +242,7 @@ class Trainer:
 
         devices.on_first_host(save)
 
-    def _check_finite(self, values: list[Any], step: int) -> None:
+    def _check_finite(self, values: list[Array], step: int) -> None:
         if not all(np.isfinite(x).all() for x in values):
             raise FloatingPointError(
                 f"The loss or the weights stopped being finite (NaN or infinity) by step {step}. "
@@ -226,9 +250,15 @@ class Trainer:
                 "with another --out."
             )
 
-    def _measure(self, state: State, split: Split) -> tuple[dict[str, Any], np.ndarray]:
+    def _measure(
+        self, state: State, split: Split, background: int | None = None
+    ) -> tuple[dict[str, Any], np.ndarray]:
         forward = Forward(
-            self.learner.skeleton, self.learner.preprocessing, self.task, "summaries and losses"
+            self.learner.skeleton,
+            self.learner.preprocessing,
+            self.task,
+            "summaries and losses",
+            background=background,
         )
         size = self.settings.batch_size // self.settings.accumulate
         summaries, losses = map_examples(
@@ -253,5 +283,7 @@ class Trainer:
 
     def _plot(self) -> None:
         curves = pictures.plot_curves({"": self.folder.read_metrics()}, self.task.metric)
-        folder = self.folder.path
-        Outputs("train", folder.absolute()).picture(folder / "curves.png", curves)
+        try:
+            self.outputs.picture(self.folder.path / "curves.png", curves)
+        except InputError:  # That is no reason to end a run.
+            warn(f"{self.folder.path / 'curves.png'} has been edited, so it is not redrawn.")

@@ -1,4 +1,4 @@
-"""What a person sees of a run: the progress bar, or lines of a log, and TensorBoard."""
+"""Progress reports: the progress bar, or lines of a log, and TensorBoard."""
 
 import contextlib
 import datetime
@@ -85,7 +85,8 @@ class Monitor:
         if validates:
             line += f"  validation loss {row['validation_loss']:.4f}"
         if score is not None and self._figure != "loss":
-            line += f", {self._figure.replace('_', ' ')} {score:.2%}"
+            form = ".2%" if "accuracy" in self._figure else ".4f"
+            line += f", {self._figure.replace('_', ' ')} {score:{form}}"
         if self._bar.disable:
             self.say(f"{line}  {self._pace}".rstrip())
         elif validates:

@@ -1,20 +1,23 @@
 """The presets' optimiser."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import optax
 from flax import nnx, traverse_util
+from jaxtyping import Array, PyTree
 
 from capsjax import nn
 from capsjax._spec import Resolved
-from capsjax.nn._internal import RoutedLayer
+from capsjax.nn._points import PointConv
+from capsjax.nn._routed import RoutedLayer
 
 _MAX_GRADIENT_NORM = 1.0
 _BACKBONE_RATE_FACTOR = 0.1
 # The usual size of Adam's step, over its rate. With convolutions, Muon's is scaled to match.
 _ADAMS_STEP = 0.2
-CONVOLUTIONS = (nnx.Conv, nn.OrientedConv)
+CONVOLUTIONS = (nnx.Conv, nn.OrientedConv, PointConv)
 
 
 def learning_rate(settings: Resolved) -> optax.Schedule:
@@ -37,10 +40,10 @@ def make_optimizer(
     """AdamW or Muon on clipped gradients. Checkpoints name its state by its place in the chain."""
     layers = {tuple(map(str, path)): layer for path, layer in nnx.iter_modules(model)}
 
-    def where(applies: Any) -> Any:
+    def where(applies: Callable[[Any], bool]) -> Callable[[PyTree], PyTree]:
         return lambda params: traverse_util.path_aware_map(lambda path, _: applies(path), params)
 
-    def is_kernel_of(kinds: Any, path: tuple[Any, ...]) -> bool:
+    def is_kernel_of(kinds: type | tuple[type, ...], path: tuple[str, ...]) -> bool:
         return isinstance(layers.get(path[:-1]), kinds) and path[-1] == "kernel"
 
     makes_votes = functools.partial(is_kernel_of, RoutedLayer)
@@ -49,7 +52,7 @@ def make_optimizer(
     muon = (RoutedLayer, *CONVOLUTIONS) if muon_moves_convolutions else (RoutedLayer,)
     if settings.muon and any(isinstance(layer, muon) for layer in layers.values()):
 
-        def matrix(path: tuple[Any, ...], x: Any) -> Any:
+        def matrix(path: Any, x: Array) -> optax.contrib.MuonDimensionNumbers | None:
             return _as_matrix(x.ndim, makes_votes(path)) if is_kernel_of(muon, path) else None
 
         rule = optax.contrib.muon(

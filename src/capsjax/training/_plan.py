@@ -20,19 +20,13 @@ from capsjax._spec import (
     resolve,
 )
 from capsjax.data import Dataset
-from capsjax.data._internal import (
-    ChangedError,
-    ColumnError,
-    Manifest,
-    Options,
-    Source,
-    about,
-    as_loaded,
-    entries_of,
-    load_with,
-    refuse_idle_shares,
-)
-from capsjax.models._internal import BLUEPRINTS
+from capsjax.data._cells import ColumnError
+from capsjax.data._dataset import entries_of, metadata_of
+from capsjax.data._load import as_loaded, load_with, refuse_idle_shares
+from capsjax.data._manifest import ChangedError, Manifest
+from capsjax.data._options import Options
+from capsjax.data._source import Source
+from capsjax.models._table import BLUEPRINTS
 from capsjax.training._probe import check_parts, probe
 
 _ENLARGED_SIDE = 28
@@ -40,7 +34,7 @@ _SIZES = {"image_size", "crop_size"}
 
 
 class Plan(NamedTuple):
-    """All that the loop needs, except the first weights."""
+    """A run's spec, data, network and manifest."""
 
     spec: RunSpec
     dataset: Dataset
@@ -67,7 +61,7 @@ def early_settings(
     inherited = inherited_from(spec_of(parent), request.given, request.code) if parent else {}
     loaded = dataset or request.source.data
     task = (
-        about(loaded).targets.task
+        metadata_of(loaded).targets.task
         if isinstance(loaded, Dataset)
         else request.given.get("task", request.source.task)
     )
@@ -86,16 +80,18 @@ def load_data(
     if parent and options.task is None and source.masks is None:
         options = dataclasses.replace(options, task=spec_of(parent).data.options.task)
     if not request.code.model:
-        takes_squares = BLUEPRINTS[str(PRESETS[str(settings.preset)].network)].takes_squares
-        options = dataclasses.replace(options, pads=takes_squares)
+        blueprint = BLUEPRINTS[str(PRESETS[str(settings.preset)].network)]
+        options = dataclasses.replace(options, pads=blueprint.takes_squares)
+        if blueprint.takes_points and not source.is_named:
+            options = dataclasses.replace(options, axes=options.axes or "npc")
     source = dataclasses.replace(source, seed=settings.seed)
     learnt: Collection[str] = ()
     if isinstance(source.data, Dataset):
         dataset = _as_given(request, source.data)
-        read = about(dataset)
+        read = metadata_of(dataset)
         if options.pads and not read.options.pads:
             dataset = load_with(read.source, dataclasses.replace(read.options, pads=True))
-        manifest = parent and data_of(parent).listed(about(dataset).source)
+        manifest = parent and data_of(parent).listed(metadata_of(dataset).source)
         learnt = manifest.trained_on if manifest else ()
     elif parent is None:
         dataset = load_with(
@@ -108,16 +104,11 @@ def load_data(
 
 
 def _as_given(request: Request, dataset: Dataset) -> Dataset:
-    own = dataclasses.replace(about(dataset).options, image_size=dataset.preprocessing.size)
+    own = dataclasses.replace(metadata_of(dataset).options, image_size=dataset.preprocessing.size)
     names = [x for x in DATA_SETTINGS if request.given.get(x) not in (None, getattr(own, x))]
     names += [x for x in ("data_dir", "masks") if getattr(request.source, x) is not None]
     if names:
         raise InputError(f"For a loaded data set, give {' and '.join(names)} to capsjax.data.load.")
-    stored = dataset.preprocessing
-    if request.code.model and own.scale_each is None and stored.is_array and not stored.tiles:
-        return dataclasses.replace(
-            dataset, preprocessing=dataclasses.replace(stored, scale_each=False)
-        )
     return dataset
 
 
@@ -144,17 +135,19 @@ def _after_parent(
     keeps_splits = not resplits and not stored.is_pretrained
     if manifest is not None and keeps_splits and not source.is_generated:
         names_data = request.source.data is not None or request.source.masks is not None
-        relabel = names_data or bool(given.keys() & {"path_column", "label_column"})
+        relabel = names_data or bool(
+            given.keys() & {"path_column", "label_column", "label_pattern"}
+        )
         same = dataclasses.replace(as_parent, fold=before.fold)
         if not same.pixel_range and not parent.preprocessing.scale_each:
             same = dataclasses.replace(same, pixel_range=parent.preprocessing.pixel_range)
         with contextlib.suppress(ChangedError, ColumnError):
-            return manifest.reopen(source, same, None, relabel=relabel), manifest.trained_on
+            return manifest.reopen(source, same, relabel=relabel), manifest.trained_on
     if stored.place.data is not None and source.place.data == stored.place.data:
         options = as_parent
     dataset = load_with(source, options)
     learnt = manifest.trained_on if manifest else set[str]()
-    divide = about(dataset).divide
+    divide = metadata_of(dataset).divide
     if divide is not None and learnt and keeps_splits:
         dataset = as_loaded(divide(options, learnt), source, options)
     return dataset, learnt
@@ -174,7 +167,7 @@ def _at_parents_size(request: Request, parent: Run, options: Options) -> Options
 
 
 def _large_enough(request: Request, settings: Resolved, dataset: Dataset) -> Dataset:
-    read = about(dataset)
+    read = metadata_of(dataset)
     size = dataset.preprocessing.size
     if (
         request.code.model
@@ -202,7 +195,8 @@ def new_plan(
     spec = dataclasses.replace(
         network.with_code_noted(), own=probe(spec, network, request.code, dataset)
     )
-    return Plan(spec, dataset, network, Manifest.of(dataset, learnt))
+    before = parent and data_of(parent).manifest
+    return Plan(spec, dataset, network, Manifest.of(dataset, learnt, before.salt if before else ""))
 
 
 def _refuse_leaks(parent: Run, dataset: Dataset, learnt: Collection[str]) -> None:

@@ -8,19 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
+from jaxtyping import PyTree
 
 from capsjax._errors import InputError
 from capsjax._runs import Network, arrays_of
 from capsjax._spec import Code, Request, RunSpec
 from capsjax.data import Dataset
-from capsjax.data._internal import Batch, apply_model
-from capsjax.nn._internal import RoutedLayer
+from capsjax.data._augment import apply_model
+from capsjax.data._dataset import Batch
+from capsjax.nn._routed import RoutedLayer
 from capsjax.training._optimizer import CONVOLUTIONS
 from capsjax.training._start import trained_names
 from capsjax.training._step import nested
 
 
-def _output_shapes(network: Network) -> Any:
+def _output_shapes(network: Network) -> PyTree:
     images = jax.ShapeDtypeStruct((2, *network.input_shape), jnp.float32)
     return jax.eval_shape(
         lambda x, y: apply_model(network.skeleton.fill(x), y, network.preprocessing),
@@ -79,7 +81,7 @@ def _first_moves(optimizer: Any, shapes: Mapping[str, Any]) -> jax.Array:
     params = nested({name: jnp.ones(x.shape, x.dtype) for name, x in shapes.items()})
     update = optax.with_extra_args_support(optimizer).update
 
-    def step(state: Any, size: jax.Array) -> tuple[Any, Any]:
+    def step(state: optax.OptState, size: jax.Array) -> tuple[optax.OptState, PyTree]:
         grads = jax.tree.map(lambda x: x * size.astype(x.dtype), params)
         updates, state = update(grads, state, params, value=size)
         return state, sum(jnp.abs(x).mean(dtype=jnp.float32) for x in jax.tree.leaves(updates))

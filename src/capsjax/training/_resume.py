@@ -19,7 +19,9 @@ from capsjax._spec import (
     differences,
 )
 from capsjax.data import Dataset
-from capsjax.data._internal import SPLITS, ChangedError, Manifest, about, entries_of
+from capsjax.data._dataset import entries_of, metadata_of
+from capsjax.data._listing import SPLITS
+from capsjax.data._manifest import ChangedError, Manifest
 from capsjax.training._plan import Plan
 from capsjax.training._probe import probe
 
@@ -58,7 +60,7 @@ def stored_plan(request: Request, stored: StoredData) -> Plan:
     ]
     _refuse([f"its {name}= acted otherwise than this one" for name in changed], stored.path)
 
-    place = about(dataset).source.place
+    place = metadata_of(dataset).source.place
     manifest = stored.manifest or Manifest.of(dataset)
     if stored.manifest and spec.data.place.data and place.data and place != manifest.place:
         with contextlib.suppress(OSError):  # The folder may be read-only.
@@ -121,11 +123,12 @@ def _dataset(request: Request, stored: StoredData) -> Dataset:
     if not isinstance(source.data, Dataset):
         return stored.open(stored.source(source))
     dataset = source.data
-    read = about(source.data)
-    if read.fingerprint != spec.data.fingerprint:
+    read = metadata_of(source.data)
+    if read.fingerprint != spec.data.fingerprint and not spec.data.migrated_from:
         raise ChangedError("its images or targets are others")
     asked = {x: getattr(read.options, x) for x in DATA_SETTINGS}
     asked = {name: x for name, x in asked.items() if x is not None or name in SPLIT_SETTINGS}
+    asked["holdout"] = asked["holdout"] or spec.data.options.holdout
     _refuse(
         differences(vars(spec.data.options) | {"image_size": spec.preprocessing.size}, asked),
         stored.path,

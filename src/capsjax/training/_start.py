@@ -15,20 +15,23 @@ from capsjax._files import cache_folder
 from capsjax._runs import Arrays, Network, Run, Skeleton, arrays_of
 from capsjax._spec import RunSpec
 from capsjax.data import Dataset, Preprocessing, Split
-from capsjax.data._internal import SPLITS, batch_of, with_reader
-from capsjax.models._internal import backbone_arrays, has_backbone, take_features
-from capsjax.nn._internal import RoutedLayer, layers_of
+from capsjax.data._dataset import batch_of, with_reader
+from capsjax.data._listing import SPLITS
+from capsjax.models._backbones import backbone_arrays
+from capsjax.models._classifier import has_backbone, take_features
+from capsjax.nn._routed import RoutedLayer
+from capsjax.nn._tracing import layers_of
 from capsjax.training._step import Learner
 
 
-class Taken(NamedTuple):
+class InitialWeights(NamedTuple):
     """The arrays that do not start at random, and lines that say which they are."""
 
     arrays: Arrays
     lines: list[str]
 
 
-def take_weights(network: Network, spec: RunSpec, parent: Run | None) -> Taken:
+def take_weights(network: Network, spec: RunSpec, parent: Run | None) -> InitialWeights:
     """Those of the run of `init_from`, or else of the backbone."""
     kept = {} if parent is None else _kept(parent, network, spec)
     lines = list[str]()
@@ -36,7 +39,7 @@ def take_weights(network: Network, spec: RunSpec, parent: Run | None) -> Taken:
     if backbone and not all(x in kept for x in network.shapes if x.startswith("backbone/")):
         kept |= backbone_arrays(backbone, spec.model.options["backbone"])
     if parent is None:
-        return Taken(kept, lines)
+        return InitialWeights(kept, lines)
     params = arrays_of(network.template, nnx.Param)
     layers = [name for name, _ in layers_of(network.template)]
     for title, is_kept in ((f"Kept from {parent.path}", True), ("Started anew", False)):
@@ -46,7 +49,7 @@ def take_weights(network: Network, spec: RunSpec, parent: Run | None) -> Taken:
             lines.append(
                 f"{title}: {', '.join(owners)} ({sum(params[x].size for x in names):,} parameters)."
             )
-    return Taken(kept, lines)
+    return InitialWeights(kept, lines)
 
 
 def _kept(parent: Run, network: Network, spec: RunSpec) -> Arrays:

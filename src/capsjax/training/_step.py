@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ import optax
 from flax import nnx, traverse_util
 from jax import lax
 from jax.sharding import Mesh
+from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from capsjax import data
@@ -17,8 +19,15 @@ from capsjax._devices import BATCH
 from capsjax._runs import Arrays, Skeleton, State, arrays_of
 from capsjax._spec import Resolved
 from capsjax._tasks import Task
-from capsjax.data._internal import Augmentation, Batch, apply_model, augment
-from capsjax.nn._internal import suit_to_loop
+from capsjax._tasks._task import Output
+from capsjax.data._augment import Augmentation, apply_model, augment
+from capsjax.data._dataset import Batch
+from capsjax.nn import Capsules
+from capsjax.nn._convolution import suit_to_loop
+from capsjax.training._samples import pose_loss, two_samples
+
+_Means = tuple[Arrays, Array, Array]  # The gradients, the loss and the score.
+_Sums = tuple[Arrays, _Means]
 
 
 def nested(arrays: Arrays) -> dict[str, Any]:
@@ -28,7 +37,7 @@ def nested(arrays: Arrays) -> dict[str, Any]:
 
 @dataclasses.dataclass(frozen=True)
 class Learner:
-    """All that a step knows of a run."""
+    """A model, an optimiser and a task, from which the training step is made."""
 
     skeleton: Skeleton
     trained: frozenset[str]  # The names of the arrays that the optimiser moves.
@@ -56,7 +65,7 @@ class Learner:
             jnp.array([-jnp.inf, 0], jnp.float32),
         )
 
-    def make_step(self, mesh: Mesh) -> Any:
+    def make_step(self, mesh: Mesh) -> Callable[[State, Batch, ArrayLike], tuple[State, Array]]:
         """The jitted `(state, batch, seed) -> (state, loss)`; it donates the state."""
 
         def training_step(state: State, batch: Batch, seed: Array) -> tuple[State, Array]:
@@ -85,16 +94,31 @@ class Learner:
         key = jax.random.fold_in(jax.random.key(seed), step)
         keys = jax.vmap(functools.partial(jax.random.fold_in, key))(places)
         change = functools.partial(augment, how=self.augmentation, preprocessing=self.preprocessing)
+        if self._has_windows(batch):
+            change = jax.vmap(change, (None, 0))
         return self.task.augmented(batch, functools.partial(jax.vmap(change), keys))
 
-    def _gradients(self, state: State, batch: Batch) -> tuple[Arrays, Any]:
+    def _has_windows(self, batch: Batch) -> bool:
+        """Whether the examples are `[n, windows, length, channels]`."""
+        return batch.images.ndim > 1 + len(self.preprocessing.input_shape)
+
+    def _output(self, model: nnx.Module, batch: Batch) -> Output:
+        if not self._has_windows(batch):
+            return apply_model(model, batch.images, self.preprocessing)
+        examples, windows, *shape = batch.images.shape
+        output = apply_model(model, batch.images.reshape(-1, *shape), self.preprocessing)
+        return self.task.pooled(
+            jax.tree.map(lambda x: x.reshape(examples, windows, *x.shape[1:]), output)
+        )
+
+    def _gradients(self, state: State, batch: Batch) -> tuple[Arrays, _Means]:
         """What the model changes in itself, and this device's mean gradients, loss and score."""
         parts = self.settings.accumulate
         frozen = arrays_of(
             self.skeleton.fill(state.trained | state.others), nnx.Any(nnx.Param, nnx.RngKey)
         )
 
-        def add_part(carry: Any, part: Batch) -> tuple[Any, None]:
+        def add_part(carry: _Sums, part: Batch) -> tuple[_Sums, None]:
             changing, sums = carry
             (loss, (score, changing)), grads = jax.value_and_grad(self._loss, has_aux=True)(
                 state.trained, changing, state, part
@@ -111,7 +135,9 @@ class Learner:
         (changing, sums), _ = lax.scan(add_part, start, batch)
         return changing, jax.tree.map(lambda x: x / parts, sums)
 
-    def _loss(self, trained: Arrays, changing: Arrays, state: State, batch: Batch) -> Any:
+    def _loss(
+        self, trained: Arrays, changing: Arrays, state: State, batch: Batch
+    ) -> tuple[Array, tuple[Array, Arrays]]:
         model = self.skeleton.fill(state.others | changing | trained)
         model.train()
         model.set_attributes(nnx.BatchNorm, axis_name=BATCH, raise_if_not_found=False)
@@ -129,8 +155,12 @@ class Learner:
                     lambda x: own(x.ravel(), lax.axis_index(BATCH)).reshape(x.shape), keys
                 ),
             )
-        output = apply_model(model, batch.images, self.preprocessing)
+        if self.settings.pose_weight is not None:
+            batch = two_samples(batch)
+        output = self._output(model, batch)
         loss = self.task.loss(model, output, batch, state.step / self.settings.steps)
+        if self.settings.pose_weight and isinstance(output, Capsules):
+            loss += self.settings.pose_weight * pose_loss(output)
         score = self.task.score(self.task.activations(output), batch.labels)
 
         after = arrays_of(model)

@@ -14,7 +14,7 @@ from capsjax._errors import InputError
 from capsjax._files import local_path
 from capsjax._runs import Run, RunFolder
 from capsjax._spec import Model, Request
-from capsjax.data._internal import Source
+from capsjax.data._source import Source
 from capsjax.training._folds import cross_validate
 from capsjax.training._hardware import common_implementation
 from capsjax.training._job import Job

@@ -15,12 +15,14 @@ def still_improving(rows: Sequence[Mapping[str, Any]], metric: str) -> list[str]
         if earlier and key in rows[-1]:
             before = max(earlier)
             after = rows[-1][key]
-            if after - before < max(_LEAST_GAIN, _LEAST_SHARE * (1 - before)):
+            later = [row[key] for row in rows if key in row and row["step"] > 0.7 * end]
+            is_noise = min(later) <= before
+            if is_noise or after - before < max(_LEAST_GAIN, _LEAST_SHARE * (1 - before)):
                 return []
+            form = ".1%" if "accuracy" in metric else ".3f"
             return [
                 f"The run was still improving when it ended: its {kind} {metric.replace('_', ' ')} "
-                "rose from "
-                f"{before:.1%} to {after:.1%} in the last third. Train for more --epochs, or go on "
-                "from it with --init-from and another --out."
+                f"rose from {before:{form}} to {after:{form}} in the last third. "
+                "Train for more --epochs, or go on from it with --init-from and another --out."
             ]
     return []

@@ -11,7 +11,7 @@ class Writer:
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1)
-        self._pending: collections.deque[Future[Any]] = collections.deque()
+        self._pending: collections.deque[Future[object]] = collections.deque()
 
     def __enter__(self) -> Self:
         return self
@@ -32,7 +32,7 @@ class Writer:
             self._pending.popleft().result()
 
 
-def _after(before: Future[Any] | None, action: Callable[..., object], *args: Any) -> None:
+def _after(before: Future[object] | None, action: Callable[..., object], *args: Any) -> None:
     if before is not None:
         before.result()
     action(*args)
