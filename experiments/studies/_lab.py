@@ -72,7 +72,7 @@ class Lab:
     def load_folder(self, name: str, **options: Any) -> data.Dataset:
         """Such a set; if quick, a few digits in its place."""
         if self.budget != "quick":
-            return data.load(self.data_folder(name), **options)
+            return data.load(self.data_folder(name), holdout="random", **options)
         digits = _load("sample", None).train
         return data.load((digits.images(range(100)), digits.labels[:100]), **options)
 

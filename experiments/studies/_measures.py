@@ -36,7 +36,7 @@ def thinned(dataset: data.Dataset, count: int, seed: int) -> data.Dataset:
         indices = chosen.get(name, np.arange(len(split)))
         splits[name] = split.images(indices), split.labels[indices]
     size = dataset.preprocessing.size
-    return data.load(splits, class_names=dataset.class_names, image_size=size)
+    return data.load(splits, class_names=dataset.class_names, image_size=size, holdout="random")
 
 
 def in_batches(function: Callable[..., Any], model: Any, *arrays: np.ndarray) -> Any:

@@ -31,7 +31,7 @@ _SETS = {
         ("segcaps", "unet"),
         {"steps": 1500, "checkpoint_every": 500},
     ),
-    "eth80": _Set("ETH-80: mean error, degrees", "mae", _CLASSIFIERS, {"epochs": 12}),
+    "eth80": _Set("ETH-80: mean error, degrees", "mae", _CLASSIFIERS, {"epochs": 12, "shift": 2}),
 }
 _MODELS = [f"{name}-{preset}" for name, x in _SETS.items() for preset in x.presets]
 

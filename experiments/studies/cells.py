@@ -14,7 +14,7 @@ def _load(lab: Lab) -> data.Dataset:
         images = lab.load_folder("cells").train.images(range(20))
         return data.load(images, masks=(2.99 * images[..., 0]).astype(int))
     folder = lab.data_folder("cells")
-    return data.load(folder / "*.bmp", masks=folder / "*.png", test_share=0.2)
+    return data.load(folder / "*.bmp", masks=folder / "*.png", test_share=0.2, holdout="random")
 
 
 def main(lab: Lab) -> None:

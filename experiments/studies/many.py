@@ -30,7 +30,7 @@ def pairs(digits: data.Dataset) -> data.Dataset:
         right = random.permutation(len(split))
         labels = 10 * split.labels.astype(int) + split.labels[right]
         splits[name] = np.concatenate([images, images[right]], 2), labels
-    return data.load(splits, class_names=[f"{k:02}" for k in range(100)])
+    return data.load(splits, class_names=[f"{k:02}" for k in range(100)], holdout="random")
 
 
 def main(lab: Lab) -> None:

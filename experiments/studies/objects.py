@@ -60,7 +60,9 @@ def _train(lab: Lab, name: str, seed: int) -> Result:
     views, model = name.split("-")
     examples = _examples(lab.data_folder("eth80"), views)
     curve = []
-    dataset = data.load({split: x for split, x in examples.items() if split != "new"})
+    dataset = data.load(
+        {split: x for split, x in examples.items() if split != "new"}, holdout="random"
+    )
     recipe = _MODELS[model] | _COMMON | {"seed": seed} | (QUICK if lab.budget == "quick" else {})
     folder = lab.run_folder(f"eth80-{views}", recipe)
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from capsjax import training
-from capsjax.data._preprocessing import conform
+from capsjax.data._preprocessing import fitted
 from experiments.bench.tables import table
 from experiments.studies import _measures as measures
 from experiments.studies import viewpoint
@@ -46,7 +46,7 @@ def auroc(whole: np.ndarray, broken: np.ndarray) -> float:
 def _separation(run: training.Run, images: np.ndarray, border: int = 0) -> Result:
     def confidences(images: np.ndarray) -> dict[str, np.ndarray]:
         images = np.pad(images, [(0, 0), (border, border), (border, border), (0, 0)])
-        images = conform(images, run.preprocessing)
+        images = fitted(images, run.preprocessing)
         poses, activations = measures.in_batches(measures.classify, run.model, images)
         found = {"activation": activations.max(-1)}
         if run.settings.routing is None:  # A softmax hides how weak the evidence is; logits do not.

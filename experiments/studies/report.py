@@ -1,4 +1,4 @@
-"""Rewrite the tables and pictures of docs/results.md from the result files."""
+"""Rewrite the tables and pictures of the manual from the result files."""
 
 import importlib
 import re
@@ -13,6 +13,7 @@ from experiments.studies._lab import RESULTS
 from experiments.studies._tables import processor, read
 
 DOCS = Path(__file__).parents[2] / "docs"
+PAGES = ("results.md", "studies.md")
 _TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -36,10 +37,10 @@ def main(results: Path = RESULTS / "cpu", docs: Path = DOCS) -> None:
 
     Args:
         results: The folder of one budget's results.
-        docs: The folder with results.md.
+        docs: The folder of the manual.
     """
-    page = docs / "results.md"
-    page.write_text(with_tables(page.read_text(encoding="utf-8"), results), encoding="utf-8")
+    for page in (docs / name for name in PAGES):
+        page.write_text(with_tables(page.read_text(encoding="utf-8"), results), encoding="utf-8")
     for name, plot in (("iterations", iterations.plot), ("fgsm", fgsm.plot)):
         figure = Figure((6, 3.2), layout="constrained")
         plot(read(results / name), axes := figure.subplots())

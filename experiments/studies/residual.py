@@ -16,7 +16,7 @@ def main(lab: Lab) -> None:
         source, head = _RUNS[name]
         changes = QUICK | {"channels": 2} if lab.budget == "quick" else {}
         dataset = lab.load_folder(source) if source == "cifar" else None
-        recipe = {"preset": "residual"} | changes | _HEADS[head]
+        recipe = {"preset": "residual", "flip": True} | changes | _HEADS[head]
         lab.save("residual", name, lab.train(source, dataset, **recipe)[1])
 
 

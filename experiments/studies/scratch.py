@@ -32,7 +32,7 @@ def _load(lab: Lab, name: str) -> data.Dataset:
     for key, count in (("train", _CIFAR_IMAGES), ("validation", 1000), ("test", 2000)):
         rows = random.permutation(len(split := getattr(whole, key)))[:count]
         splits[key] = split.images(rows), split.labels[rows]
-    return data.load(splits, class_names=whole.class_names)
+    return data.load(splits, class_names=whole.class_names, holdout="random")
 
 
 def main(lab: Lab) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 
 from capsjax import data, training
-from capsjax._settings import PRESETS
+from capsjax._settings import NAMED_SETS
 from capsjax.data._dataset import entries_of, subset
 from experiments.bench.tables import table
 from experiments.studies._lab import Lab, command
@@ -42,10 +42,24 @@ _CAPSULES: dict[str, Recipe] = {
     "paper": {"preset": "matrix"} | PAPER["matrix"],
 }
 _CNN: Recipe = {"model": SmallCNN, "muon": True, "loss": "margin", "learning_rate": 8e-3}
-_MODELS = {"capsules": "Capsules", "once": "Capsules, one iteration", "cnn": "CNN"}
-_NEW_OBJECTS = ["capsules-seed0", "capsules-seed1", "once-seed0", "cnn-seed0", "cnn-seed1"]
+_MODELS = {
+    "capsules": "Capsules",
+    "cnn": "CNN",
+    "shorter": "Capsules, shorter",
+    "once": "Capsules, shorter, one iteration",
+}
+_NEW_OBJECTS = [
+    "capsules-seed0",
+    "capsules-seed1",
+    "cnn-seed0",
+    "cnn-seed1",
+    "shorter-seed0",
+    "shorter-seed1",
+    "once-seed0",
+]
+_SHORTER_STEPS = {"quick": 2, "cpu": 12_000, "paper": 200_000}
 _VIEW_STEPS = {"quick": 2, "cpu": 2500, "paper": 200_000}
-_PUBLISHED = {"capsules": "97.8", "once": "-", "cnn": "-"}
+_PUBLISHED = {"capsules": "97.8"}
 _PUBLISHED_VIEWS = {
     "azimuth": "86.5",
     "azimuth-cnn": "80.0",
@@ -67,17 +81,19 @@ def _with_files(lab: Lab, *, with_angles: bool) -> Lab:
 
 def _like_capsules(lab: Lab) -> Recipe:
     """The length, the augmentation and the weight decay that the capsules have."""
-    recipe = PRESETS["matrix-small"].tuned["smallnorb"]
+    recipe = NAMED_SETS["smallnorb"].recipes["matrix-small"]
     names = ("steps", "rotate", "zoom", "jitter", "weight_decay")
     return {name: recipe[name] for name in names} | (QUICK if lab.budget == "quick" else {})
 
 
 def _new_objects(lab: Lab, name: str) -> Result:
     model, seed = name.split("-seed")
+    shorter = _CAPSULES[lab.budget] | {"steps": _SHORTER_STEPS[lab.budget]}
     recipe = {
         "capsules": _CAPSULES[lab.budget],
-        "once": _CAPSULES[lab.budget] | {"iterations": 1},
         "cnn": _CNN | _like_capsules(lab),
+        "shorter": shorter,
+        "once": shorter | {"iterations": 1},
     }[model]
     run, result = lab.train("smallnorb", **recipe, validation_share=0, seed=int(seed))
     return result | {"multi_crop_accuracy": training.evaluate(run, multi_crop=True).accuracy}
@@ -124,10 +140,11 @@ def render(results: Results) -> str:
         [
             _MODELS[model],
             f"{runs[0]['parameters']:,}",
+            f"{runs[0]['steps']:,}",
             _each_seed(runs, "test_accuracy"),
             _each_seed(runs, "multi_crop_accuracy"),
             minutes(runs[0]),
-            _PUBLISHED[model],
+            _PUBLISHED.get(model, "-"),
         ]
         for model, runs in by_model(results, list(_MODELS)).items()
     )
@@ -143,8 +160,8 @@ def render(results: Results) -> str:
         for name, published in _PUBLISHED_VIEWS.items()
         if name in results
     )
-    header = ["Parameters", "Centre crop, %", "13 crops, %", "Core minutes", "Published, %"]
-    first = table(["New objects", *header], objects)
+    header = ["Steps", "Centre crop, %", "13 crops, %", "Core minutes", "Published, %"]
+    first = table(["New objects", "Parameters", *header], objects)
     header = ["Steps", "Familiar views, %", "New views, %", "Published new views, %"]
     return f"{first}\n{table(['Unseen', 'Network', *header], views, 2)}"
 

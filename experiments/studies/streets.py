@@ -13,7 +13,7 @@ from experiments.studies._tables import Results
 
 _VOID = 11
 _HEADS = {"capsules": {}, "plain": {"head": "plain"}}
-_RECIPE = {"preset": "backbone-masks", "steps": 1200, "checkpoint_every": 300}
+_RECIPE = {"preset": "backbone-masks", "steps": 1200, "checkpoint_every": 300, "flip": True}
 
 
 def iou_of_files(predicted: list[Path], true: list[Path]) -> float:
@@ -29,7 +29,9 @@ def iou_of_files(predicted: list[Path], true: list[Path]) -> float:
 def main(lab: Lab) -> None:
     """Train each decoder with its backbone, and check the figure from the predicted files."""
     folder = lab.data_folder("streets")
-    dataset = data.load(folder, masks=folder, ignore_label=_VOID, background="none")
+    dataset = data.load(
+        folder, masks=folder, ignore_label=_VOID, background="none", holdout="random"
+    )
     recipe = _RECIPE | (QUICK if lab.budget == "quick" else {})
     for name in lab.chosen(_HEADS):
         run, result = lab.train("streets", dataset, **recipe, **_HEADS[name])
