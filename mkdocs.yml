@@ -21,9 +21,12 @@ nav:
   - Reference:
       - Routing rules: rules.md
       - API: api.md
+      - Predicting without capsjax: without-capsjax.md
       - The run folder: run-folder.md
       - Performance: performance.md
+      - The benchmark's method: benchmark.md
       - Results: results.md
+      - Studies: studies.md
       - Architecture: architecture.md
 markdown_extensions:
   - pymdownx.highlight
