@@ -38,7 +38,7 @@ test-sanitized: $(call installed,test)
 		ASAN_OPTIONS=detect_leaks=0 && \
 	$(BIN)/python -c 'from capsjax._kernels import load_library; print(load_library("cpu").name)' && \
 	$(BIN)/python -m pytest -n 2 --capture=sys -k 'not jax' \
-		tests/kernels/test_values.py tests/kernels/test_buffers.py $(ARGS)
+		tests/kernels/test_values.py tests/kernels/test_rows.py tests/kernels/test_buffers.py $(ARGS)
 
 # These two compile for an H100 without one.
 test-h100 model-h100: export PYTHONPATH := $(abspath $(VENV))/h100
@@ -55,12 +55,12 @@ device-check:
 	@test -e $(KERNEL)/baseline.so || $(python) $(KERNEL)/../_build.py || echo "Going on without."
 	PYTHONPATH=src:$$PYTHONPATH $(python) -m experiments.device_check $(ARGS)
 
-lint: $(call installed,dev backbone onnx)
+lint: $(call installed,dev backbone dicom nifti onnx)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/clang-format --dry-run --Werror $(KERNEL_SOURCES)
+	$(BIN)/clang-format --dry-run --Werror $(KERNEL_SOURCES) tests/kernels/cuda/*.h
 	$(BIN)/clang-tidy --quiet $(KERNEL)/cpu.cc -- -std=c++17 -Wall -Wextra \
 		-isystem $$($(BIN)/python -c 'import jax; print(jax.ffi.include_dir())')
 	! command -v nvcc >/dev/null || nvcc -std=c++17 -arch=sm_90 --ptx -o /dev/null $(KERNEL)/cuda.cu \
