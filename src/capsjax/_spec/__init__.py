@@ -13,7 +13,7 @@ from capsjax._settings import (
     settings_from,
 )
 from capsjax._spec._code import Code, Model, describe_rule
-from capsjax._spec._fill import fill, inherited_from, resolve_settings
+from capsjax._spec._fill import blueprint_of, fill, inherited_from, resolve_settings
 from capsjax._spec._resolve import Request, resolve
 from capsjax._spec._spec import RuleSpec, RunSpec
 from capsjax._spec._typed import differences, flattened, from_json

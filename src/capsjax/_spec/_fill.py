@@ -23,8 +23,7 @@ from capsjax._spec._spec import RunSpec
 from capsjax._tasks import TASKS
 from capsjax.data import Dataset, Preprocessing
 from capsjax.data._dataset import metadata_of
-from capsjax.models._blueprint import Blueprint
-from capsjax.models._table import BLUEPRINTS
+from capsjax.models._table import BLUEPRINTS, Blueprint
 
 Values = Mapping[str, Any]
 
@@ -103,7 +102,7 @@ def fill(
 
 def _usable(preset: str, head: str | None) -> tuple[str, set[str]]:
     """A preset's network in words, and the settings that it takes."""
-    blueprint = BLUEPRINTS[str(PRESETS[preset].network)]
+    blueprint = blueprint_of(preset)
     if not blueprint.heads or head == "shared":
         return f"The preset {preset}", blueprint.settings(None)
     if head not in blueprint.heads:
@@ -133,7 +132,8 @@ def resolve_settings(given: Values, inherited: Values, code: Code, dataset: Data
     preset = PRESETS[preset_name] if preset_name else OWN_MODEL
     stored, unusable = dataset.preprocessing, {*task.unusable}
     if not code.model:
-        blueprint = blueprint_of(str(preset_name), stored)
+        blueprint = blueprint_of(preset_name)
+        _check_takes(str(preset_name), stored)
         if blueprint.task != task.networks:
             raise InputError(f"The preset {preset_name} {TASKS[blueprint.task].advice}")
         if stored.is_array or "reconstruction_weight" not in blueprint.settings(None):
@@ -176,16 +176,17 @@ def resolve_settings(given: Values, inherited: Values, code: Code, dataset: Data
                 f"For this data, {setting} must be one of {', '.join(known)}, but is "
                 f"{values[setting]}."
             )
-    return Resolved(
-        **_with_length(
-            values, "epochs" in given, is_own and preset.on_own_data is not None, dataset
-        )
-    )
+    is_lengthened = is_own and preset.on_own_data is not None
+    return Resolved(**_with_length(values, "epochs" in given, is_lengthened, dataset))
 
 
-def blueprint_of(preset: str, stored: Preprocessing) -> Blueprint:
-    """A preset's network for some data."""
-    blueprint = BLUEPRINTS[str(PRESETS[preset].network)]
+def blueprint_of(preset: str | None) -> Blueprint:
+    """A preset's row in the table of networks. Only a user's own model has no preset."""
+    return BLUEPRINTS[str(PRESETS[str(preset)].network)]
+
+
+def _check_takes(preset: str, stored: Preprocessing) -> None:
+    blueprint = blueprint_of(preset)
     if blueprint.takes_points != stored.is_cloud:
         raise InputError(
             "Point clouds take the preset points, and it takes nothing else: meshes, or arrays "
@@ -196,7 +197,6 @@ def blueprint_of(preset: str, stored: Preprocessing) -> Blueprint:
             f"The preset {preset} takes only pictures. Use matrix-small, residual or cnn; with "
             "masks, segcaps or unet."
         )
-    return blueprint
 
 
 def _for_arrays(stored: Preprocessing, code: Code) -> dict[str, Any]:

@@ -67,6 +67,7 @@ def resolve(request: Request, dataset: Dataset, parent: RunSpec | None = None) -
     preprocessing = dataset.preprocessing
     if code.model and preprocessing.pixel_type == "integer":  # They may be ids, with no units.
         preprocessing = dataclasses.replace(preprocessing, levels=None)
+    preset = PRESETS[settings.preset] if settings.preset else OWN_MODEL
     return RunSpec(
         capsjax_version=capsjax.__version__,
         requested=given,
@@ -84,9 +85,7 @@ def resolve(request: Request, dataset: Dataset, parent: RunSpec | None = None) -
         class_weights=_class_weights(settings, dataset),
         preprocessing=preprocessing,
         own={},
-        muon_moves_convolutions=PRESETS.get(
-            str(settings.preset), OWN_MODEL
-        ).muon_moves_convolutions,
+        muon_moves_convolutions=preset.muon_moves_convolutions,
     )
 
 
@@ -112,7 +111,7 @@ def _model(
     """Spell out a network's options, so that it can be rebuilt after the defaults change."""
     if request.code.model:
         return ModelSpec(network=None)
-    blueprint = blueprint_of(str(settings.preset), dataset.preprocessing)
+    blueprint = blueprint_of(settings.preset)
     parent = parent or ModelSpec(network=None)
     values = vars(settings) | {
         "routing": None,

@@ -11,7 +11,6 @@ from capsjax import nn
 from capsjax._checks import at_least_float32
 from capsjax._errors import InputError
 from capsjax.models._backbones import BACKBONES
-from capsjax.models._blueprint import POOLING_HEADS, Blueprint
 from capsjax.models._classifier import Classifier
 
 _EM = nn.EMRouting()
@@ -70,6 +69,3 @@ class BackboneCapsNet(Classifier):
         if self.head == "average_pool":
             return at_least_float32(self.classes(features.mean((-3, -2))))
         return self.classes(self.primary(features))
-
-
-BLUEPRINT = Blueprint(BackboneCapsNet, heads=POOLING_HEADS)

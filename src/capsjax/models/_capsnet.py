@@ -10,7 +10,6 @@ from jaxtyping import Array
 
 from capsjax import nn
 from capsjax._kernels import convolve_large
-from capsjax.models._blueprint import Blueprint
 from capsjax.models._classifier import Classifier
 from capsjax.nn._convolution import make_conv
 
@@ -89,6 +88,3 @@ class CapsNet(Classifier):
 
     def _head(self, features: Array, mask: Array | None) -> nn.Capsules:
         return self.classes(self.primary(features).flatten(self.rank))
-
-
-BLUEPRINT = Blueprint(CapsNet, least_side=17, scalars=("types",))

@@ -14,7 +14,6 @@ from capsjax import nn
 from capsjax._checks import at_least_float32
 from capsjax._draws import lecun_normal
 from capsjax._errors import per_axis
-from capsjax.models._blueprint import Blueprint
 from capsjax.models._classifier import Classifier
 from capsjax.models._heads import mean_over_grid
 from capsjax.models._strided_stem import StridedStem
@@ -98,6 +97,3 @@ class CNN(Classifier):
         logits = at_least_float32(self.classes(jax.nn.relu(self.hidden(flat))))
         activations = jax.nn.sigmoid(logits) if self.multi_label else jax.nn.softmax(logits)
         return nn.Capsules(logits[..., None, None], activations)
-
-
-BLUEPRINT = Blueprint(CNN, least_side=16, fixed=("channels",), takes_arrays=True)

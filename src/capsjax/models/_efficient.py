@@ -10,7 +10,6 @@ from jaxtyping import Array
 
 from capsjax import nn
 from capsjax._core import capsule_length, exponential_squash
-from capsjax.models._blueprint import Blueprint
 from capsjax.models._classifier import Classifier
 from capsjax.nn._convolution import make_conv
 
@@ -104,6 +103,3 @@ class EfficientCapsNet(Classifier):
 
     def _head(self, features: Array, mask: Array | None) -> nn.Capsules:
         return self.classes(self.primary(features))
-
-
-BLUEPRINT = Blueprint(EfficientCapsNet, least_side=11)

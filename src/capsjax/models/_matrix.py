@@ -12,7 +12,6 @@ from jaxtyping import Array
 
 from capsjax import nn
 from capsjax._errors import InputError, per_axis
-from capsjax.models._blueprint import Blueprint
 from capsjax.models._classifier import Classifier, receptive_field
 from capsjax.models._heads import halved, route_to_classes, with_margin
 from capsjax.models._strided_stem import StridedStem
@@ -117,11 +116,3 @@ class MatrixCapsNet(Classifier):
         size, step = receptive_field(self._stack)
         centres = np.moveaxis(np.indices(self._grid), 0, -1) * step + size / 2
         return self.classes(capsules, coordinates=jnp.asarray(centres / self.input_shape[:-1]))
-
-
-BLUEPRINT = Blueprint(
-    MatrixCapsNet,
-    heads={"shared": (), "max_pool": ("coordinate_addition",)},
-    least_side=17,
-    takes_arrays=True,
-)

@@ -16,7 +16,6 @@ from capsjax._checks import at_least_float32
 from capsjax._errors import InputError
 from capsjax._turning import places
 from capsjax.models._blocks import Norm
-from capsjax.models._blueprint import POOLING_HEADS, Blueprint
 from capsjax.models._classifier import Classifier
 
 _EM = nn.EMRouting()
@@ -107,6 +106,3 @@ class OrientedCapsNet(Classifier):
             kept = jnp.broadcast_to(is_within[:, :, None, None], x.shape)
             return at_least_float32(self.classes(x.mean((-4, -3, -2), where=kept)))
         return self.classes(self.primary(x), mask=jnp.broadcast_to(is_within, x.shape[:-2]))
-
-
-BLUEPRINT = Blueprint(OrientedCapsNet, heads=POOLING_HEADS, least_side=16, takes_squares=True)

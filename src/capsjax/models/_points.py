@@ -11,7 +11,6 @@ from jaxtyping import Array
 from capsjax import nn
 from capsjax._checks import check_shape
 from capsjax._errors import InputError
-from capsjax.models._blueprint import Blueprint
 from capsjax.models._classifier import Network
 
 _DYNAMIC = nn.DynamicRouting()
@@ -76,13 +75,3 @@ class PointCapsNet(Network):
 
     def __call__(self, images: Array, *, mask: Array | None = None, **options: Any) -> Any:
         return super().__call__(images, mask=mask, **options)
-
-
-BLUEPRINT = Blueprint(
-    PointCapsNet,
-    heads={
-        "shared": (),
-        "average_pool": ("routing", "iterations", "capsule_rate_factor", "pose_weight"),
-    },
-    takes_points=True,
-)

@@ -12,7 +12,6 @@ from capsjax import nn
 from capsjax._checks import at_least_float32
 from capsjax._errors import InputError
 from capsjax.models._blocks import Block, Norm
-from capsjax.models._blueprint import POOLING_HEADS, Blueprint
 from capsjax.models._classifier import Classifier
 from capsjax.models._heads import halved, mean_over_grid, route_to_classes, with_margin
 from capsjax.models._strided_stem import StridedStem
@@ -104,6 +103,3 @@ class ResidualCapsNet(Classifier):
         for layer in self.skipped:
             capsules = nn.add_skip(layer(capsules, mask=mask), capsules)
         return route_to_classes(self.classes, capsules, mask)
-
-
-BLUEPRINT = Blueprint(ResidualCapsNet, heads=POOLING_HEADS, takes_arrays=True)

@@ -14,7 +14,6 @@ from capsjax import nn
 from capsjax._checks import at_least_float32, check_rank, check_shape
 from capsjax._core import capsule_length, squash
 from capsjax._errors import InputError, check_count
-from capsjax.models._blueprint import Blueprint
 from capsjax.models._classifier import Network
 from capsjax.nn._convolution import make_conv
 
@@ -140,6 +139,3 @@ class SegCaps(Network):
         return nn.concatenate(
             [nn.Capsules(jnp.zeros_like(classes.poses[..., :1, :, :]), background), classes]
         )
-
-
-BLUEPRINT = Blueprint(SegCaps, task="segmentation", takes_arrays=True)

@@ -15,7 +15,6 @@ from capsjax._checks import at_least_float32
 from capsjax._errors import InputError
 from capsjax.models._backbones import BACKBONES
 from capsjax.models._blocks import convolution
-from capsjax.models._blueprint import PLAIN_HEADS, Blueprint
 from capsjax.models._classifier import Classifier
 
 _EM = nn.EMRouting()
@@ -95,6 +94,3 @@ class BackboneSegmenter(Classifier):
         else:
             logits = jax.scipy.special.logit(self.classes(parts).activations.clip(1e-6, 1 - 1e-6))
         return _enlarged(logits, self.stride, images.shape[-3:-1])
-
-
-BLUEPRINT = Blueprint(BackboneSegmenter, task="segmentation", heads=PLAIN_HEADS)

@@ -12,7 +12,6 @@ from jaxtyping import Array
 
 from capsjax._checks import at_least_float32, check_shape
 from capsjax.models._blocks import Norm, convolution
-from capsjax.models._blueprint import Blueprint
 from capsjax.models._classifier import Network
 
 
@@ -68,6 +67,3 @@ class UNet(Network):
                 x = jax.lax.slice_in_dim(x.repeat(2, axis), 0, skip.shape[axis], axis=axis)
             x = level(jnp.concatenate([x, skip], -1))
         return at_least_float32(self.classes(x))
-
-
-BLUEPRINT = Blueprint(UNet, task="segmentation", takes_arrays=True)

@@ -9,11 +9,11 @@ from capsjax._errors import InputError
 from capsjax._runs import Network, Run, data_of, load_run, open_folder, spec_of
 from capsjax._spec import (
     DATA_SETTINGS,
-    PRESETS,
     SPLIT_SETTINGS,
     Request,
     Resolved,
     RunSpec,
+    blueprint_of,
     fill,
     inherited_from,
     options_of,
@@ -26,7 +26,6 @@ from capsjax.data._load import as_loaded, load_with, refuse_idle_shares
 from capsjax.data._manifest import ChangedError, Manifest
 from capsjax.data._options import Options
 from capsjax.data._source import Source
-from capsjax.models._table import BLUEPRINTS
 from capsjax.training._probe import check_parts, probe
 
 _ENLARGED_SIDE = 28
@@ -80,7 +79,7 @@ def load_data(
     if parent and options.task is None and source.masks is None:
         options = dataclasses.replace(options, task=spec_of(parent).data.options.task)
     if not request.code.model:
-        blueprint = BLUEPRINTS[str(PRESETS[str(settings.preset)].network)]
+        blueprint = blueprint_of(settings.preset)
         options = dataclasses.replace(options, pads=blueprint.takes_squares)
         if blueprint.takes_points and not source.is_named:
             options = dataclasses.replace(options, axes=options.axes or "npc")
@@ -174,7 +173,7 @@ def _large_enough(request: Request, settings: Resolved, dataset: Dataset) -> Dat
         or read.options.image_size
         or dataset.preprocessing.is_array
         or dataset.preprocessing.tiles
-        or min(size) >= BLUEPRINTS[str(PRESETS[str(settings.preset)].network)].least_side
+        or min(size) >= blueprint_of(settings.preset).least_side
     ):
         return dataset
     enlarged = tuple(min(512, round(side * _ENLARGED_SIDE / min(size))) for side in size)
