@@ -28,7 +28,7 @@ def _flat(key: Array, low: Array, high: Array, length: int) -> Array:
 
 
 def _can_slice_longer_sample(key: Array, shape: Sequence[int]) -> bool:
-    """Whether a longer draw can stand in."""
+    """Whether the start of a longer flat sample equals a sample of this shape."""
     options = jax.config.values
     is_default = options["jax_threefry_partitionable"] and not options["jax_enable_x64"]
     is_traced = isinstance(key, jax.core.Tracer) or isinstance(

@@ -88,7 +88,7 @@ class Outputs:
 
 
 def _line(path: Path, digest: Any) -> str:
-    """The name counts too: a copy that somebody has named is theirs."""
+    """A checksum of a file's content and name. A copy that somebody has renamed is theirs."""
     digest.update(os.fsencode(path.name))
     return digest.hexdigest()[:32]
 

@@ -15,7 +15,7 @@ _SHOWN = 5
 _ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 
 
-class Table(NamedTuple):
+class PrintedTable(NamedTuple):
     """Rows to be printed. The columns after the first few hold figures."""
 
     header: Sequence[str]
@@ -24,7 +24,7 @@ class Table(NamedTuple):
 
 
 # What a command prints: lines and tables.
-Report = list[str | Table]
+Report = list[str | PrintedTable]
 
 
 def read_text(path: Path) -> tuple[str, str]:

@@ -4,7 +4,6 @@ import tifffile
 from PIL import Image
 
 from capsjax import data
-from capsjax.data._dataset import metadata_of
 from tests.helpers import discs, write_pairs
 
 IMAGES, MASKS = discs(10, (40, 48))
@@ -33,7 +32,7 @@ def test_masks_become_ids_and_come_back_in_their_own_values(kind, tmp_path):
     assert dataset.class_names == names
     rows = [int(x.stem) for x in dataset.train.sources]
     np.testing.assert_array_equal(dataset.train.labels, MASKS[rows])
-    back = metadata_of(dataset).targets.picture(MASKS[0])
+    back = dataset.metadata.targets.picture(MASKS[0])
     np.testing.assert_array_equal(back.convert("RGB"), picture(MASKS[0]).convert("RGB"))
 
 

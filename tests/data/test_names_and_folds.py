@@ -7,7 +7,6 @@ import pytest
 from PIL import Image
 
 from capsjax import data
-from capsjax.data._dataset import metadata_of
 from capsjax.data._options import Options
 from tests.helpers import read_back, stripes
 
@@ -58,14 +57,14 @@ def test_a_sets_own_folds_are_used(files, table, tmp_path):
         dataset = data.load(source)
         assert read_back(dataset) == TRUTH
         assert [folds_of(x) for x in (dataset.test, dataset.validation)] == [{5}, {4}]
-    first = metadata_of(dataset).divide(Options(fold=(0, 5)))
+    first = dataset.metadata.divide(Options(fold=(0, 5)))
     assert [folds_of(x) for x in (first.test, first.validation, first.train)] == [
         {1},
         {5},
         {2, 3, 4},
     ]
     with pytest.raises(ValueError, match="5 folds of its own"):
-        metadata_of(dataset).divide(Options(fold=(0, 3)))
+        dataset.metadata.divide(Options(fold=(0, 3)))
     assert len(data.load(tmp_path, split_column="none").test) == 3
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import capsjax
-from capsjax._kernels import LAUNCH_SHAPES, _choice, _survey, launch_shape
+from capsjax._kernels import LAUNCH_SHAPES, _choice, _facts, launch_shape
 from tests import reference
 from tests.helpers import assert_close, weigh
 from tests.kernels import test_values
@@ -115,7 +115,7 @@ def test_a_layer_with_masked_parents_matches_the_equations(cuda):
 
 
 def test_auto_takes_the_kernel_only_for_the_work_that_it_won(cuda, monkeypatch):
-    monkeypatch.setattr(_survey, "launch_shapes", lambda: {"dynamic, given votes": 3})
+    monkeypatch.setattr(_facts, "launch_shapes", lambda: {"dynamic, given votes": 3})
     votes, betas = np.ones((2, 40, 3, 8), np.float32), np.zeros((2, 3), np.float32)
     with capsjax.implementation("auto"):
         assert "capsjax_native" in str(jax.make_jaxpr(capsjax.dynamic_routing)(votes))

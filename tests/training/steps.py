@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from capsjax import data
-from capsjax._runs import Network
+from capsjax._runs import RunNetwork
 from capsjax._spec import PRESETS, Code, Request, resolve
 from capsjax.data._dataset import Batch
 from capsjax.data._source import Source
@@ -35,7 +35,7 @@ def configure(dataset=None, **settings):
         dataset = data.load(CLOUDS, axes="npc")
     dataset = dataset or _digits(segments(settings.get("preset", "demo")))
     spec = resolve(Request.of(Source(dataset), settings), dataset)
-    network = Network(spec, Code())
+    network = RunNetwork(spec, Code())
     return dataset, network, make_learner(spec, network, Code())
 
 

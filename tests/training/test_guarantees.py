@@ -10,7 +10,7 @@ from PIL import Image
 
 from capsjax import training
 from capsjax._outputs import distinct_names
-from capsjax._runs import Network, data_of
+from capsjax._runs import RunNetwork, data_of
 from capsjax._spec import PRESETS, Code, Request, resolve
 from capsjax.cli import _commands, main
 from capsjax.data._source import Source
@@ -115,7 +115,7 @@ class Effect:
 
     @functools.cached_property
     def network(self):
-        return Network(self.spec, Code())
+        return RunNetwork(self.spec, Code())
 
     def parts(self, name):
         spec = self.spec

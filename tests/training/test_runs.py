@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from capsjax import training
-from capsjax._runs import Network, RunFolder, arrays_of
+from capsjax._runs import RunFolder, RunNetwork, arrays_of
 from capsjax._spec import Code
 from tests.helpers import TINY, assert_close, finish, flags, run_python, start_python, stripes
 from tests.training import own
@@ -194,7 +194,7 @@ def test_the_capsule_rate_factor_speeds_up_the_vote_matrices_alone(stripes_file,
         train(stripes_file, tmp_path / str(factor), steps=1, capsule_rate_factor=factor)
         for factor in (1, 4)
     )
-    start = Network(RunFolder(slow.path).read_spec(), Code()).first_arrays()
+    start = RunNetwork(RunFolder(slow.path).read_spec(), Code()).first_arrays()
     for name, x in arrays_of(slow.model).items():
         factor = 4 if name == "classes/kernel" else 1
         assert np.abs(x - start[name]).max() > 1e-4

@@ -10,7 +10,7 @@ from flax import nnx
 from capsjax import data, training
 from capsjax._spec import PRESETS
 from capsjax._tasks._pooling import strongest
-from capsjax.data._dataset import drawn_batch, metadata_of
+from capsjax.data._dataset import drawn_batch
 from capsjax.nn import Capsules
 from tests.helpers import assert_close, stripes
 from tests.training import own
@@ -142,7 +142,7 @@ def test_no_preset_mirrors_or_stretches_a_users_images(preset):
 
 def test_no_fold_is_scaled_by_its_own_targets():
     values = np.arange(60.0) ** 2
-    read = metadata_of(data.load((signals(20), values), axes="nl", task="regression"))
+    read = data.load((signals(20), values), axes="nl", task="regression").metadata
     fold = read.divide(type(read.options)(task="regression", fold=(0, 3)))
-    assert_close(metadata_of(fold).targets.means[0], fold.train.labels.mean())
+    assert_close(fold.metadata.targets.means[0], fold.train.labels.mean())
     assert abs(fold.train.labels.mean() - values.mean()) > 1

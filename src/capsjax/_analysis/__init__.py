@@ -7,4 +7,4 @@ from capsjax._analysis._export import export
 from capsjax._analysis._forward import Forward, each_output, in_batches, map_examples
 from capsjax._analysis._inspect import Inspection, coupling_entropies, inspect
 from capsjax._analysis._predict import each_prediction, embed, predict
-from capsjax._analysis._sizes import sizes_of, training_bytes
+from capsjax._analysis._sizes import layer_sizes, training_bytes

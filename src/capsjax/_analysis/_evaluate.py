@@ -12,7 +12,7 @@ from capsjax._analysis._splits import SplitName, examples_for, only_unseen
 from capsjax._errors import InputError
 from capsjax._files import local_path
 from capsjax._runs import Run, RunLike, as_runs, data_of, leak_notes, outputs_of, spec_of
-from capsjax._tasks import Destination, by_class, count_groups
+from capsjax._tasks import Destination, count_groups, named_figures
 from capsjax._text import warn
 from capsjax.data import Dataset, Split
 from capsjax.data._dataset import groups_of
@@ -108,7 +108,7 @@ def evaluate(
 
 
 def _baselines(parts: Sequence[tuple[Sequence[Run], Split]]) -> dict[str, float | None]:
-    """Their means over some runs' examples, if each one's training split is at hand."""
+    """The baselines' means over some runs' examples, if each one's training split is at hand."""
     each = []
     for (run, *_), examples in parts:
         train = data_of(run).split_at_hand("train")
@@ -117,4 +117,4 @@ def _baselines(parts: Sequence[tuple[Sequence[Run], Split]]) -> dict[str, float 
         each.append(spec_of(run).task().baselines(train, examples, run.preprocessing))
     sizes = [len(examples) for _, examples in parts]
     means = np.average(np.array([[*x.values()] for x in each], float), 0, sizes)
-    return by_class(list(each[0]), means)
+    return named_figures(list(each[0]), means)

@@ -155,7 +155,7 @@ def _check_takes_any_batch(answer: _Function, images: jax.ShapeDtypeStruct) -> N
 
 @contextlib.contextmanager
 def _without_source_paths() -> Iterator[None]:
-    """JAX notes the file that each operation came from."""
+    """Keep JAX from noting the source file that each operation came from."""
     name = "jax_hlo_source_file_canonicalization_regex"
     before = getattr(jax.config, name)
     jax.config.update(name, ".*")

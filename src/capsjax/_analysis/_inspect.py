@@ -16,7 +16,7 @@ from PIL import Image
 
 from capsjax import _pictures as plots
 from capsjax import nn
-from capsjax._analysis._sizes import Layer, calls_of, sizes_of, training_bytes
+from capsjax._analysis._sizes import Layer, calls_of, layer_sizes, training_bytes
 from capsjax._analysis._splits import examples_for
 from capsjax._errors import InputError
 from capsjax._files import local_path
@@ -83,7 +83,7 @@ def inspect(
     pixels = crops(jnp.asarray(chosen), run.preprocessing)[0]
     output, calls = _traced(model, pixels, run.preprocessing)
     entropies = {x.name: _entropy(x) for x in calls if x.couplings is not None}
-    sizes = sizes_of(model, run.preprocessing)
+    sizes = layer_sizes(model, run.preprocessing)
     layers = [dataclasses.replace(x, entropy=entropies.get(x.name)) for x in sizes]
 
     task = spec_of(run).task()
@@ -188,7 +188,7 @@ def _decodings(
 def _routing(
     run: Run,
     pixels: jax.Array,
-    calls: Sequence["_Call"],
+    calls: Sequence["_LayerCall"],
     ranked: np.ndarray,
     labels: np.ndarray | None,
     notes: list[str],
@@ -208,7 +208,7 @@ def _routing(
     }
 
 
-class _Call(NamedTuple):
+class _LayerCall(NamedTuple):
     name: str
     layer: Any
     output: Any
@@ -218,12 +218,14 @@ class _Call(NamedTuple):
 
 def _traced(
     model: nnx.Module, inputs: Array | np.ndarray, preprocessing: Preprocessing
-) -> tuple[Any, list[_Call]]:
+) -> tuple[Any, list[_LayerCall]]:
     output, calls = jax.device_get(
         jax.jit(calls_of, static_argnums=2)(model, inputs, preprocessing)
     )
     layers = dict(layers_of(model))
-    return output, [_Call(name, layers[name], *x) for each in calls for name, x in each.items()]
+    return output, [
+        _LayerCall(name, layers[name], *x) for each in calls for name, x in each.items()
+    ]
 
 
 def coupling_entropies(model: nnx.Module, inputs: Array | np.ndarray) -> list[float]:
@@ -232,7 +234,7 @@ def coupling_entropies(model: nnx.Module, inputs: Array | np.ndarray) -> list[fl
     return [_entropy(x) for x in _traced(model, inputs, as_they_are)[1] if x.couplings is not None]
 
 
-def _per_child(call: _Call, values: np.ndarray) -> np.ndarray:
+def _per_child(call: _LayerCall, values: np.ndarray) -> np.ndarray:
     """Sum `[n, *out, *window, B, x]` over the windows that hold each child: `[n, *grid, B, x]`."""
     *lead, types = call.children.activations.shape
     geometry = geometry_of(call.layer)
@@ -244,7 +246,7 @@ def _per_child(call: _Call, values: np.ndarray) -> np.ndarray:
     return sums[:-1].swapaxes(0, 1).reshape(*lead, types, -1)
 
 
-def _entropy(call: _Call) -> float:
+def _entropy(call: _LayerCall) -> float:
     couplings = call.couplings
     each = -(couplings * np.log(np.maximum(couplings, 1e-30))).sum(-1)
     sums = np.stack(
@@ -256,7 +258,7 @@ def _entropy(call: _Call) -> float:
     return float(entropy.sum() / uniform) if uniform else 1.0
 
 
-def _regions(calls: Sequence[_Call], classes: int) -> np.ndarray | None:
+def _regions(calls: Sequence[_LayerCall], classes: int) -> np.ndarray | None:
     """The activation that each lowest cell sends to each class: `[n, classes, *grid]`."""
     routed = [x for x in calls if isinstance(x.output, nn.Capsules)]
     if not routed:

@@ -41,7 +41,7 @@ def calls_of(model: nnx.Module, images: Array, preprocessing: Preprocessing) -> 
     return trace(model, inputs, **options)
 
 
-def sizes_of(model: nnx.Module, preprocessing: Preprocessing) -> list[Layer]:
+def layer_sizes(model: nnx.Module, preprocessing: Preprocessing) -> list[Layer]:
     """The layers of a network, which may be abstract: those that it calls, and then the rest."""
     example = jax.ShapeDtypeStruct((1, *preprocessing.input_shape), jnp.float32)
     traced = jax.eval_shape(lambda m, x: calls_of(m, x, preprocessing)[1], model, example)

@@ -12,7 +12,7 @@ from capsjax._text import warn
 from capsjax.data import Dataset, Split, load
 from capsjax.data._assemble import gather
 from capsjax.data._cells import ColumnError
-from capsjax.data._dataset import entries_of, metadata_of, subset
+from capsjax.data._dataset import entries_of, subset
 from capsjax.data._listing import SPLITS
 from capsjax.data._load import find, load_with
 from capsjax.data._manifest import ChangedError, Manifest
@@ -63,7 +63,7 @@ def examples_for(
             )
         dataset = _in_terms_of(stored, given.data)
         return _chosen(
-            dataset, split, stored.listed(metadata_of(dataset).source), given.data is stored.dataset
+            dataset, split, stored.listed(dataset.metadata.source), given.data is stored.dataset
         )
 
     source = stored.source(given)
@@ -138,12 +138,12 @@ def _perhaps_own(
 
 
 def _in_terms_of(stored: StoredData, dataset: Dataset) -> Dataset:
-    read = metadata_of(dataset)
-    targets: Any = read.targets
+    metadata = dataset.metadata
+    targets: Any = metadata.targets
     ours = stored.spec.preprocessing
     theirs = dataset.preprocessing
     is_alike = (
-        theirs.pixel_type == ours.pixel_type or read.fingerprint == stored.spec.data.fingerprint
+        theirs.pixel_type == ours.pixel_type or metadata.fingerprint == stored.spec.data.fingerprint
     )
     if (
         ours.is_array
@@ -151,7 +151,7 @@ def _in_terms_of(stored: StoredData, dataset: Dataset) -> Dataset:
         or (theirs.scale_each, theirs.pads) != (ours.scale_each, ours.pads)
     ):
         terms = terms_of(dataclasses.replace(stored.spec, targets=targets))
-        dataset = load_with(read.source, dataclasses.replace(read.options, run=terms))
+        dataset = load_with(metadata.source, dataclasses.replace(metadata.options, run=terms))
     shape, expected = ((x.size, x.channels) for x in (dataset.preprocessing, ours))
     if dataset.class_names != stored.spec.targets.names or shape != expected:
         raise InputError(
@@ -179,12 +179,14 @@ def _other_split(source: Source, options: Options, split: str, columns: Mapping[
         except ColumnError:
             if count == len(names):
                 raise
-    pool = gather(found, options)
-    check_levels(pool.extents, pool.preprocessing)
-    for note in pool.listing.notes:
+    source_splits = gather(found, options)
+    check_levels(source_splits.extents, source_splits.preprocessing)
+    for note in source_splits.listing.notes:
         warn(note)
-    if len(pool.splits) == 1:
-        return next(iter(pool.splits.values()))
-    if split not in pool.splits:
-        raise InputError(f"The data has no {split} split. Choose one of: {', '.join(pool.splits)}.")
-    return pool.splits[split]
+    if len(source_splits.splits) == 1:
+        return next(iter(source_splits.splits.values()))
+    if split not in source_splits.splits:
+        raise InputError(
+            f"The data has no {split} split. Choose one of: {', '.join(source_splits.splits)}."
+        )
+    return source_splits.splits[split]

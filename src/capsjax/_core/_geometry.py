@@ -67,7 +67,7 @@ class Geometry:
         return cls(rank, window, strides, padding, dilation, transposed, summed, competes)
 
     def over(self, grid: Sequence[int]) -> Self:
-        """The same on a grid."""
+        """This geometry, laid over a grid of some size."""
         placed = dataclasses.replace(self, grid=tuple(grid))
         if self.window and min(placed.out) < 1:
             raise InputError(

@@ -69,14 +69,14 @@ class RoutingInputs(NamedTuple):
     key: Any = None  # [E]
 
     def masked(self) -> "RoutingInputs":
-        """The same, with zeros for the children's values under their mask."""
+        """A copy with zeros for the children's values under their mask."""
         poses, activations, coordinates = zero_unless(
             self.mask, (self.poses, self.activations, self.coordinates)
         )
         return self._replace(poses=poses, activations=activations, coordinates=coordinates)
 
     def restricted(self, is_real: Array) -> "RoutingInputs":
-        """The same, with more children masked. `is_real` has the first axes of the activations."""
+        """A copy with more children masked. `is_real` has the first axes of the activations."""
         mask = jnp.ones_like(self.activations, bool) if self.mask is None else self.mask
         return self._replace(mask=zero_unless(is_real, mask))
 
@@ -140,7 +140,7 @@ class Problem:
         return jnp.promote_types(self.dtype, jnp.float32)
 
     def settled(self) -> Self:
-        """The same with its numbers in one type, and zeros for a masked parent or child."""
+        """A copy with its numbers in one type, and zeros for a masked parent or child."""
 
         def widened(x: Array) -> Array:
             return x.astype(self.wide_dtype) if jnp.issubdtype(x.dtype, jnp.number) else x

@@ -218,7 +218,7 @@ class Votes:
         return jnp.maximum(count, 1)
 
     def _parents_of_each_child(self, pair_mask: Array) -> Array:
-        """How many there are, in all of its windows, `[..., 1, I]`."""
+        """The number of a child's parents, in all of its windows, `[..., 1, I]`."""
         counts = pair_mask.sum(-2, keepdims=True).astype(self.values.dtype)
         return self._across(counts, largest=False)
 

@@ -173,7 +173,7 @@ def _loop(function: Mapped, size: int, shared: PyTree, examples: PyTree) -> PyTr
 
 
 def _loop_of_any_length(function: Mapped, most: int, shared: PyTree, examples: PyTree) -> PyTree:
-    """The same for an export, whose batch size is symbolic."""
+    """`_loop` for an export, whose batch size is symbolic."""
     batch = jax.tree.leaves(examples)[0].shape[0]
     size = jax.core.min_dim(most, batch)
     count = jax.core.max_dim((batch + size - 1) // size, 1)

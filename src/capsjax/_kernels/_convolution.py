@@ -20,7 +20,7 @@ from capsjax._kernels._direct import convolve_planes, library_for
 def _geometry_of(
     x: Array, kernel: Array, strides: Sequence[int], padding: Any, options: dict[str, Any]
 ) -> Geometry | None:
-    """None for a convolution that only XLA knows."""
+    """The geometry of a convolution; None for one that only XLA knows."""
     window = kernel.shape[:-2]
     is_spread = any(step != 1 for step in options.get("lhs_dilation") or ())
     is_grouped = options.get("feature_group_count", 1) != 1

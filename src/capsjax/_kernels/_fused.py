@@ -13,10 +13,10 @@ from capsjax._kernels._adapters import Adapter, adapter_for
 from capsjax._kernels._casting import cast, with_coordinates
 from capsjax._kernels._choice import is_demanded, library_of
 from capsjax._kernels._chunks import Chunking, map_in_chunks
+from capsjax._kernels._facts import Facts
 from capsjax._kernels._operation import Library
 from capsjax._kernels._routing import Operands, Results, Route, VoteSource
 from capsjax._kernels._rows import declines_votes
-from capsjax._kernels._survey import Survey
 
 Solver = Callable[[Problem], Parents]
 
@@ -25,7 +25,7 @@ def route(
     by_equations: Solver, source: VoteSource, problem: Problem, *, lanes_are_rows: bool = False
 ) -> Parents:
     """One call of the kernel. `by_equations` serves what it cannot, such as forward mode."""
-    return _call(by_equations, source, problem, Survey(problem).launch_shape, lanes_are_rows)
+    return _call(by_equations, source, problem, Facts(problem).launch_shape, lanes_are_rows)
 
 
 def route_factored(by_equations: Solver, problem: Problem) -> Parents:
@@ -67,8 +67,8 @@ def _call(
 
 def route_products(by_equations: Solver, problem: Problem) -> Parents:
     """Have XLA make the votes of a chunk, and the kernel route them."""
-    survey = Survey(problem)
-    lanes_are_rows = declines_votes(survey) is None
+    facts = Facts(problem)
+    lanes_are_rows = declines_votes(facts) is None
 
     def route_example(weights: Weights, example: RoutingInputs) -> Parents:
         votes = cast(*with_coordinates(weights, example), problem.geometry)
@@ -76,7 +76,7 @@ def route_products(by_equations: Solver, problem: Problem) -> Parents:
         example = example._replace(votes=votes, poses=None, coordinates=None)
         batch = jax.tree.map(lambda x: x[None], example)
         given = dataclasses.replace(problem, weights=Weights(weights.params), batch=batch)
-        parents = _call(by_equations, VoteSource.GIVEN, given, survey.launch_shape, lanes_are_rows)
+        parents = _call(by_equations, VoteSource.GIVEN, given, facts.launch_shape, lanes_are_rows)
         return jax.tree.map(lambda x: x[0], parents)
 
     votes = problem.positions * problem.children * problem.parents * problem.dim

@@ -34,7 +34,7 @@ def _open(name: str) -> ctypes.CDLL:
 
 
 def cuda_library(installed: Path) -> Path:
-    """The one that the device check approved or, with no verdict, one that was installed."""
+    """The CUDA library that the device check approved or, with no verdict, the installed one."""
     verdict = read_verdict(identity())
     if verdict is None:
         if installed.exists():

@@ -17,11 +17,11 @@ from capsjax._kernels import _equations as equations
 from capsjax._kernels import _fused as fused
 from capsjax._kernels._casting import MOST_SMALL_COLUMNS
 from capsjax._kernels._choice import EXPORTING, implementation, is_demanded
+from capsjax._kernels._facts import Facts
 from capsjax._kernels._libraries import WIDTHS
 from capsjax._kernels._operation import Library, NoKernelError
 from capsjax._kernels._routing import VoteSource
 from capsjax._kernels._rows import declines_factoring, declines_votes
-from capsjax._kernels._survey import Survey
 
 # The passes over the votes that a rule usually makes, forward.
 _PASSES = 5
@@ -43,112 +43,112 @@ class Path(NamedTuple):
 
     name: str
     serves: str
-    declines: Callable[[Survey], str | None]
+    declines: Callable[[Facts], str | None]
     run: Callable[[Problem], Parents]
 
 
 def solve(problem: Problem) -> Parents:
     """Route by the first path that serves the problem. A masked parent's results are zeros."""
-    survey = Survey(problem)
-    if is_demanded() and survey.obstacle not in (None, EXPORTING):
-        raise NoKernelError(str(survey.obstacle))
+    facts = Facts(problem)
+    if is_demanded() and facts.obstacle not in (None, EXPORTING):
+        raise NoKernelError(str(facts.obstacle))
     log = logging.getLogger("capsjax")
     for path in TABLE:
-        reason = path.declines(survey)
+        reason = path.declines(facts)
         if reason is None:
             break
-        log.debug("The path %s declines %s: %s.", path.name, survey, reason)
-    log.debug("The path %s routes %s. It serves %s.", path.name, survey, path.serves)
+        log.debug("The path %s declines %s: %s.", path.name, facts, reason)
+    log.debug("The path %s routes %s. It serves %s.", path.name, facts, path.serves)
     return zero_unless(problem.batch.parent_mask, path.run(problem))
 
 
-def _declines_equations(survey: Survey) -> str | None:
+def _declines_equations(facts: Facts) -> str | None:
     """What stands against any form of the equations that does not hold the votes."""
-    if is_demanded() and survey.obstacle is None:
+    if is_demanded() and facts.obstacle is None:
         return "the native kernel is demanded"
-    if survey.problem.batch.pair_mask is not None:
+    if facts.problem.batch.pair_mask is not None:
         return "it takes no pair mask"
     return None
 
 
-def _declines_factored(survey: Survey) -> str | None:
-    if survey.problem.is_given or survey.problem.positions > 1:
+def _declines_factored(facts: Facts) -> str | None:
+    if facts.problem.is_given or facts.problem.positions > 1:
         return "the votes are given, or come from windows"
-    if reason := _declines_equations(survey):
+    if reason := _declines_equations(facts):
         return reason
-    if not _factoring_pays(survey):
+    if not _factoring_pays(facts):
         return "making the votes costs less"
-    if any(survey.needs):
+    if any(facts.needs):
         return "the rule needs more than sums and agreements"
     return None
 
 
-def _factoring_pays(survey: Survey) -> bool:
+def _factoring_pays(facts: Facts) -> bool:
     """Compare the costs of one parent, forward and backward."""
-    children = survey.problem.children
-    rows, columns, out_columns = survey.pose
+    children = facts.problem.children
+    rows, columns, out_columns = facts.pose
     if jax.export.is_symbolic_dim(children):
         return True
-    if children == survey.own_weights:
+    if children == facts.own_weights:
         return False
     product = rows * columns * out_columns
-    factored = 3 * _PASSES * (children * rows * columns + survey.own_weights * product)
-    made = children * (4 * product + _ENTRY_COST * survey.problem.dim)
-    if survey.obstacle is not None:
+    factored = 3 * _PASSES * (children * rows * columns + facts.own_weights * product)
+    made = children * (4 * product + _ENTRY_COST * facts.problem.dim)
+    if facts.obstacle is not None:
         return factored < made
     return _THIN_PRODUCTS * factored + _FACTORED_PAIR_COST * children < made + _PAIR_COST * children
 
 
-def _declines_shared(survey: Survey) -> str | None:
-    problem = survey.problem
+def _declines_shared(facts: Facts) -> str | None:
+    problem = facts.problem
     if not problem.is_given or problem.batch.votes.shape[-2] == problem.parents:
         return "each parent has votes of its own"
-    if survey.obstacle is None and problem.parents <= _MOST_COPIED_PARENTS:
+    if facts.obstacle is None and problem.parents <= _MOST_COPIED_PARENTS:
         return "the kernel copies the votes for so few parents at less cost"
-    return _declines_equations(survey)
+    return _declines_equations(facts)
 
 
-def _declines_given(survey: Survey) -> str | None:
-    return survey.obstacle if survey.problem.is_given else "the votes are not given"
+def _declines_given(facts: Facts) -> str | None:
+    return facts.obstacle if facts.problem.is_given else "the votes are not given"
 
 
-def _declines_remade(survey: Survey) -> str | None:
-    if survey.obstacle is not None:
-        return survey.obstacle
-    if not survey.is_on_cpu:
-        return None if survey.pose == (4, 4, 4) else "on a GPU it makes only the votes of 4x4 poses"
-    _, columns, out_columns = survey.pose
-    weights = survey.problem.children * survey.problem.parents * columns * out_columns
+def _declines_remade(facts: Facts) -> str | None:
+    if facts.obstacle is not None:
+        return facts.obstacle
+    if not facts.is_on_cpu:
+        return None if facts.pose == (4, 4, 4) else "on a GPU it makes only the votes of 4x4 poses"
+    _, columns, out_columns = facts.pose
+    weights = facts.problem.children * facts.problem.parents * columns * out_columns
     is_small = columns <= _MOST_REMADE_COLUMNS and weights <= _MOST_REMADE_WEIGHTS
     return None if is_small else "the poses are wide or the weights many"
 
 
-def _declines_product(survey: Survey) -> str | None:
-    if survey.obstacle is not None:
-        return survey.obstacle
-    assert isinstance(survey.library, Library)
-    problem = survey.problem
-    rows, columns, _ = survey.pose
-    is_shared_and_wide = survey.own_weights < problem.children and columns > MOST_SMALL_COLUMNS
-    if is_shared_and_wide or not survey.is_on_cpu:
+def _declines_product(facts: Facts) -> str | None:
+    if facts.obstacle is not None:
+        return facts.obstacle
+    assert isinstance(facts.library, Library)
+    problem = facts.problem
+    rows, columns, _ = facts.pose
+    is_shared_and_wide = facts.own_weights < problem.children and columns > MOST_SMALL_COLUMNS
+    if is_shared_and_wide or not facts.is_on_cpu:
         return None
     # The kernel's products leave a lane idle for each child that its last vector lacks.
-    idle_lanes = -problem.children % WIDTHS[survey.library.name]
+    idle_lanes = -problem.children % WIDTHS[facts.library.name]
     has_rows = problem.examples * problem.positions * rows >= _LEAST_PRODUCT_ROWS
     if has_rows and columns * idle_lanes > _XLA_PRODUCT_COLUMNS * problem.children:
         return None
     return "the kernel makes these votes faster than XLA"
 
 
-def _declines_swept(survey: Survey) -> str | None:
-    problem = survey.problem
-    if not survey.is_on_cpu:
+def _declines_swept(facts: Facts) -> str | None:
+    problem = facts.problem
+    if not facts.is_on_cpu:
         return "it needs the CPU's native library"
-    if problem.is_given or survey.pose[1] > MOST_SMALL_COLUMNS or problem.dtype != jnp.float32:
+    if problem.is_given or facts.pose[1] > MOST_SMALL_COLUMNS or problem.dtype != jnp.float32:
         return "it needs small poses in float32"
-    if reason := _declines_equations(survey):
+    if reason := _declines_equations(facts):
         return reason
-    if survey.needs.values:
+    if facts.needs.values:
         return "the rule reads the votes themselves"
     return None
 
@@ -181,7 +181,7 @@ TABLE = (
     Path(
         "native-rows",
         "given votes of few children, with an example in each lane of a vector",
-        lambda survey: _declines_given(survey) or declines_votes(survey),
+        lambda facts: _declines_given(facts) or declines_votes(facts),
         functools.partial(fused.route, _by_equations, VoteSource.GIVEN, lanes_are_rows=True),
     ),
     Path(
@@ -205,7 +205,7 @@ TABLE = (
     Path(
         "native-stored",
         "any other layer of a rule that the kernel knows, whose votes it makes once",
-        lambda survey: survey.obstacle,
+        lambda facts: facts.obstacle,
         functools.partial(fused.route, _by_equations, VoteSource.STORED),
     ),
     Path(
@@ -217,7 +217,7 @@ TABLE = (
     Path(
         "held",
         "everything, by the equations on the votes of a chunk",
-        lambda survey: None,
+        lambda facts: None,
         functools.partial(equations.in_chunks, equations.held_votes),
     ),
 )

@@ -77,7 +77,7 @@ def read_verdict(about: dict[str, Any]) -> Verdict | None:
 
 
 def launch_shapes() -> dict[str, int]:
-    """Those of this machine's verdict: the work that `auto` gives to a GPU's kernel."""
+    """The launch shape for each kind of work that this machine's verdict gives to the kernel."""
     verdict = read_verdict(identity())
     return verdict.launch_shapes if verdict and verdict.passed else {}
 

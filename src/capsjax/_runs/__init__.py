@@ -5,7 +5,7 @@ from capsjax._runs._arrays import Arrays, Skeleton, arrays_of
 from capsjax._runs._checkpoints import Checkpoints, State
 from capsjax._runs._data import StoredData, leak_notes, reading_of, terms_of
 from capsjax._runs._folder import RunFolder
-from capsjax._runs._network import Network
+from capsjax._runs._network import RunNetwork
 from capsjax._runs._pretrained import is_pretrained
 from capsjax._runs._run import (
     Run,

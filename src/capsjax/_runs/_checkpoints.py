@@ -176,5 +176,5 @@ class Checkpoints:
 
 
 def _as_type(x: np.ndarray, dtype: DTypeLike) -> np.ndarray:
-    """NumPy stores the types that are JAX's own, such as bfloat16, as raw bytes."""
+    """An array in a type. NumPy stores JAX's own types, such as bfloat16, as raw bytes."""
     return x.view(dtype) if x.dtype.kind == "V" else x.astype(dtype, copy=False)

@@ -51,7 +51,7 @@ class StoredData:
 
     @property
     def place(self) -> Place:
-        """Where it was last seen or, if it has moved with the run, where it is now."""
+        """Where the data was last seen or, if it has moved with the run, where it is now."""
         if self.manifest is None or self.spec.data.place.data is None:
             return self.spec.data.place
         return Place(

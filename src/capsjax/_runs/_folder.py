@@ -159,7 +159,7 @@ class RunFolder:
 
 
 def _checksum(fields: Mapping[str, Any]) -> int:
-    """Of all but where the data and the run were, which a user may mend by hand."""
+    """A manifest's checksum. It leaves out the locations, which a user may mend by hand."""
     kept = {name: x for name, x in fields.items() if name not in ("place", "seen_from")}
     return zlib.crc32(json.dumps(kept, sort_keys=True).encode())
 

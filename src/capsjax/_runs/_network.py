@@ -21,7 +21,7 @@ from capsjax.models._table import BLUEPRINTS
 from capsjax.routing import RULES
 
 
-class Network:
+class RunNetwork:
     """A run's network, in evaluation mode. Nothing is allocated for a built-in one until asked."""
 
     def __init__(self, spec: RunSpec, code: Code, where: object = "This run") -> None:

@@ -17,7 +17,7 @@ from capsjax._runs._arrays import Arrays
 from capsjax._runs._checkpoints import DamagedError
 from capsjax._runs._data import StoredData
 from capsjax._runs._folder import RunFolder
-from capsjax._runs._network import Network
+from capsjax._runs._network import RunNetwork
 from capsjax._spec import Code, Model, Resolved, RunSpec
 from capsjax._text import warn
 
@@ -56,14 +56,14 @@ RunLike = Run | str | os.PathLike[str]
 
 
 def spec_of(run: Run) -> RunSpec:
-    """What a run is."""
+    """A run's spec, with the class names that the run has now."""
     return dataclasses.replace(
         run._spec, targets=dataclasses.replace(run._spec.targets, names=run.class_names)
     )
 
 
 def data_of(run: Run) -> StoredData:
-    """The way to a run's data."""
+    """A run's `StoredData`, through which its splits are read again."""
     return StoredData(
         run.path, run._spec, RunFolder(run.path).read_manifest(run._spec), run._dataset
     )
@@ -114,7 +114,7 @@ def load_run(
     spec = folder.read_spec()
     result = folder.read_result()
     try:
-        network = Network(spec, Code(model, routing), folder.path)
+        network = RunNetwork(spec, Code(model, routing), folder.path)
     except (KeyError, TypeError) as error:
         if model is not None:
             raise
@@ -140,7 +140,7 @@ def load_run(
 def make_run(
     path: Path,
     spec: RunSpec,
-    network: Network,
+    network: RunNetwork,
     arrays: Arrays,
     step: int,
     result: Mapping[str, Any] | None,

@@ -22,10 +22,9 @@ from capsjax._spec._code import Code
 from capsjax._spec._spec import RunSpec
 from capsjax._tasks import TASKS
 from capsjax.data import Dataset, Preprocessing
-from capsjax.data._dataset import metadata_of
 from capsjax.models._table import BLUEPRINTS, Blueprint
 
-Values = Mapping[str, Any]
+SettingValues = Mapping[str, Any]
 
 # However small the data set, a preset's epochs come to at least this many steps.
 _MIN_STEPS = 300
@@ -50,7 +49,7 @@ _OF_ONE_RUN = (
 _NEUTRAL = {"standardize": False, "reconstruction_weight": 0, "dtype": "float32"}
 
 
-def inherited_from(parent: RunSpec, given: Values, code: Code) -> dict[str, Any]:
+def inherited_from(parent: RunSpec, given: SettingValues, code: Code) -> dict[str, Any]:
     """The network and the recipe that a run passes on, unless another network is named."""
     if code.model or given.get("preset") not in (None, parent.settings.preset):
         return {}
@@ -62,7 +61,11 @@ def inherited_from(parent: RunSpec, given: Values, code: Code) -> dict[str, Any]
 
 
 def fill(
-    given: Values, inherited: Values, code: Code, task: str, recipe: Values | None = None
+    given: SettingValues,
+    inherited: SettingValues,
+    code: Code,
+    task: str,
+    recipe: SettingValues | None = None,
 ) -> Resolved:
     """The settings, as far as they are known without the data."""
     asked = {**inherited, **given}
@@ -110,7 +113,7 @@ def _usable(preset: str, head: str | None) -> tuple[str, set[str]]:
     return f"The preset {preset} with the head {head}", blueprint.settings(head)
 
 
-def _refuse_unused(given: Values, code: Code, holder: str, usable: set[str]) -> None:
+def _refuse_unused(given: SettingValues, code: Code, holder: str, usable: set[str]) -> None:
     names = [name for name, x in given.items() if name not in _NEUTRAL or x != _NEUTRAL[name]]
     if code.routing:
         names.append("routing")
@@ -121,28 +124,31 @@ def _refuse_unused(given: Values, code: Code, holder: str, usable: set[str]) -> 
             raise InputError(f"{name} is for the built-in optimiser. Set it in your own.")
 
 
-def resolve_settings(given: Values, inherited: Values, code: Code, dataset: Dataset) -> Resolved:
+def resolve_settings(
+    given: SettingValues, inherited: SettingValues, code: Code, dataset: Dataset
+) -> Resolved:
     """Fill in everything, including what depends on the data."""
-    source = metadata_of(dataset).source
-    task_name = metadata_of(dataset).targets.task
+    source = dataset.metadata.source
+    task_name = dataset.metadata.targets.task
     task, asked = TASKS[task_name], {**inherited, **given}
-    if dataset.preprocessing.is_cloud and not code.model:
+    preprocessing = dataset.preprocessing
+    if preprocessing.is_cloud and not code.model:
         inherited = {"preset": "points", **inherited}
     preset_name = fill(given, inherited, code, task_name).preset
     preset = PRESETS[preset_name] if preset_name else OWN_MODEL
-    stored, unusable = dataset.preprocessing, {*task.unusable}
+    unusable = {*task.unusable}
     if not code.model:
         blueprint = blueprint_of(preset_name)
-        _check_takes(str(preset_name), stored)
+        _check_takes(str(preset_name), preprocessing)
         if blueprint.task != task.networks:
             raise InputError(f"The preset {preset_name} {TASKS[blueprint.task].advice}")
-        if stored.is_array or "reconstruction_weight" not in blueprint.settings(None):
+        if preprocessing.is_array or "reconstruction_weight" not in blueprint.settings(None):
             unusable.add("reconstruction_weight")
-    if stored.is_cloud:
+    if preprocessing.is_cloud:
         unusable |= {"shift", "jitter"}
-    elif len(stored.size) == 1:
+    elif len(preprocessing.size) == 1:
         unusable.add("rotate")
-    if stored.windows > 1:
+    if preprocessing.windows > 1:
         unusable.add("reconstruction_weight")
     for setting in sorted(name for name in unusable if given.get(name)):
         raise InputError(f"{setting} has no meaning for this data and task. Leave it out.")
@@ -157,9 +163,9 @@ def resolve_settings(given: Values, inherited: Values, code: Code, dataset: Data
     recipe |= dict.fromkeys(task.unusable)
     if preset.settings.get("loss") not in task.losses:
         recipe["loss"] = None
-    if stored.is_array:
-        recipe |= _for_arrays(stored, code)
-    if dataset.preprocessing.crop is not None or dataset.preprocessing.tiles:
+    if preprocessing.is_array:
+        recipe |= _for_arrays(preprocessing, code)
+    if preprocessing.crop is not None or preprocessing.tiles:
         recipe["shift"] = 0  # The random crop shifts already.
     recipe |= task.defaults
     values = {
@@ -185,38 +191,38 @@ def blueprint_of(preset: str | None) -> Blueprint:
     return BLUEPRINTS[str(PRESETS[str(preset)].network)]
 
 
-def _check_takes(preset: str, stored: Preprocessing) -> None:
+def _check_takes(preset: str, preprocessing: Preprocessing) -> None:
     blueprint = blueprint_of(preset)
-    if blueprint.takes_points != stored.is_cloud:
+    if blueprint.takes_points != preprocessing.is_cloud:
         raise InputError(
             "Point clouds take the preset points, and it takes nothing else: meshes, or arrays "
             "with --axes npc."
         )
-    if stored.is_array and not stored.is_cloud and not blueprint.takes_arrays:
+    if preprocessing.is_array and not preprocessing.is_cloud and not blueprint.takes_arrays:
         raise InputError(
             f"The preset {preset} takes only pictures. Use matrix-small, residual or cnn; with "
             "masks, segcaps or unet."
         )
 
 
-def _for_arrays(stored: Preprocessing, code: Code) -> dict[str, Any]:
+def _for_arrays(preprocessing: Preprocessing, code: Code) -> dict[str, Any]:
     """A user's own model gets its values untouched. Nothing is mirrored, turned or stretched."""
     recipe = {"shift": 0, "zoom": 0.0, "rotate": 0.0, "flip": False}
-    if stored.windows > 1:
+    if preprocessing.windows > 1:
         recipe["batch_size"] = 8
-    if code.model or stored.is_cloud:
+    if code.model or preprocessing.is_cloud:
         return recipe
-    recipe |= {"standardize": not stored.scale_each}
+    recipe |= {"standardize": not preprocessing.scale_each}
     # Only sound is shifted. In other signals, such as spectra, a place may tell the target.
-    if stored.sample_rate and stored.windows == 1:
-        recipe["shift"] = min(stored.size[0] // 48, 256)
-    if len(stored.size) == 3:
-        recipe |= {"shift": 2, "batch_size": 2 if stored.tiles else 8}
+    if preprocessing.sample_rate and preprocessing.windows == 1:
+        recipe["shift"] = min(preprocessing.size[0] // 48, 256)
+    if len(preprocessing.size) == 3:
+        recipe |= {"shift": 2, "batch_size": 2 if preprocessing.tiles else 8}
     return recipe
 
 
 def _with_length(
-    values: Values, is_given: bool, is_lengthened: bool, dataset: Dataset
+    values: SettingValues, is_given: bool, is_lengthened: bool, dataset: Dataset
 ) -> dict[str, Any]:
     steps = values.get("steps")
     if steps is None:

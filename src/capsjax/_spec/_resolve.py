@@ -17,7 +17,7 @@ from capsjax._spec._fill import blueprint_of, inherited_from, resolve_settings
 from capsjax._spec._spec import DataSpec, ModelSpec, RuleSpec, RunSpec
 from capsjax.data import Dataset
 from capsjax.data._augment import network_input
-from capsjax.data._dataset import metadata_of, tallies_of
+from capsjax.data._dataset import tallies_of
 from capsjax.data._source import Source
 from capsjax.models._backbones import kind_of_backbone
 from capsjax.routing import RULES
@@ -53,17 +53,17 @@ def resolve(request: Request, dataset: Dataset, parent: RunSpec | None = None) -
     """The run that a request describes, with nothing yet noted of a user's code."""
     given = request.given
     code = request.code
-    read = metadata_of(dataset)
+    metadata = dataset.metadata
     inherited = {} if parent is None else inherited_from(parent, given, code)
     settings = resolve_settings(given, inherited, code, dataset)
     required = _required(request, inherited, settings, dataset)
     model = _model(request, settings, dataset, parent.model if parent else None)
     if model.has_own_rule:
         settings = dataclasses.replace(settings, routing=None)
-    data = read.source.data
+    data = metadata.source.data
     is_loaded = isinstance(request.source.data, Dataset)
     name = os.fspath(data) if isinstance(data, str | os.PathLike) and not is_loaded else None
-    targets: Any = read.targets
+    targets: Any = metadata.targets
     preprocessing = dataset.preprocessing
     if code.model and preprocessing.pixel_type == "integer":  # They may be ids, with no units.
         preprocessing = dataclasses.replace(preprocessing, levels=None)
@@ -76,10 +76,10 @@ def resolve(request: Request, dataset: Dataset, parent: RunSpec | None = None) -
         model=model,
         data=DataSpec(
             name=name,
-            place=(request.source if is_loaded else read.source).place,
-            options=dataclasses.replace(read.options, run=None, progress=True),
-            layout=read.listing.layout,
-            fingerprint=read.fingerprint,
+            place=(request.source if is_loaded else metadata.source).place,
+            options=dataclasses.replace(metadata.options, run=None, progress=True),
+            layout=metadata.listing.layout,
+            fingerprint=metadata.fingerprint,
         ),
         targets=targets,
         class_weights=_class_weights(settings, dataset),
@@ -158,15 +158,16 @@ def _rule(request: Request, settings: Resolved, inherited: RuleSpec | None) -> R
 def _statistics(dataset: Dataset) -> tuple[tuple[float, ...], ...]:
     rows = np.arange(0, len(dataset.train), len(dataset.train) // _STATISTICS_IMAGES + 1)
     parts = map(dataset.train.images, np.array_split(rows, math.ceil(len(rows) / 16)))
-    stored = dataset.preprocessing
-    sums = np.zeros((3, dataset.preprocessing.channels))
+    preprocessing = dataset.preprocessing
+    sums = np.zeros((3, preprocessing.channels))
     for part in parts:
-        scaled = network_input(jnp.asarray(part), stored) if stored.scale_each else part
-        values = np.asarray(scaled, float).reshape(-1, stored.channels)
+        if preprocessing.scale_each:
+            part = np.asarray(network_input(jnp.asarray(part), preprocessing))
+        values = np.asarray(part, float).reshape(-1, preprocessing.channels)
         sums += np.isfinite(values).sum(0), np.nansum(values, 0), np.nansum(values**2, 0)
     mean, square = sums[1:] / sums[0]
     variance = square - mean**2
-    if stored.is_array:  # In any units.
+    if preprocessing.is_array:  # In any units.
         return tuple(mean.tolist()), tuple(np.sqrt(np.where(variance > 0, variance, 1)).tolist())
     return tuple(map(tuple, np.round([mean, np.sqrt(variance.clip(min=1e-4))], 4).tolist()))
 
@@ -175,7 +176,7 @@ def _class_weights(settings: Resolved, dataset: Dataset) -> Any:
     weights = settings.class_weights
     classes = len(dataset.class_names)
     if weights == "balanced":  # As in scikit-learn: the mean over the examples is 1.
-        counts = metadata_of(dataset).targets.counts(tallies_of(dataset.train))
+        counts = dataset.metadata.targets.counts(tallies_of(dataset.train))
         return tuple((counts.sum() / classes / np.maximum(counts, 1)).tolist())
     if weights is not None and len(weights) != classes:
         raise InputError(

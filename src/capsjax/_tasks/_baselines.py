@@ -61,7 +61,7 @@ def _proportions(cloud: np.ndarray) -> np.ndarray:
 
 
 def _mean_spectrum(split: Split, row: int) -> np.ndarray:
-    """A long signal's steps line up with no other's. Its level and its frequencies can."""
+    """A long signal's mean spectrum and level, since its steps line up with no other's."""
     windows = windows_of(split)
     signal = windows.loader.uncut(int(windows.rows[row])) if windows else split.images([row])[0]
     spectra = _spectrogram(np.nan_to_num(signal.T), _LONG_FRAME).mean(1)[..., 0]

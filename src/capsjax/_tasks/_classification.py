@@ -27,8 +27,8 @@ from capsjax._tasks._measures import (
     report_of,
 )
 from capsjax._tasks._pooling import find_background, strongest
-from capsjax._tasks._task import ByClass, Change, Destination, Output, Scorer, Task
-from capsjax._text import Report, Table, listed
+from capsjax._tasks._task import Change, Destination, Figures, Output, Scorer, Task
+from capsjax._text import PrintedTable, Report, listed
 from capsjax.data import Preprocessing, Split
 from capsjax.data._dataset import Batch
 from capsjax.data._inputs import Inputs
@@ -124,12 +124,12 @@ class Classification(Task):
     def interval(self, summaries: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> Interval:
         return of_share(self._measure(summaries, labels).is_right, groups)
 
-    def baselines(self, train: Split, tested: Split, recipe: Preprocessing) -> ByClass:
+    def baselines(self, train: Split, tested: Split, recipe: Preprocessing) -> Figures:
         labels = train.labels if train.labels.ndim == 2 else one_hot(train.labels, self.classes)
         rows, answers = baselines.answers(train, labels.astype(np.float32), tested, recipe)
         _, firsts, counts = np.unique(np.packbits(labels, -1), True, return_counts=True, axis=0)
         commonest = np.tile(labels[firsts[counts.argmax()]].astype(np.float32), (len(tested), 1))
-        figures: ByClass = {"constant": self._measure(commonest, tested.labels).accuracy}
+        figures: Figures = {"constant": self._measure(commonest, tested.labels).accuracy}
         for name, scores in answers.items():
             figures[name] = self._measure(scores, tested.labels[rows]).accuracy
         return figures
@@ -211,13 +211,15 @@ class Classification(Task):
                 activations=dict(zip(names, row.tolist(), strict=True)),
             )
 
-    def tabulate(self, predictions: Iterable[Prediction], scores: bool) -> Table:
+    def tabulate(self, predictions: Iterable[Prediction], scores: bool) -> PrintedTable:
         names = self.targets.names if scores else ()
         rows = (
             [x.path, ";".join(x.labels), *(f"{x.activations[k]:.4f}" for k in (x.label, *names))]
             for x in predictions
         )
-        return Table(["path", "label", "activation", *(f"score {name}" for name in names)], rows, 2)
+        return PrintedTable(
+            ["path", "label", "activation", *(f"score {name}" for name in names)], rows, 2
+        )
 
     def examples(self, split: Split) -> Image.Image:
         truth = split.labels if self.targets.multi_label else one_hot(split.labels, self.classes)

@@ -16,7 +16,7 @@ def count_groups(groups: np.ndarray) -> int | None:
 
 
 def of_share(is_right: np.ndarray, groups: np.ndarray) -> Interval:
-    """Wilson's, for as many independent examples as would vary as much as the groups do."""
+    """Wilson's interval, for as many independent examples as would vary as the groups do."""
     from scipy import special
 
     share, sizes = is_right.mean(), np.bincount(groups)
@@ -36,7 +36,7 @@ def of_share(is_right: np.ndarray, groups: np.ndarray) -> Interval:
 def by_jackknife(
     figure: Callable[[np.ndarray], float | None], groups: np.ndarray, most: float = np.inf
 ) -> Interval | None:
-    """From the figure of the rows that are left as each group, or block of them, is taken out."""
+    """The jackknife interval: each group, or block of groups, is left out in turn."""
     from scipy import special
 
     blocks = groups % _MOST_BLOCKS

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from capsjax._tasks._task import ByClass, by_class
-from capsjax._text import Report, Table
+from capsjax._tasks._task import Figures, named_figures
+from capsjax._text import PrintedTable, Report
 
 _MAX_MATRIX_CLASSES = 20
 
@@ -44,18 +44,18 @@ class Evaluation:
     accuracy: float
     examples: int
     class_names: tuple[str, ...]
-    per_class: ByClass
+    per_class: Figures
     confusion: np.ndarray
     interval: tuple[float, float] | None = None
     groups: int | None = None
-    baselines: ByClass = dataclasses.field(default_factory=dict)
+    baselines: Figures = dataclasses.field(default_factory=dict)
     baseline: float | None = None
     balanced_accuracy: float | None = None
-    precision: ByClass = dataclasses.field(default_factory=dict)
-    recall: ByClass = dataclasses.field(default_factory=dict)
-    f1: ByClass = dataclasses.field(default_factory=dict)
-    auroc: ByClass = dataclasses.field(default_factory=dict)
-    averages: ByClass = dataclasses.field(default_factory=dict)
+    precision: Figures = dataclasses.field(default_factory=dict)
+    recall: Figures = dataclasses.field(default_factory=dict)
+    f1: Figures = dataclasses.field(default_factory=dict)
+    auroc: Figures = dataclasses.field(default_factory=dict)
+    averages: Figures = dataclasses.field(default_factory=dict)
     threshold_accuracy: float | None = None
     files: Sequence[Path] = ()
     notes: Sequence[str] = ()
@@ -110,7 +110,7 @@ class Measures:
 
     @property
     def recalls(self) -> np.ndarray:
-        """Each class's; NaN for one with no examples."""
+        """Each class's recall; NaN for one with no examples."""
         totals = self.truth.sum(0)
         return (self.truth & self.predicted).sum(0) / np.where(totals, totals, np.nan)
 
@@ -126,7 +126,7 @@ class Measures:
 
     @property
     def aurocs(self) -> np.ndarray:
-        """Each class's against the rest; NaN for one that no example has, or all have."""
+        """Each class's AUROC against the rest; NaN for one that no example has, or all have."""
         from sklearn.metrics import roc_auc_score
 
         pairs = zip(self.truth.T, self.scores.T, strict=True)
@@ -134,7 +134,7 @@ class Measures:
 
 
 def evaluation_of(found: Measures, names: tuple[str, ...]) -> Evaluation:
-    """All the figures."""
+    """A split's accuracy, per-class figures and confusion matrix."""
     from sklearn.metrics import precision_recall_fscore_support
 
     truth, predicted = found.truth, found.predicted
@@ -151,16 +151,16 @@ def evaluation_of(found: Measures, names: tuple[str, ...]) -> Evaluation:
     # A class that is never predicted has no precision, but must not raise the mean by its absence.
     figures["precision"][truth.any(0) & ~predicted.any(0)] = 0
     means = [np.nan if np.isnan(x).all() else np.nanmean(x) for x in figures.values()]
-    each: Any = {name: by_class(names, values) for name, values in figures.items()}
+    each: Any = {name: named_figures(names, values) for name, values in figures.items()}
     return Evaluation(
         accuracy=found.accuracy,
         examples=len(truth),
         class_names=names,
-        per_class=by_class(names, found.recalls),
+        per_class=named_figures(names, found.recalls),
         confusion=confusion,
         baseline=found.baseline,
         balanced_accuracy=found.balanced_accuracy,
-        averages=by_class(list(figures), means),
+        averages=named_figures(list(figures), means),
         **each,
     )
 
@@ -183,11 +183,11 @@ def report_of(found: Evaluation) -> Report:
         for name, counts in zip(names, confusion, strict=True)
     ]
     rows.append(["mean", "", *map(_share, found.averages.values())])
-    report.append(Table(["class", "examples", "precision", "recall", "F1", "AUROC"], rows))
+    report.append(PrintedTable(["class", "examples", "precision", "recall", "F1", "AUROC"], rows))
     if len(names) <= _MAX_MATRIX_CLASSES:
         rows = [[name, *counts] for name, counts in zip(names, confusion.tolist(), strict=True)]
-        return [*report, Table(["true class", *(f"as {name}" for name in names)], rows)]
+        return [*report, PrintedTable(["true class", *(f"as {name}" for name in names)], rows)]
     wrong = zip(names, confusion - np.diag(confusion.diagonal()), strict=True)
     rows = [[name, names[x.argmax()], x.max()] for name, x in wrong if x.any()]
-    report.append(Table(["true class", "most taken for", "times"], rows, 2))
+    report.append(PrintedTable(["true class", "most taken for", "times"], rows, 2))
     return [*report, "--format json gives the whole confusion matrix."]

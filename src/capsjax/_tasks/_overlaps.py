@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from capsjax._tasks._task import ByClass, by_class
-from capsjax._text import Report, Table
+from capsjax._tasks._task import Figures, named_figures
+from capsjax._text import PrintedTable, Report
 from capsjax.data._crops import histogram
 from capsjax.data._masks import Masks
 
@@ -46,10 +46,10 @@ class MaskEvaluation:
     mean_dice: float | None
     mean_iou: float | None
     examples: int
-    dice: ByClass
-    iou: ByClass
-    image_dice: ByClass = dataclasses.field(default_factory=dict)
-    image_iou: ByClass = dataclasses.field(default_factory=dict)
+    dice: Figures
+    iou: Figures
+    image_dice: Figures = dataclasses.field(default_factory=dict)
+    image_iou: Figures = dataclasses.field(default_factory=dict)
     mean_image_dice: float | None = None
     mean_image_iou: float | None = None
     baseline_dice: float | None = None
@@ -57,7 +57,7 @@ class MaskEvaluation:
     background: str | None = None
     interval: tuple[float, float] | None = None
     groups: int | None = None
-    baselines: ByClass = dataclasses.field(default_factory=dict)
+    baselines: Figures = dataclasses.field(default_factory=dict)
     files: Sequence[Path] = ()
     notes: Sequence[str] = ()
 
@@ -80,7 +80,7 @@ class MaskPrediction:
 
 
 def count(predicted: np.ndarray, truth: np.ndarray, classes: int) -> np.ndarray:
-    """The counts of one image."""
+    """One image's right, true and predicted pixels, `[3, classes]`."""
     pairs = histogram(truth.astype(np.int32) * classes + predicted, (classes + 1) * classes)
     confusion = pairs.reshape(-1, classes)[:classes]
     return np.stack([confusion.diagonal(), confusion.sum(1), confusion.sum(0)])
@@ -94,18 +94,18 @@ def overlaps(counts: np.ndarray) -> np.ndarray:
 
 
 def _mean(values: np.ndarray, axis: int) -> np.ndarray:
-    """Of the values that are defined."""
+    """The mean of the values that are not NaN."""
     known = np.isfinite(values).sum(axis)
     return np.nansum(values, axis) / np.where(known, known, np.nan)
 
 
 def class_mean(values: np.ndarray, targets: Masks) -> np.ndarray:
-    """Over the last axis, without the background."""
+    """The mean over the last axis, without the background class."""
     return _mean(values[..., np.arange(values.shape[-1]) != targets.background], -1)
 
 
 def evaluation_of(counts: np.ndarray, targets: Masks) -> MaskEvaluation:
-    """All the figures."""
+    """A split's Dice and IoU figures, from its examples' counts."""
     names = targets.names
     totals = counts.sum(0, dtype=np.float64)
     pooled = overlaps(totals)
@@ -114,7 +114,7 @@ def evaluation_of(counts: np.ndarray, targets: Masks) -> MaskEvaluation:
     only = np.eye(len(names))
     constants = np.stack([only * true, np.broadcast_to(true, only.shape), only * true.sum()], 1)
     best = np.fmax.reduce(class_mean(overlaps(constants), targets), -1)
-    means = by_class(
+    means = named_figures(
         (
             "mean_dice",
             "mean_iou",
@@ -126,7 +126,7 @@ def evaluation_of(counts: np.ndarray, targets: Masks) -> MaskEvaluation:
         (*class_mean(pooled, targets), *class_mean(of_images, targets), *best),
     )
     each = zip(("dice", "iou", "image_dice", "image_iou"), (*pooled, *of_images), strict=True)
-    figures: dict[str, Any] = means | {name: by_class(names, values) for name, values in each}
+    figures: dict[str, Any] = means | {name: named_figures(names, values) for name, values in each}
     background = None if targets.background is None else names[targets.background]
     return MaskEvaluation(examples=len(counts), background=background, **figures)
 
@@ -151,7 +151,7 @@ def report_of(found: MaskEvaluation) -> Report:
         f"examples, {which}.",
         f"The best constant answer gets {shown(found.baseline_dice)} and "
         f"{shown(found.baseline_iou)}.",
-        Table(
+        PrintedTable(
             ["class", "Dice", "IoU", "Dice per example", "IoU per example"],
             [*rows, ["mean", *map(shown, means)]],
         ),

@@ -16,8 +16,8 @@ from capsjax import _pictures as pictures
 from capsjax._checks import at_least_float32
 from capsjax._errors import InputError
 from capsjax._tasks import _baselines as baselines
-from capsjax._tasks._task import ByClass, Change, Destination, Output, Scorer, Task, by_class
-from capsjax._text import Report, Table
+from capsjax._tasks._task import Change, Destination, Figures, Output, Scorer, Task, named_figures
+from capsjax._text import PrintedTable, Report
 from capsjax.data import Preprocessing, Split
 from capsjax.data._dataset import Batch
 from capsjax.data._inputs import Inputs
@@ -52,10 +52,10 @@ class RegressionEvaluation:
     baseline_mae: float
     baseline_rmse: float
     examples: int
-    per_target: dict[str, ByClass]
+    per_target: dict[str, Figures]
     interval: tuple[float, float] | None = None
     groups: int | None = None
-    baselines: ByClass = dataclasses.field(default_factory=dict)
+    baselines: Figures = dataclasses.field(default_factory=dict)
     files: Sequence[Path] = ()
     notes: Sequence[str] = ()
 
@@ -136,11 +136,11 @@ class Regression(Task):
         return np.stack([np.abs(errors).mean(0), np.sqrt(squared), explained, *baselines])
 
     def metrics(self, summaries: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
-        return by_class(_FIGURES, self._figures(summaries, labels).mean(1))
+        return named_figures(_FIGURES, self._figures(summaries, labels).mean(1))
 
-    def baselines(self, train: Split, tested: Split, recipe: Preprocessing) -> ByClass:
+    def baselines(self, train: Split, tested: Split, recipe: Preprocessing) -> Figures:
         rows, answers = baselines.answers(train, train.labels, tested, recipe)
-        figures: ByClass = {"constant": float(np.abs(tested.labels - train.labels.mean(0)).mean())}
+        figures: Figures = {"constant": float(np.abs(tested.labels - train.labels.mean(0)).mean())}
         for name, values in answers.items():
             figures[name] = float(np.abs(values - tested.labels[rows]).mean())
         return figures
@@ -185,7 +185,7 @@ class Regression(Task):
         each = zip(names, self._figures(summaries, labels).T, strict=True)
         return RegressionEvaluation(
             examples=len(labels),
-            per_target={name: by_class(_FIGURES, figures) for name, figures in each},
+            per_target={name: named_figures(_FIGURES, figures) for name, figures in each},
             files=files,
             **self.metrics(summaries, labels),
         )
@@ -195,7 +195,7 @@ class Regression(Task):
         header = ["target", "MAE", "RMSE", "R²", "the mean's MAE", "the mean's RMSE"]
         return [
             f"{self.headline(vars(evaluation), f' on {evaluation.examples:,} examples')}.",
-            Table(header, rows),
+            PrintedTable(header, rows),
         ]
 
     def predictions(
@@ -207,9 +207,9 @@ class Regression(Task):
             values = dict(zip(self.targets.names, row.tolist(), strict=True))
             yield RegressionPrediction(path=path, values=values)
 
-    def tabulate(self, predictions: Iterable[RegressionPrediction], scores: bool) -> Table:
+    def tabulate(self, predictions: Iterable[RegressionPrediction], scores: bool) -> PrintedTable:
         rows = ([x.path, *(f"{value:.7g}" for value in x.values.values())] for x in predictions)
-        return Table(["path", *self.targets.names], rows)
+        return PrintedTable(["path", *self.targets.names], rows)
 
     def examples(self, split: Split) -> Image.Image:
         rows = self.telling_rows(split.labels)

@@ -24,9 +24,9 @@ from capsjax._tasks._overlaps import (
     report_of,
     shown,
 )
-from capsjax._tasks._task import ByClass, Change, Destination, Output, Scorer, Task
+from capsjax._tasks._task import Change, Destination, Figures, Output, Scorer, Task
 from capsjax._tasks._tiles import TILE_OVERLAP, classes_of
-from capsjax._text import Report, Table, listed
+from capsjax._text import PrintedTable, Report, listed
 from capsjax.data import Preprocessing, Split
 from capsjax.data._dataset import Batch, whole_masks_of
 from capsjax.data._inputs import Inputs
@@ -118,7 +118,7 @@ class Segmentation(Task):
             "baseline_dice": found.baseline_dice,
         }
 
-    def baselines(self, train: Split, tested: Split, recipe: Preprocessing) -> ByClass:
+    def baselines(self, train: Split, tested: Split, recipe: Preprocessing) -> Figures:
         values, truth = baselines.pixels(tested, self.classes)
         answers = baselines.pixel_answers(*baselines.pixels(train, self.classes), values)
         counts = whole_masks_of(tested).counts[:, None, :-1].repeat(3, 1)
@@ -188,9 +188,9 @@ class Segmentation(Task):
         found = classes_of(score, inputs.loader, range(len(inputs.paths)), keeps_scores=scores)
         return map(files.prediction, range(len(inputs.paths)), found)
 
-    def tabulate(self, predictions: Iterable[MaskPrediction], scores: bool) -> Table:
+    def tabulate(self, predictions: Iterable[MaskPrediction], scores: bool) -> PrintedTable:
         header = ["path", *(_FILES if scores else _FILES[:2])]
-        return Table(header, ([x.path, *x.files] for x in predictions), len(header))
+        return PrintedTable(header, ([x.path, *x.files] for x in predictions), len(header))
 
     def record(self, prediction: MaskPrediction) -> dict[str, Any]:
         return {"path": prediction.path, **dict(zip(_FILES, prediction.files, strict=False))}

@@ -19,7 +19,7 @@ from capsjax._outputs import Outputs
 from capsjax._tasks._baselines import NAMES
 from capsjax._tasks._intervals import Interval, by_jackknife
 from capsjax._tasks._pooling import averaged
-from capsjax._text import Report, Table
+from capsjax._text import PrintedTable, Report
 from capsjax.data import Preprocessing, Split
 from capsjax.data._dataset import Batch, windows_of
 from capsjax.data._inputs import Inputs
@@ -38,7 +38,7 @@ Change = Callable[[Array], Array]
 Examples = Callable[[np.ndarray], np.ndarray] | Windows
 # Takes those and their count. Yields each example's activations.
 Scorer = Callable[[Examples, int], Iterator[np.ndarray]]
-ByClass = dict[str, float | None]
+Figures = dict[str, float | None]
 
 
 class Destination(NamedTuple):
@@ -58,14 +58,14 @@ class Objective:
     select_by: str = "loss"
 
 
-def by_class(names: Sequence[str], values: Iterable[float]) -> ByClass:
+def named_figures(names: Sequence[str], values: Iterable[float]) -> Figures:
     """Figures by name, with None for those that are undefined."""
     return {k: None if np.isnan(x) else float(x) for k, x in zip(names, values, strict=True)}
 
 
 @dataclasses.dataclass(frozen=True)
 class Task(abc.ABC):
-    """A task is hashable, because it is part of the compiled step."""
+    """A task's loss, metrics and outputs. It is hashable, since the compiled step depends on it."""
 
     targets: Any
     objective: Objective
@@ -88,7 +88,7 @@ class Task(abc.ABC):
 
     @property
     def classes(self) -> int:
-        """How many there are."""
+        """The number of classes or targets."""
         return len(self.targets.names)
 
     def rank(self, figures: Mapping[str, Any]) -> float:
@@ -138,7 +138,7 @@ class Task(abc.ABC):
         return by_jackknife(figure, groups, np.inf if self.is_error else 1)
 
     @abc.abstractmethod
-    def baselines(self, train: Split, tested: Split, recipe: Preprocessing) -> ByClass:
+    def baselines(self, train: Split, tested: Split, recipe: Preprocessing) -> Figures:
         """The `headline_metric` of a constant, the nearest neighbour and a linear model."""
 
     def shown(self, value: float | None) -> str:
@@ -146,7 +146,7 @@ class Task(abc.ABC):
         return "undefined" if value is None else f"{value:.4g}"
 
     def beside(
-        self, interval: Sequence[float] | None, groups: int | None, baselines: ByClass
+        self, interval: Sequence[float] | None, groups: int | None, baselines: Figures
     ) -> list[str]:
         """The lines that follow a headline."""
         by = f", by {groups:,} group(s)" if groups else ""
@@ -156,7 +156,7 @@ class Task(abc.ABC):
         figures = ", ".join(f"{NAMES[name]} gets {self.shown(x)}" for name, x in baselines.items())
         return [*lines, f"On the same splits, {figures}."] if baselines else lines
 
-    def beaten(self, value: float | None, baselines: ByClass) -> list[str]:
+    def beaten(self, value: float | None, baselines: Figures) -> list[str]:
         """A warning for each baseline that wins. `verdict` has the constant's."""
         return [
             f"{NAMES[name].capitalize()} beats this network: {self.headline_metric} "
@@ -186,7 +186,7 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def report(self, evaluation: Any) -> Report:
-        """That, for a terminal."""
+        """An evaluation as lines and tables for a terminal."""
 
     @abc.abstractmethod
     def predictions(
@@ -195,11 +195,11 @@ class Task(abc.ABC):
         """What `predict` returns for each example. `scores` asks for every class's."""
 
     @abc.abstractmethod
-    def tabulate(self, predictions: Iterable[Any], scores: bool) -> Table:
-        """Those, with a row each."""
+    def tabulate(self, predictions: Iterable[Any], scores: bool) -> PrintedTable:
+        """Predictions as a table, with a row each."""
 
     def record(self, prediction: Any) -> dict[str, Any]:
-        """One of them, for JSON."""
+        """One prediction as a dictionary for JSON."""
         fields = dataclasses.asdict(prediction)
         return {name: x for name, x in fields.items() if name != "window" or x is not None}
 

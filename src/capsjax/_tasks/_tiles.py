@@ -58,7 +58,7 @@ def classes_of(
 
 
 def _kept(scores: np.ndarray) -> Pixels:
-    """Neither blended tiles nor capsules' activations sum to 1 by themselves."""
+    """Class ids and probabilities. Neither blended tiles nor activations sum to 1 unscaled."""
     totals = scores.sum(-1, keepdims=True).clip(min=np.finfo(np.float32).tiny)
     return Pixels(scores.argmax(-1).astype(np.uint8), scores / totals)
 

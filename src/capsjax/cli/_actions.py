@@ -22,7 +22,7 @@ from capsjax.cli import _report as report
 from capsjax.cli._cache import stop_caching
 from capsjax.cli._commands import Checkpoint
 from capsjax.cli._flags import config_text, given, read_config_file
-from capsjax.data._dataset import metadata_of, with_reader
+from capsjax.data._dataset import with_reader
 from capsjax.data._description import as_config
 from capsjax.data._load import refuse_idle_shares
 
@@ -105,9 +105,9 @@ def data(
     refuse_idle_shares(dataset, asked)
     print(dataset.describe())
     if save:
-        text = config_text(as_config(dataset, metadata_of(dataset))).encode(errors="replace")
+        text = config_text(as_config(dataset)).encode(errors="replace")
         report.show(f"Wrote {outputs.write(local_path(save), text)}")
-    targets = metadata_of(dataset).targets
+    targets = dataset.metadata.targets
     kind = TASKS[targets.task]
     shown = dataset.train
     if dataset.preprocessing.is_cloud:

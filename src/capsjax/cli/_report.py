@@ -15,11 +15,11 @@ from rich.text import Text
 
 from capsjax._runs import spec_of
 from capsjax._tasks import Task
-from capsjax._text import Table, csv_cell, printable
+from capsjax._text import PrintedTable, csv_cell, printable
 from capsjax.training import Comparison, CrossValidation, Inspection, Run
 
 
-def show(*items: str | Table) -> None:
+def show(*items: str | PrintedTable) -> None:
     """Print lines and tables."""
     for item in items:
         if isinstance(item, str):
@@ -49,7 +49,7 @@ def result(run: Run | CrossValidation) -> None:
         )
         header = ["on each fold", "mean", "std", *(x.path.name for x in run.runs)]
         baselines = spec_of(run.runs[0]).task().beside(None, None, figures.get("baselines", {}))[1:]
-        return show(Table(header, rows), *baselines, f"The runs are in {run.path}")
+        return show(PrintedTable(header, rows), *baselines, f"The runs are in {run.path}")
     count = figures["test_examples"]
     split = "test" if count else "validation"
     own = {name.removeprefix(f"{split}_"): x for name, x in figures.items()}
@@ -84,7 +84,7 @@ def predictions(task: Task, found: Iterable[Any], format: str, scores: bool, win
     if windows:
         starts = (" ".join(map(str, x.window)) for x in found)
         cells = ([*row, start] for row, start in zip(table.rows, starts, strict=True))
-        table = Table([*table.header, "window"], cells, table.text_columns)
+        table = PrintedTable([*table.header, "window"], cells, table.text_columns)
     if format == "json":
         print(json.dumps([*map(task.record, found)], indent=2, default=str))
     elif format == "csv":
@@ -104,7 +104,7 @@ def comparison(found: Comparison) -> None:
 
     rows = [*found.settings.items(), *found.metrics.items()]
     cells = ([name, *map(cell, values)] for name, values in rows)
-    show(Table(["", *map(str, found.runs)], cells), *found.notes, f"Wrote {found.picture}")
+    show(PrintedTable(["", *map(str, found.runs)], cells), *found.notes, f"Wrote {found.picture}")
 
 
 def inspection(found: Inspection) -> None:
@@ -122,7 +122,7 @@ def inspection(found: Inspection) -> None:
     )
     header = ("layer", "shape", "parameters", "output each", "votes each", "coupling entropy")
     show(
-        Table(header, rows, text_columns=2),
+        PrintedTable(header, rows, text_columns=2),
         f"{sum(layer.parameters for layer in found.layers):,} parameters; a training step needs "
         f"about {filesize.decimal(found.training_bytes)}.",
     )

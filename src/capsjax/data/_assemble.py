@@ -61,7 +61,7 @@ class SourceSplits:
         )
 
     def divided(self, candidates: holdout.Candidates, options: Options) -> Dataset:
-        """Hold out the splits that the source lacks, from those."""
+        """Hold out the splits that the source lacks, from some candidates."""
         notes = list(self.listing.notes)
         whole = self.splits["train"]
         for name in ("validation", "test"):
@@ -96,7 +96,7 @@ class SourceSplits:
             class_names=self.targets.names,
             preprocessing=self.preprocessing,
             notes=(*notes, *_copies(whole)),
-            _metadata=metadata,
+            metadata=metadata,
             **whole,
         )
 

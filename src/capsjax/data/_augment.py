@@ -57,7 +57,7 @@ def augment(key: Array, image: Array, how: Augmentation, preprocessing: Preproce
 
 
 def _primes() -> np.ndarray:
-    """Those just above the most points of a cloud."""
+    """Some primes just above the most points that a cloud can have."""
     numbers = np.arange(65_537, 68_000, 2, dtype=np.uint32)
     return numbers[(numbers[:, None] % np.arange(3, 262)).all(1)]
 

@@ -39,7 +39,7 @@ def rank_of(axes: str) -> int:
 
 
 def usual_axes(rank: int) -> str:
-    """Those that a network takes."""
+    """The axes that a network takes: the examples, the grid and the channels."""
     return f"n{_GRIDS[rank - 1]}c"
 
 

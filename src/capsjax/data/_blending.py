@@ -18,7 +18,7 @@ _FAINT = 160  # Lines that blending has left no brighter than this are cut at ha
 
 
 def threshold_for(masks: Sequence[Mask], is_lossy: bool) -> int | None:
-    """None for clean masks, and for blurred black and white ones the brightest level of black."""
+    """The brightest level that is black in blurred black and white masks; None for clean masks."""
     values = np.unique(np.concatenate([x.values for x in masks]))
     if not is_lossy and (
         len(values) < 2 + _LEAST_STRAYS or values[values != 255].max() <= _MOST_ID

@@ -186,7 +186,7 @@ def _filled(cells: Sequence[str]) -> int:
 
 
 def _is_comment(cells: list[str]) -> bool:
-    """A class or a file may start with # too."""
+    """Whether a row is a comment. A class or a file may start with # too."""
     return cells[0].startswith(("#", "```")) and (_filled(cells) < 2 or cells[0][1:2] in ("", " "))
 
 

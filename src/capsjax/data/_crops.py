@@ -74,7 +74,7 @@ class Crops:
         return file
 
     def _put(self, x: np.ndarray) -> Callable[[], np.ndarray]:
-        """A map lasts only as long as its crop, so that the process's memory stays flat."""
+        """Store an array, and return what maps it. A map lasts one crop, so memory stays flat."""
         start = self._file.seek(0, os.SEEK_END)
         self._file.write(np.ascontiguousarray(x).data)
         self._file.flush()

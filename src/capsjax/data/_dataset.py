@@ -92,7 +92,7 @@ def batch_of(split: Split, indices: np.ndarray) -> Batch:
 
 
 def drawn_batch(split: Split, indices: np.ndarray, seeds: Iterable[Sequence[int]]) -> Batch:
-    """The same for training, with a random crop or random windows of each large example."""
+    """A training batch, with a random crop or random windows of each large example."""
     masks, windows = split._masks, split._windows
     randoms = map(np.random.RandomState, seeds)
     if windows is not None and windows.loader.recipe.windows > 1:
@@ -190,7 +190,7 @@ class Dataset:
     validation: Split
     test: Split
     notes: tuple[str, ...] = ()
-    _metadata: Metadata
+    metadata: Metadata  # For the trainer; its fields are not public.
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{name}={len(getattr(self, name)):,}" for name in SPLITS)
@@ -200,20 +200,15 @@ class Dataset:
     @property
     def multi_label(self) -> bool:
         """Whether an image can have several labels."""
-        return getattr(self._metadata.targets, "multi_label", False)
+        return getattr(self.metadata.targets, "multi_label", False)
 
     def describe(self, max_classes: int | None = None) -> str:
         """What was understood, as text: the classes, the splits, the options and the notes."""
         tallies = (tallies_of(getattr(self, name)) for name in SPLITS)
-        cells = [self._metadata.targets.cells(x)[:max_classes] for x in tallies]
-        return describe(self, self._metadata, cells)
-
-
-def metadata_of(dataset: Dataset) -> Metadata:
-    """Where a data set came from."""
-    return dataset._metadata
+        cells = [self.metadata.targets.cells(x)[:max_classes] for x in tallies]
+        return describe(self, cells)
 
 
 def with_metadata(dataset: Dataset, **changes: Any) -> Dataset:
-    """The same data set, with some of that changed."""
-    return dataclasses.replace(dataset, _metadata=dataclasses.replace(dataset._metadata, **changes))
+    """A copy of a data set with some fields of its metadata changed."""
+    return dataclasses.replace(dataset, metadata=dataclasses.replace(dataset.metadata, **changes))

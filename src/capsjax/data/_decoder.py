@@ -27,7 +27,7 @@ _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 
-class Decoder:
+class FileDecoder:
     """Reads examples. A stored run may need `stand_ins` for some of the table's readers."""
 
     def __init__(self, wanted: ReadOptions, stand_ins: Mapping[Reader, Reader]) -> None:
@@ -105,7 +105,7 @@ def grid_for(example: Example, recipe: Preprocessing) -> tuple[int, ...]:
 
 
 def threads_for(examples: Sequence[Example]) -> int:
-    """A user's source need not be thread-safe, and a stack's pages share one decoding."""
+    """The threads to decode with. A user's source may not allow several, nor a stack's pages."""
     largest = max(math.prod(x.grid) for x in examples)
     return _THREADS if largest in _THREADED_SIZES and examples[0].item is None else 1
 

@@ -10,9 +10,9 @@ from capsjax._text import printable
 from capsjax.data._listing import SPLITS
 
 if TYPE_CHECKING:
-    from capsjax.data._dataset import Dataset, Metadata
+    from capsjax.data._dataset import Dataset
 
-_NO_OPTIONS = ("fold", "pads", "run", "progress", "decoder")
+_NOT_FLAGS = ("fold", "pads", "run", "progress", "decoder")
 
 
 class OptionsByOrigin(NamedTuple):
@@ -24,11 +24,12 @@ class OptionsByOrigin(NamedTuple):
     facts: list[str]
 
 
-def options_by_origin(dataset: "Dataset", metadata: "Metadata") -> OptionsByOrigin:
+def options_by_origin(dataset: "Dataset") -> OptionsByOrigin:
     """Everything that decided how some data is read."""
+    metadata = dataset.metadata
     recipe, listing = dataset.preprocessing, metadata.listing
     given = {
-        k: x for k, x in vars(metadata.options).items() if x is not None and k not in _NO_OPTIONS
+        k: x for k, x in vars(metadata.options).items() if x is not None and k not in _NOT_FLAGS
     }
     defaults = {"task": metadata.targets.task, **listing.assumed, **metadata.targets.choices()}
     defaults = {name: x for name, x in defaults.items() if name not in listing.read}
@@ -72,11 +73,11 @@ def _as_flags(options: dict[str, Any]) -> Iterator[str]:
         )
 
 
-def describe(dataset: "Dataset", metadata: "Metadata", cells: list[list[str]]) -> str:
+def describe(dataset: "Dataset", cells: list[list[str]]) -> str:
     """The text of `Dataset.describe`. `cells` has each split's column of the first classes."""
     splits = [getattr(dataset, name) for name in SPLITS]
     count = len(dataset.class_names)
-    targets, recipe = metadata.targets, dataset.preprocessing
+    targets, recipe = dataset.metadata.targets, dataset.preprocessing
     rows = [
         (targets.noun, *SPLITS),
         *zip(map(printable, dataset.class_names), *cells, strict=False),
@@ -101,7 +102,7 @@ def describe(dataset: "Dataset", metadata: "Metadata", cells: list[list[str]]) -
         head += ", each scaled by its own statistics"
     elif recipe.pixel_range:
         head += f", pixel range {recipe.pixel_range[0]:g} to {recipe.pixel_range[1]:g}"
-    given, read, defaults, facts = options_by_origin(dataset, metadata)
+    given, read, defaults, facts = options_by_origin(dataset)
     lines = [
         *(f"{name.title()}: {x.origin}." for name, x in zip(SPLITS, splits, strict=True)),
         f"Given: {', '.join(_as_flags(given)) or 'no options'}.",
@@ -112,9 +113,10 @@ def describe(dataset: "Dataset", metadata: "Metadata", cells: list[list[str]]) -
     return "\n".join([f"{head}.", *table, *map(printable, lines)])
 
 
-def as_config(dataset: "Dataset", metadata: "Metadata") -> dict[str, dict[str, Any]]:
+def as_config(dataset: "Dataset") -> dict[str, dict[str, Any]]:
     """The settings that read some data again as it was read, under a title for each origin."""
-    given, read, defaults, facts = options_by_origin(dataset, metadata)
-    place = {name: x for name, x in metadata.source.place._asdict().items() if x is not None}
+    given, read, defaults, facts = options_by_origin(dataset)
+    place = dataset.metadata.source.place._asdict()
+    place = {name: x for name, x in place.items() if x is not None}
     also = f" They also say: {', '.join(facts)}." if facts else ""
     return {"Given.": place | given, f"Read from headers.{also}": read, "Defaults.": defaults}

@@ -88,7 +88,7 @@ def _files(spec: str | os.PathLike[str]) -> list[Path]:
 
 
 def _holds_several(path: Path, run: RunTerms) -> bool:
-    """A table or an .npy file does, unless such a file was one example in training."""
+    """Whether a file is a table or array of examples, and not one example as in training."""
     ending = ending_of(path.name)
     is_text = {ending, run.layout.ending} <= {".txt", ".csv", ".tsv"}
     return ending in (*ROW_FILES, ".npy") and ending != run.layout.ending and not is_text

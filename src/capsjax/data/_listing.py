@@ -61,7 +61,7 @@ class Example(NamedTuple):
 
     @property
     def grid(self) -> tuple[int, ...]:
-        """Its own sides."""
+        """The example's sides, as it is stored."""
         return self.headers[0].shape[:-1]
 
 

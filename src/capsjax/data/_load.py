@@ -9,7 +9,7 @@ from typing import Any
 from capsjax._errors import InputError, check_count
 from capsjax.data._annotate import with_headers, with_labels_from_paths
 from capsjax.data._assemble import assemble
-from capsjax.data._dataset import Dataset, metadata_of, with_metadata
+from capsjax.data._dataset import Dataset, with_metadata
 from capsjax.data._groups import with_groups
 from capsjax.data._listing import Listing
 from capsjax.data._options import Options, make_options
@@ -138,7 +138,8 @@ def load_with(source: Source, options: Options) -> Dataset:
     """`load`, with its options checked."""
     if not source.is_generated:
         with removed_if_refused(source.data):
-            return as_loaded(assemble(find(source, options), options), source, options)
+            dataset = assemble(find(source, options), options)
+        return with_metadata(dataset, source=source)
     if options.fold or source.masks is not None:
         raise InputError(f"{source.data} is generated, so it has no folds and takes no masks.")
     if options.axes or options.scale_each or options.crop_size or options.kind.are_numbers:
@@ -149,19 +150,14 @@ def load_with(source: Source, options: Options) -> Dataset:
     dataset = _GENERATORS[name](digits, source.seed)
     if size := options.run.preprocessing.size if options.run else options.image_size:
         dataset = _generated.resized(dataset, dataclasses.replace(dataset.preprocessing, size=size))
-    return as_loaded(dataset, source, options)
+    return with_metadata(dataset, source=source, options=options)
 
 
 def refuse_idle_shares(dataset: Dataset, given: Container[str]) -> None:
     """Refuse the share of a split that the data has of its own."""
     for name in ("validation", "test"):
-        if f"{name}_share" in given and name in metadata_of(dataset).sizes:
+        if f"{name}_share" in given and name in dataset.metadata.sizes:
             raise InputError(f"The data has its own {name} split. Leave out {name}_share.")
-
-
-def as_loaded(dataset: Dataset, source: Source, options: Options) -> Dataset:
-    """Note where a data set came from."""
-    return with_metadata(dataset, source=source, options=options)
 
 
 def find(source: Source, options: Options) -> Listing:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from capsjax._errors import InputError
-from capsjax.data._decoder import Decoder, grid_for
+from capsjax.data._decoder import FileDecoder, grid_for
 from capsjax.data._listing import Example
 from capsjax.data._preprocessing import (
     Extent,
@@ -54,7 +54,7 @@ def check_fit(examples: Sequence[Example], recipe: Preprocessing) -> None:
 
 
 def decode(
-    examples: Sequence[Example], recipe: Preprocessing, decoder: Decoder, *, whole: bool = False
+    examples: Sequence[Example], recipe: Preprocessing, decoder: FileDecoder, *, whole: bool = False
 ) -> tuple[np.ndarray, Decoded]:
     """The values of one example or of one array's; and those to keep, with pictures shrunk."""
     first = examples[0]
@@ -103,7 +103,7 @@ class Loader:
         self,
         examples: Sequence[Example],
         recipe: Preprocessing,
-        decoder: Decoder,
+        decoder: FileDecoder,
         decoded: Sequence[Decoded] = (),
     ) -> None:
         self.examples = examples

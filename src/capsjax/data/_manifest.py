@@ -20,7 +20,6 @@ from capsjax.data._dataset import (
     Entry,
     Split,
     entries_of,
-    metadata_of,
     tallies_of,
     with_metadata,
 )
@@ -76,10 +75,10 @@ class Manifest:
     def of(cls, dataset: Dataset, inherited: Iterable[str] = (), salt: str = "") -> Self:
         """List a data set's examples. A run takes over the salt of the one that it starts from."""
         salt = salt or secrets.token_hex(16)
-        source = metadata_of(dataset).source
+        source = dataset.metadata.source
         splits = {x: getattr(dataset, x) for x in SPLITS}
         images, masks = roots_of(source)
-        has_masks = metadata_of(dataset).targets.are_masks
+        has_masks = dataset.metadata.targets.are_masks
 
         def relative(entry: Entry) -> Entry:
             if entry.group is not None:
@@ -94,9 +93,9 @@ class Manifest:
 
         return cls(
             place=source.place,
-            fingerprint=metadata_of(dataset).fingerprint,
+            fingerprint=dataset.metadata.fingerprint,
             listing=_listing(source),
-            sizes=metadata_of(dataset).sizes,
+            sizes=dataset.metadata.sizes,
             origins={name: x.origin for name, x in splits.items()},
             checksums={name: _checksum(x) for name, x in splits.items()},
             inherited=tuple(sorted(inherited)),
@@ -135,7 +134,7 @@ class Manifest:
         """
         if source.is_generated:
             dataset = load_with(source, options)
-            if metadata_of(dataset).fingerprint != self.fingerprint:
+            if dataset.metadata.fingerprint != self.fingerprint:
                 raise ChangedError("it is another set")
             return dataset
         if relabel or not self._has_files_in(source):
@@ -145,7 +144,7 @@ class Manifest:
         return self.checked(listing, source, options, relabel=relabel)
 
     def entries(self, splits: Sequence[str]) -> list[tuple[str, Entry]]:
-        """Those of some splits, each with its split; if all are empty, those of a held-out one."""
+        """Some splits' entries, each with its split. If all are empty, a held-out split's."""
         held_out = "validation" if self.splits["validation"] else "test"
         wanted = [name for name in splits if self.splits[name]] or [held_out]
         return [(name, entry) for name in wanted for entry in self.splits[name]]
@@ -162,14 +161,14 @@ class Manifest:
         self, listing: Listing, source: Source, options: Options, *, relabel: bool = False
     ) -> Dataset:
         """The data set of rows that are in these splits, if they hold what they held."""
-        pool = gather(listing.replace(origins=self.origins), options)
-        for name, split in pool.splits.items():
+        source_splits = gather(listing.replace(origins=self.origins), options)
+        for name, split in source_splits.splits.items():
             for new, old in zip(entries_of(split), self.splits[name], strict=True):
                 if new.digests.isdisjoint(old.digests):
                     raise ChangedError(f"{new.file or f'example {new.row}'} has changed")
             if options.run and not relabel and _checksum(split) != self.checksums[name]:
                 raise ChangedError(f"the targets of its {name} split have changed")
-        dataset = pool.dataset(pool.splits, options, pool.listing.notes)
+        dataset = source_splits.dataset(source_splits.splits, options, source_splits.listing.notes)
         return with_metadata(
             dataset, source=source, fingerprint=self.fingerprint, sizes=self.sizes, divide=None
         )
@@ -230,7 +229,7 @@ def _checksum(split: Split) -> int:
 
 
 def _from(root: Path, file: str) -> str:
-    """A table's files may lie beside its folder. A path that it gives in full stays so."""
+    """A file's path from the data's folder or from beside it. One further away is absolute."""
     is_near = Path(file).is_absolute() == root.is_absolute()
     inner = Path(os.path.relpath(file, root)) if is_near else Path(file)
     return Path(file).absolute().as_posix() if inner.parts[:2] == ("..", "..") else inner.as_posix()

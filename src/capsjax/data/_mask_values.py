@@ -10,7 +10,7 @@ import numpy as np
 
 from capsjax._errors import InputError
 from capsjax.data._crops import histogram
-from capsjax.data._decoder import Decoder
+from capsjax.data._decoder import FileDecoder
 from capsjax.data._listing import Row
 from capsjax.data._preprocessing import is_grey
 
@@ -63,7 +63,7 @@ def names_of(values: Sequence[int]) -> list[str]:
     return [f"#{bytes(colour).hex()}" for colour in colours(values)]
 
 
-def read_mask(row: Row, decoder: Decoder, is_indexed: bool, parts: Mapping[str, int]) -> Mask:
+def read_mask(row: Row, decoder: FileDecoder, is_indexed: bool, parts: Mapping[str, int]) -> Mask:
     """An example's mask. Of several files, the highest value wins. With none, it has no values.
 
     If the row has labels, each file shows one class, whose value `parts` has.

@@ -13,7 +13,7 @@ from capsjax._errors import InputError
 from capsjax._text import listed
 from capsjax.data._blending import threshold_for
 from capsjax.data._crops import Crops, WholeMasks
-from capsjax.data._decoder import Decoder, each_checked, grid_for, threads_for
+from capsjax.data._decoder import FileDecoder, each_checked, grid_for, threads_for
 from capsjax.data._listing import Listing, Row
 from capsjax.data._loader import Loader, corner_around, filled
 from capsjax.data._mask_values import COLOUR, Mask, colours, names_of, read_mask, value_of
@@ -63,7 +63,7 @@ class Masks(Targets):
     sides = (256, 256)
 
     @classmethod
-    def crop_size(cls, listing: Listing, decoder: Decoder, size: Sequence[int]) -> int | None:
+    def crop_size(cls, listing: Listing, decoder: FileDecoder, size: Sequence[int]) -> int | None:
         rows = listing.by_split()["train"]
         kept = collections.defaultdict[int, np.ndarray](lambda: np.zeros(2))
         for index in np.unique(np.linspace(0, len(rows) - 1, _MASKS_TRIED, dtype=int)):
@@ -251,7 +251,7 @@ def _encoded(
     """Turn what was read into class ids, and let go of it meanwhile."""
     classes = len(targets.values)
 
-    def whole(rows: Sequence[Row], decoder: Decoder, index: int) -> np.ndarray:
+    def whole(rows: Sequence[Row], decoder: FileDecoder, index: int) -> np.ndarray:
         mask = read_mask(rows[index], decoder, read.palette is not None, parts)
         return targets.table_for(mask)[mask.indices]
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from capsjax._errors import InputError, check_count, per_axis
 from capsjax.data._axes import checked_axes
-from capsjax.data._decoder import Decoder
+from capsjax.data._decoder import FileDecoder
 from capsjax.data._labels import Labels
 from capsjax.data._listing import Layout
 from capsjax.data._mask_values import as_mask_value
@@ -53,7 +53,7 @@ class RunTerms:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """`load` describes most of these."""
+    """The options that read and split a source. `load` describes most of them."""
 
     task: str | None = None
     axes: str | None = None
@@ -91,11 +91,11 @@ class Options:
         return type(self.run.targets) if self.run else KINDS[self.task or "classification"]
 
     @functools.cached_property
-    def decoder(self) -> Decoder:
+    def decoder(self) -> FileDecoder:
         """What reads the files."""
         axes = self.axes or (self.run.preprocessing.axes if self.run else None)
         wanted = ReadOptions(axes, variable=self.label_column[0] if self.label_column else None)
-        return Decoder(wanted, self.run.stand_ins if self.run else {})
+        return FileDecoder(wanted, self.run.stand_ins if self.run else {})
 
 
 def make_options(**given: Any) -> Options:

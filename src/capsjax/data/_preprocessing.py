@@ -169,7 +169,7 @@ def scaled(values: np.ndarray, extents: Sequence[Extent], recipe: Preprocessing)
 
 
 def _centred(clouds: np.ndarray) -> np.ndarray:
-    """A scan may lie so far from 0 that float32 would lose its shape."""
+    """Clouds with their means at 0. A scan may lie so far off that float32 would lose its shape."""
     clouds = np.where(np.isnan(clouds).any(-1, keepdims=True), np.nan, clouds.astype(float))
     if np.isnan(clouds[..., 0]).all(1).any():
         raise InputError("A cloud has a NaN in every point.")
@@ -261,7 +261,7 @@ def _thinned_and_padded(cloud: np.ndarray, count: int) -> np.ndarray:
 
 
 def without_padding(example: np.ndarray) -> np.ndarray:
-    """A signal may end in NaN, as the shorter rows of a table do."""
+    """A signal without the NaN that it ends in, as the shorter rows of a table do."""
     if example.ndim > 2 or example.dtype.kind != "f" or not np.isnan(example[-1]).all():
         return example
     return example[: np.flatnonzero(~np.isnan(example).all(-1)).max(initial=0) + 1]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from capsjax._files import read_bytes
-from capsjax.data._decoder import Decoder, each_checked, threads_for
+from capsjax.data._decoder import FileDecoder, each_checked, threads_for
 from capsjax.data._listing import Example
 from capsjax.data._loader import CACHE_BYTES, Decoded, check_fit, decode, shared_array
 from capsjax.data._preprocessing import Extent, Preprocessing, is_grey, without_padding
@@ -50,7 +50,7 @@ class _Block(NamedTuple):
 
 
 def survey(
-    examples: Sequence[Example], recipe: Preprocessing, decoder: Decoder, title: str | None
+    examples: Sequence[Example], recipe: Preprocessing, decoder: FileDecoder, title: str | None
 ) -> Survey:
     """Check the examples' sizes, and then read them all. The recipe's range has no part yet."""
     array = shared_array(examples)
@@ -78,7 +78,7 @@ def survey(
     return found
 
 
-def _read(examples: Sequence[Example], recipe: Preprocessing, decoder: Decoder) -> _Block:
+def _read(examples: Sequence[Example], recipe: Preprocessing, decoder: FileDecoder) -> _Block:
     values, decoded = decode(examples, recipe, decoder)
     content = None
     if examples[0].item is None:
@@ -91,17 +91,17 @@ def _read(examples: Sequence[Example], recipe: Preprocessing, decoder: Decoder) 
 
 
 def _values_file(path: Path) -> Path:
-    """Analyze keeps its header apart, and many scans have the same one."""
+    """The file that holds the values. Analyze keeps its header apart, and scans often share one."""
     return path.with_suffix(".img") if path.suffix == ".hdr" else path
 
 
 def digest_of(content: bytes | memoryview) -> str:
-    """What is equal for equal files or arrays."""
+    """A short digest of a file's bytes or of an array's values."""
     return hashlib.blake2b(content, digest_size=12).hexdigest()
 
 
 def _channels_needed(pixels: np.ndarray) -> int:
-    """Without an opacity that is full everywhere, and one for colours that are all grey."""
+    """The channels that pixels need: none for a full opacity, and one for colours that are grey."""
     if pixels.shape[-1] in (2, 4) and pixels[..., -1].min() in (255, 65535):
         pixels = pixels[..., :-1]
     return 1 if pixels.shape[-1] == 3 and is_grey(pixels) else pixels.shape[-1]

@@ -10,7 +10,7 @@ import numpy as np
 from capsjax._errors import InputError
 from capsjax.data._cells import Table
 from capsjax.data._crops import WholeMasks
-from capsjax.data._decoder import Decoder
+from capsjax.data._decoder import FileDecoder
 from capsjax.data._listing import Label, Listing
 from capsjax.data._loader import Loader
 
@@ -62,11 +62,11 @@ class Targets(abc.ABC):
     def from_arrays(
         cls, arrays: Sequence[np.ndarray], names: Sequence[str] | None
     ) -> tuple[list[Label | None], Sequence[str] | None]:
-        """The same for the rows of some arrays, one after another; and the names in order."""
+        """The target of each row of some arrays, end to end; and the class names in order."""
         raise InputError("This task needs masks, and the data has labels.")
 
     @classmethod
-    def crop_size(cls, listing: Listing, decoder: Decoder, size: Sequence[int]) -> int | None:
+    def crop_size(cls, listing: Listing, decoder: FileDecoder, size: Sequence[int]) -> int | None:
         """The side of the crops to train on, if the targets would suffer from being shrunk."""
         return None
 

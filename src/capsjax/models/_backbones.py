@@ -12,8 +12,6 @@ from flax import nnx
 from capsjax._errors import InputError
 from capsjax.models._resnet import ResNet, from_torch
 
-Arrays = dict[str, np.ndarray]
-
 
 class Backbone(NamedTuple):
     """A network that maps grey or colour images from 0 to 1 to a grid of features.
@@ -22,7 +20,9 @@ class Backbone(NamedTuple):
     """
 
     build: Callable[..., nnx.Module]  # It takes `dtype` and `rngs`.
-    load: Callable[[Mapping[str, np.ndarray]], Arrays]  # Renames the published arrays.
+    load: Callable[
+        [Mapping[str, np.ndarray]], dict[str, np.ndarray]
+    ]  # Renames the published arrays.
     width: int  # The features of a cell.
     stride: int  # The pixels from one cell to the next.
     repository: str  # At huggingface.co, with the file model.safetensors.
@@ -60,7 +60,7 @@ def kind_of_backbone(name: str) -> str:
     raise InputError(f"{name} holds the weights of none of {', '.join(BACKBONES)}.")
 
 
-def backbone_arrays(name: str, kind: str) -> Arrays:
+def backbone_arrays(name: str, kind: str) -> dict[str, np.ndarray]:
     """The published weights, under their names in a network whose `backbone` they are."""
     arrays = BACKBONES[kind].load(_read(name))
     return {f"backbone/{key}": x.astype(np.float32) for key, x in arrays.items()}
@@ -71,7 +71,7 @@ def _shapes(backbone: Backbone) -> dict[str, Any]:
     return {"/".join(map(str, path)): x.shape for path, x in nnx.to_flat_state(state)}
 
 
-def _read(name: str) -> Arrays:
+def _read(name: str) -> dict[str, np.ndarray]:
     path = Path(name).expanduser()
     if name not in BACKBONES and not path.is_file():
         raise InputError(

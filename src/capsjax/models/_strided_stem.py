@@ -53,7 +53,7 @@ def log_mel(samples: Array, mask: Array, sample_rate: int) -> tuple[Array, Array
 
 
 def _strides(grid: Sequence[int]) -> list[tuple[int, ...]]:
-    """Each stage's. A long signal is quartered, and anything else is halved."""
+    """Each stage's strides. A long signal is quartered, and anything else is halved."""
     limit = _SIDES[len(grid)]
     found = []
     while max(grid) > limit:

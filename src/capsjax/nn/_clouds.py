@@ -185,7 +185,7 @@ def _trace(matrix: Array) -> Array:
 
 
 def _adjugate(matrix: Array) -> Array:
-    """Of a symmetric matrix: each axis gets the product of the other two's eigenvalues."""
+    """The adjugate of a symmetric matrix, whose eigenvalues are products of the other two."""
     first, second, third = (matrix[..., k] for k in range(3))
     columns = jnp.cross(second, third), jnp.cross(third, first), jnp.cross(first, second)
     return jnp.stack(columns, -1)

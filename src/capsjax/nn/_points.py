@@ -32,12 +32,12 @@ _Linear = functools.partial(PointConv, kernel_init=lecun_normal, precision="high
 
 
 def _in_order(x: Array) -> Array:
-    """The same array, which XLA must lay out row by row, as it must its gradient."""
+    """An identity that makes XLA lay out the array, and its gradient, row by row."""
     return x if is_standard() else jax.lax.optimization_barrier(x.ravel()).reshape(x.shape)
 
 
 def _mixed(linear: nnx.Linear, vectors: Array) -> Array:
-    """Apply such a layer. For a GPU, XLA fails if it can fuse a transpose into this product."""
+    """Mix vectors linearly. For a GPU, XLA fails if it can fuse a transpose into this product."""
     return _in_order(linear(_in_order(vectors)))
 
 

@@ -23,7 +23,7 @@ from capsjax.routing import EMRouting, Routing, check_rule
 
 Initializer: TypeAlias = Callable[..., Array]
 # `Capsules`, or with `return_couplings` or `return_all` a pair of them and what was asked for.
-Output: TypeAlias = Any
+LayerOutput: TypeAlias = Any
 
 EM = EMRouting()
 
@@ -146,7 +146,7 @@ class DenseCapsules(RoutedLayer):
             pose_shape, out_columns, routing, kernel_init, dtype, param_dtype, rngs,
         )  # fmt: skip
 
-    def __call__(self, capsules: Capsules, **options: Unpack[CallOptions]) -> Output:
+    def __call__(self, capsules: Capsules, **options: Unpack[CallOptions]) -> LayerOutput:
         """Route `[..., I]` capsules to `[..., J]` with `capsjax.route_dense`.
 
         The options are its `mask`, `parent_mask`, `pair_mask`, `start`, `key`, `return_couplings`
@@ -218,7 +218,7 @@ class ClassCapsules(RoutedLayer):
         *,
         coordinates: Array | None = None,
         **options: Unpack[CallOptions],
-    ) -> Output:
+    ) -> LayerOutput:
         """Route `[..., *grid, B]` capsules to `[..., J]` with `capsjax.route_class`.
 
         The options are its `coordinates`, `mask`, `parent_mask`, `pair_mask`, `start`, `key`,

@@ -6,7 +6,7 @@ from flax import nnx
 from jaxtyping import Array
 
 from capsjax._layers import route_sequence
-from capsjax.nn._routed import MaskOptions, Output
+from capsjax.nn._routed import LayerOutput, MaskOptions
 from capsjax.routing import init_sequence
 
 
@@ -38,7 +38,7 @@ class SequenceCapsules(nnx.Module):
         """The parameters, as the pure function takes them."""
         return {name: x[...] for name, x in self.routing_params.items()}
 
-    def __call__(self, tokens: Array, **options: Unpack[MaskOptions]) -> Output:
+    def __call__(self, tokens: Array, **options: Unpack[MaskOptions]) -> LayerOutput:
         """Route `[..., tokens, in_features]` to capsules with poses `[..., J, 1, out_features]`.
 
         The options are those of `capsjax.route_sequence`.

@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from capsjax._core import Geometry, Padding
 from capsjax._layers import Capsules, output_mask, route_conv
-from capsjax.nn._routed import EM, CallOptions, Initializer, Output, RoutedLayer
+from capsjax.nn._routed import EM, CallOptions, Initializer, LayerOutput, RoutedLayer
 from capsjax.routing import Routing
 
 
@@ -93,7 +93,7 @@ class ConvCapsules(RoutedLayer):
             compete=self.compete,
         )
 
-    def __call__(self, capsules: Capsules, **options: Unpack[CallOptions]) -> Output:
+    def __call__(self, capsules: Capsules, **options: Unpack[CallOptions]) -> LayerOutput:
         """Route `[..., *grid, B]` capsules to `[..., *out, C]` with `capsjax.route_conv`.
 
         The options are its `mask`, `parent_mask`, `pair_mask`, `start`, `key`, `return_couplings`

@@ -10,8 +10,7 @@ from capsjax import _devices as devices
 from capsjax._errors import InputError
 from capsjax._files import json_bytes, write_atomically
 from capsjax._runs import Run, RunFolder, StoredData
-from capsjax.data._dataset import metadata_of
-from capsjax.data._load import as_loaded
+from capsjax.data._dataset import with_metadata
 from capsjax.training._job import Job
 from capsjax.training._plan import Plan, early_settings, load_data, new_plan, open_parent
 from capsjax.training._resume import read_stored, stored_plan
@@ -69,7 +68,7 @@ def cross_validate(job: Job, path: Path) -> CrossValidation:
 
 
 def _write_if_changed(file: Path, content: bytes) -> None:
-    """Finished folds may be in a folder that cannot be written to."""
+    """Write only a change, since finished folds may be in a read-only folder."""
     if not file.exists() or file.read_bytes() != content:
         write_atomically(file, content)
 
@@ -92,23 +91,23 @@ def _start_folds(
     job.examples_at_once(early_settings(request, parent))
     first = stored[0]
     dataset, learnt = load_data(request, parent, job.shows)
-    read = metadata_of(dataset)
-    if read.divide is None:
+    metadata = dataset.metadata
+    if metadata.divide is None:
         raise InputError("A generated data set has no folds.")
-    if read.options.test_share is not None:
+    if metadata.options.test_share is not None:
         raise InputError("With folds, each fold is the test split in turn. Leave out test_share.")
-    options = read.options
+    options = metadata.options
     if first is not None:
         options = stored_plan(request, first).spec.data.options
-        if read.fingerprint != first.spec.data.fingerprint:
+        if metadata.fingerprint != first.spec.data.fingerprint:
             raise InputError(
                 f"The data has changed since {first.path} was started. Choose another --out."
             )
     plans = {}
     for k in (k for k, data in enumerate(stored) if data is None):
         options = dataclasses.replace(options, fold=(k, len(folders)))
-        fold = dataclasses.replace(read.divide(options), preprocessing=dataset.preprocessing)
-        plans[k] = new_plan(request, parent, as_loaded(fold, read.source, options), learnt)
+        fold = dataclasses.replace(metadata.divide(options), preprocessing=dataset.preprocessing)
+        plans[k] = new_plan(request, parent, with_metadata(fold, source=metadata.source), learnt)
     for k, plan in plans.items():
         job.start(plan, folders[k], parent)
     return plans

@@ -11,14 +11,14 @@ from jax.sharding import Mesh
 
 from capsjax import _kernels as kernels
 from capsjax._devices import is_same_on_all_hosts, on_any_host
-from capsjax._runs import Network
+from capsjax._runs import RunNetwork
 from capsjax.data._augment import apply_model
 from capsjax.nn._routed import RoutedLayer
 
 _NVIDIA_CARDS = Path("/proc/driver/nvidia/gpus")
 
 
-def describe_hardware(network: Network, mesh: Mesh) -> list[str]:
+def describe_hardware(network: RunNetwork, mesh: Mesh) -> list[str]:
     """Lines that name the devices and the implementation, and warn of cards that lie idle."""
     device = mesh.devices.flat[0]
     kind = "the CPU" if device.platform == "cpu" else device.device_kind
@@ -59,7 +59,7 @@ def common_implementation() -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext()
 
 
-def _implementation(network: Network, platform: str) -> str:
+def _implementation(network: RunNetwork, platform: str) -> str:
     library = kernels.load_library(platform)
     if kernels.is_declined() or isinstance(library, str):
         return "jax"

@@ -12,10 +12,9 @@ from jax.sharding import Mesh
 from capsjax import _devices as devices
 from capsjax._errors import InputError
 from capsjax._outputs import Outputs
-from capsjax._runs import Network, Run, RunFolder, arrays_of, leak_notes, make_run
+from capsjax._runs import Run, RunFolder, RunNetwork, arrays_of, leak_notes, make_run
 from capsjax._spec import Code, Request, Resolved, RunSpec
 from capsjax._text import warn
-from capsjax.data._dataset import metadata_of
 from capsjax.training._hardware import describe_hardware
 from capsjax.training._loop import Callback, Trainer
 from capsjax.training._memory import check_fits
@@ -34,7 +33,7 @@ from capsjax.training._step import Learner
 _CLASSES_SHOWN = 40
 
 
-def make_learner(spec: RunSpec, network: Network, code: Code) -> Learner:
+def make_learner(spec: RunSpec, network: RunNetwork, code: Code) -> Learner:
     """A preset takes the same road as a user's own model, optimiser and loss."""
     return Learner(
         network.skeleton,
@@ -59,7 +58,7 @@ class Job:
     memory_limit: float | None
 
     def examples_at_once(self, settings: Resolved) -> int:
-        """On one device. It refuses a batch that cannot be shared out."""
+        """The examples that one device holds at once. It refuses a batch that does not divide."""
         parts = self.mesh.size * settings.accumulate
         if settings.batch_size % parts:
             raise InputError(
@@ -69,7 +68,7 @@ class Job:
         return settings.batch_size // parts
 
     def _check(self, plan: Plan) -> None:
-        if not devices.is_same_on_all_hosts(metadata_of(plan.dataset).fingerprint):
+        if not devices.is_same_on_all_hosts(plan.dataset.metadata.fingerprint):
             raise InputError("The hosts' data differ. Every host needs the same images and labels.")
         windows = max(plan.spec.preprocessing.windows, 1)
         inputs = windows * self.examples_at_once(plan.spec.settings)

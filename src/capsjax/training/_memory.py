@@ -7,8 +7,8 @@ from pathlib import Path
 import jax
 import psutil
 
-from capsjax._analysis import sizes_of, training_bytes
-from capsjax._runs import Network
+from capsjax._analysis import layer_sizes, training_bytes
+from capsjax._runs import RunNetwork
 
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
@@ -32,9 +32,9 @@ def available_bytes() -> int:
     return min([psutil.virtual_memory().available, *_cgroup_limits()]) // jax.local_device_count()
 
 
-def check_fits(network: Network, examples: int, limit: float | None) -> None:
+def check_fits(network: RunNetwork, examples: int, limit: float | None) -> None:
     """Refuse to train a network that would need more than `limit` GB, or than there is."""
-    layers = sizes_of(network.template, network.preprocessing)
+    layers = layer_sizes(network.template, network.preprocessing)
     available = available_bytes() if limit is None else limit * 1e9
     if (needed := training_bytes(layers, examples)) > available:
         size = "x".join(map(str, network.input_shape[:-1]))

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from capsjax._errors import InputError
-from capsjax._runs import Network, Run, data_of, load_run, open_folder, spec_of
+from capsjax._runs import Run, RunNetwork, data_of, load_run, open_folder, spec_of
 from capsjax._spec import (
     DATA_SETTINGS,
     SPLIT_SETTINGS,
@@ -21,8 +21,8 @@ from capsjax._spec import (
 )
 from capsjax.data import Dataset
 from capsjax.data._cells import ColumnError
-from capsjax.data._dataset import entries_of, metadata_of
-from capsjax.data._load import as_loaded, load_with, refuse_idle_shares
+from capsjax.data._dataset import entries_of, with_metadata
+from capsjax.data._load import load_with, refuse_idle_shares
 from capsjax.data._manifest import ChangedError, Manifest
 from capsjax.data._options import Options
 from capsjax.data._source import Source
@@ -37,7 +37,7 @@ class Plan(NamedTuple):
 
     spec: RunSpec
     dataset: Dataset
-    network: Network
+    network: RunNetwork
     manifest: Manifest
 
 
@@ -60,7 +60,7 @@ def early_settings(
     inherited = inherited_from(spec_of(parent), request.given, request.code) if parent else {}
     loaded = dataset or request.source.data
     task = (
-        metadata_of(loaded).targets.task
+        loaded.metadata.targets.task
         if isinstance(loaded, Dataset)
         else request.given.get("task", request.source.task)
     )
@@ -87,10 +87,10 @@ def load_data(
     learnt: Collection[str] = ()
     if isinstance(source.data, Dataset):
         dataset = _as_given(request, source.data)
-        read = metadata_of(dataset)
-        if options.pads and not read.options.pads:
-            dataset = load_with(read.source, dataclasses.replace(read.options, pads=True))
-        manifest = parent and data_of(parent).listed(metadata_of(dataset).source)
+        metadata = dataset.metadata
+        if options.pads and not metadata.options.pads:
+            dataset = load_with(metadata.source, dataclasses.replace(metadata.options, pads=True))
+        manifest = parent and data_of(parent).listed(dataset.metadata.source)
         learnt = manifest.trained_on if manifest else ()
     elif parent is None:
         dataset = load_with(
@@ -103,7 +103,7 @@ def load_data(
 
 
 def _as_given(request: Request, dataset: Dataset) -> Dataset:
-    own = dataclasses.replace(metadata_of(dataset).options, image_size=dataset.preprocessing.size)
+    own = dataclasses.replace(dataset.metadata.options, image_size=dataset.preprocessing.size)
     names = [x for x in DATA_SETTINGS if request.given.get(x) not in (None, getattr(own, x))]
     names += [x for x in ("data_dir", "masks") if getattr(request.source, x) is not None]
     if names:
@@ -146,9 +146,9 @@ def _after_parent(
         options = as_parent
     dataset = load_with(source, options)
     learnt = manifest.trained_on if manifest else set[str]()
-    divide = metadata_of(dataset).divide
+    divide = dataset.metadata.divide
     if divide is not None and learnt and keeps_splits:
-        dataset = as_loaded(divide(options, learnt), source, options)
+        dataset = with_metadata(divide(options, learnt), source=source)
     return dataset, learnt
 
 
@@ -166,18 +166,18 @@ def _at_parents_size(request: Request, parent: Run, options: Options) -> Options
 
 
 def _large_enough(request: Request, settings: Resolved, dataset: Dataset) -> Dataset:
-    read = metadata_of(dataset)
+    metadata = dataset.metadata
     size = dataset.preprocessing.size
     if (
         request.code.model
-        or read.options.image_size
+        or metadata.options.image_size
         or dataset.preprocessing.is_array
         or dataset.preprocessing.tiles
         or min(size) >= blueprint_of(settings.preset).least_side
     ):
         return dataset
     enlarged = tuple(min(512, round(side * _ENLARGED_SIDE / min(size))) for side in size)
-    dataset = load_with(read.source, dataclasses.replace(read.options, image_size=enlarged))
+    dataset = load_with(metadata.source, dataclasses.replace(metadata.options, image_size=enlarged))
     note = f"The images are enlarged from {size[0]}x{size[1]}, which is too small for the network."
     return dataclasses.replace(dataset, notes=(*dataset.notes, note))
 
@@ -189,7 +189,7 @@ def new_plan(
     if parent is not None and not data_of(parent).is_pretrained:
         _refuse_leaks(parent, dataset, learnt)
     spec = resolve(request, dataset, spec_of(parent) if parent else None)
-    network = Network(spec, request.code)
+    network = RunNetwork(spec, request.code)
     check_parts(spec, network, request)
     spec = dataclasses.replace(
         network.with_code_noted(), own=probe(spec, network, request.code, dataset)

@@ -11,7 +11,7 @@ from flax import nnx
 from jaxtyping import PyTree
 
 from capsjax._errors import InputError
-from capsjax._runs import Network, arrays_of
+from capsjax._runs import RunNetwork, arrays_of
 from capsjax._spec import Code, Request, RunSpec
 from capsjax.data import Dataset
 from capsjax.data._augment import apply_model
@@ -22,7 +22,7 @@ from capsjax.training._start import trained_names
 from capsjax.training._step import nested
 
 
-def _output_shapes(network: Network) -> PyTree:
+def _output_shapes(network: RunNetwork) -> PyTree:
     images = jax.ShapeDtypeStruct((2, *network.input_shape), jnp.float32)
     return jax.eval_shape(
         lambda x, y: apply_model(network.skeleton.fill(x), y, network.preprocessing),
@@ -31,7 +31,7 @@ def _output_shapes(network: Network) -> PyTree:
     )
 
 
-def check_parts(spec: RunSpec, network: Network, request: Request) -> None:
+def check_parts(spec: RunSpec, network: RunNetwork, request: Request) -> None:
     """Refuse a model with the wrong output, or without the part that a given setting acts on."""
     model, given = network.template, request.given
     if request.code.model:
@@ -59,7 +59,7 @@ def check_parts(spec: RunSpec, network: Network, request: Request) -> None:
             raise InputError(f"{name} would have no effect: the model has no {part}.")
 
 
-def probe(spec: RunSpec, network: Network, code: Code, dataset: Dataset) -> dict[str, float]:
+def probe(spec: RunSpec, network: RunNetwork, code: Code, dataset: Dataset) -> dict[str, float]:
     """A number for a user's loss and optimiser, which shows that a run is resumed with others."""
     found = {}
     if code.loss:

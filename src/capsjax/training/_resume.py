@@ -8,7 +8,7 @@ from pathlib import Path
 
 from capsjax import _devices as devices
 from capsjax._errors import InputError
-from capsjax._runs import Network, RunFolder, StoredData
+from capsjax._runs import RunFolder, RunNetwork, StoredData
 from capsjax._spec import (
     DATA_SETTINGS,
     SPLIT_SETTINGS,
@@ -19,7 +19,7 @@ from capsjax._spec import (
     differences,
 )
 from capsjax.data import Dataset
-from capsjax.data._dataset import entries_of, metadata_of
+from capsjax.data._dataset import entries_of
 from capsjax.data._listing import SPLITS
 from capsjax.data._manifest import ChangedError, Manifest
 from capsjax.training._plan import Plan
@@ -52,7 +52,7 @@ def stored_plan(request: Request, stored: StoredData) -> Plan:
     if "epochs" in request.given and request.given["epochs"] != spec.requested.get("epochs"):
         steps = math.ceil(request.given["epochs"] * len(dataset.train) / spec.settings.batch_size)
         _refuse(differences(spec.settings, {"steps": steps}), stored.path)
-    network = Network(spec, code, stored.path)
+    network = RunNetwork(spec, code, stored.path)
     network.check_code()
     found = probe(spec, network, code, dataset)
     changed = [
@@ -60,7 +60,7 @@ def stored_plan(request: Request, stored: StoredData) -> Plan:
     ]
     _refuse([f"its {name}= acted otherwise than this one" for name in changed], stored.path)
 
-    place = metadata_of(dataset).source.place
+    place = dataset.metadata.source.place
     manifest = stored.manifest or Manifest.of(dataset)
     if stored.manifest and spec.data.place.data and place.data and place != manifest.place:
         with contextlib.suppress(OSError):  # The folder may be read-only.
@@ -123,17 +123,17 @@ def _dataset(request: Request, stored: StoredData) -> Dataset:
     if not isinstance(source.data, Dataset):
         return stored.open(stored.source(source))
     dataset = source.data
-    read = metadata_of(source.data)
-    if read.fingerprint != spec.data.fingerprint and not spec.data.migrated_from:
+    metadata = source.data.metadata
+    if metadata.fingerprint != spec.data.fingerprint and not spec.data.migrated_from:
         raise ChangedError("its images or targets are others")
-    asked = {x: getattr(read.options, x) for x in DATA_SETTINGS}
+    asked = {x: getattr(metadata.options, x) for x in DATA_SETTINGS}
     asked = {name: x for name, x in asked.items() if x is not None or name in SPLIT_SETTINGS}
     asked["holdout"] = asked["holdout"] or spec.data.options.holdout
     _refuse(
         differences(vars(spec.data.options) | {"image_size": spec.preprocessing.size}, asked),
         stored.path,
     )
-    return dataset if _is_as_stored(dataset, stored) else stored.open(read.source)
+    return dataset if _is_as_stored(dataset, stored) else stored.open(metadata.source)
 
 
 def _is_as_stored(dataset: Dataset, stored: StoredData) -> bool:

@@ -9,10 +9,10 @@ import numpy as np
 from flax import nnx
 
 from capsjax import nn
-from capsjax._analysis import Forward, in_batches, sizes_of
+from capsjax._analysis import Forward, in_batches, layer_sizes
 from capsjax._errors import InputError
 from capsjax._files import cache_folder
-from capsjax._runs import Arrays, Network, Run, Skeleton, arrays_of
+from capsjax._runs import Arrays, Run, RunNetwork, Skeleton, arrays_of
 from capsjax._spec import RunSpec
 from capsjax.data import Dataset, Preprocessing, Split
 from capsjax.data._dataset import batch_of, with_reader
@@ -31,8 +31,8 @@ class InitialWeights(NamedTuple):
     lines: list[str]
 
 
-def take_weights(network: Network, spec: RunSpec, parent: Run | None) -> InitialWeights:
-    """Those of the run of `init_from`, or else of the backbone."""
+def take_weights(network: RunNetwork, spec: RunSpec, parent: Run | None) -> InitialWeights:
+    """The initial weights from the run of `init_from`, or else from the backbone."""
     kept = {} if parent is None else _kept(parent, network, spec)
     lines = list[str]()
     backbone = spec.settings.backbone
@@ -52,7 +52,7 @@ def take_weights(network: Network, spec: RunSpec, parent: Run | None) -> Initial
     return InitialWeights(kept, lines)
 
 
-def _kept(parent: Run, network: Network, spec: RunSpec) -> Arrays:
+def _kept(parent: Run, network: RunNetwork, spec: RunSpec) -> Arrays:
     theirs = {k: np.asarray(x) for k, x in arrays_of(parent.model).items()}
     shapes = network.shapes
     if parent.preprocessing.channels == 1:  # The first convolution sees the mean of the colours.
@@ -73,7 +73,7 @@ def _kept(parent: Run, network: Network, spec: RunSpec) -> Arrays:
     if parent.class_names != spec.targets.names:
         layers = [
             x.name
-            for x in sizes_of(network.template, network.preprocessing)
+            for x in layer_sizes(network.template, network.preprocessing)
             if x.parameters and x.shape and x.name != "decoder"
         ]
         new = tuple(f"{name}/" for name in (*layers[-1:], "decoder"))

@@ -18,10 +18,10 @@ from capsjax._spec import RunSpec
 from capsjax.data import Dataset
 from capsjax.data._annotate import with_headers
 from capsjax.data._assemble import gather
-from capsjax.data._dataset import metadata_of
+from capsjax.data._dataset import with_metadata
 from capsjax.data._labels import class_name
 from capsjax.data._listing import Example, Listing, Row, split_name
-from capsjax.data._load import as_loaded, find, load_with
+from capsjax.data._load import find, load_with
 from capsjax.data._loader import number_type_of
 from capsjax.data._manifest import ChangedError, Manifest, placed
 from capsjax.data._options import Options, RunTerms
@@ -96,20 +96,20 @@ def read_legacy_dataset(spec: RunSpec, source: Source, options: Options) -> Data
     """All the splits of a run that has no manifest, if the source is its own data."""
     if source.is_generated:
         dataset = load_with(source, options)
-        if metadata_of(dataset).fingerprint == spec.data.fingerprint:
+        if dataset.metadata.fingerprint == spec.data.fingerprint:
             return dataset
         raise ChangedError("it is another set")
     reasons = []
     for read in _readings(source, options):
         try:
-            pool = gather(*_as_then(read(), options))
+            source_splits = gather(*_as_then(read(), options))
         except InputError as error:
             reasons.append(str(error).removesuffix("."))
             continue
-        if pool.fingerprint != spec.data.fingerprint:
+        if source_splits.fingerprint != spec.data.fingerprint:
             reasons.append("its images or targets are others")
             continue
-        candidates = pool.candidates(options)
+        candidates = source_splits.candidates(options)
         count = len(candidates.strata)
         candidates = candidates._replace(
             strata=np.zeros(count, int) if spec.targets.are_masks else candidates.strata,
@@ -117,7 +117,7 @@ def read_legacy_dataset(spec: RunSpec, source: Source, options: Options) -> Data
             copies=range(count) if spec.data.migrated_from in (1, 2) else candidates.copies,
             in_order=False,
         )
-        dataset = as_loaded(pool.divided(candidates, options), source, options)
+        dataset = with_metadata(source_splits.divided(candidates, options), source=source)
         return dataclasses.replace(dataset, preprocessing=spec.preprocessing)
     raise ChangedError(reasons[0])
 
@@ -142,7 +142,7 @@ def _as_then(listing: Listing, options: Options) -> tuple[Listing, Options]:
 
 
 def _readings(source: Source, options: Options) -> Iterator[Callable[[], Listing]]:
-    """Today's first. Then plain class folders, a table's first images, and fewer splits."""
+    """The ways in which an old run may have listed its data, starting with today's."""
     if options.group_column is None:  # No release found groups by itself without a manifest.
         options = dataclasses.replace(options, group_pattern="none")
     yield lambda: find(source, options)

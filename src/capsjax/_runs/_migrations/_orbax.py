@@ -44,7 +44,7 @@ def _reader() -> Any:
 
 
 def migrated_checkpoint(path: Path, names: Iterable[str]) -> dict[str, Any]:
-    """Its figures, and those of today's arrays that are named."""
+    """An Orbax checkpoint's validation figures, and the named arrays under today's names."""
     reader = None
     try:
         reader = _reader()

@@ -45,7 +45,7 @@ def _read(content: bytes, wanted: ReadOptions) -> Opening:
 
 
 def read_png(path: Path, wanted: ReadOptions) -> Opening:
-    """The same, but with all 16 bits of a colour, of which Pillow keeps 8."""
+    """`read_picture`, but with all 16 bits of a colour, of which Pillow keeps 8."""
     content = read_bytes(path)
 
     def decode_deep() -> np.ndarray:

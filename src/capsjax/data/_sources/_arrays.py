@@ -194,7 +194,7 @@ def array_files(folder: Path) -> dict[str, Path]:
 
 
 def read_array_files(folder: Path, files: Mapping[str, Path], options: Options) -> Listing:
-    """Read those. They are mapped, and so stream."""
+    """Read a set's .npy files. They are mapped, and so stream."""
     return _read_named(folder, list(files), lambda x: np.load(files[x], mmap_mode="r"), options)
 
 

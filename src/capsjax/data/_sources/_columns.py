@@ -31,7 +31,7 @@ def named_columns(table: Table, names: Sequence[str] | str | None) -> list[int]:
 
 
 def path_column(table: Table, columns: Sequence[int], locator: Locator) -> int:
-    """The one that names the most files."""
+    """The column that names the most files."""
     sample = table.rows[:SAMPLE]
     tests = (is_example_name, lambda x: locator.candidates(x, exactly=True), locator.candidates)
     for names_file in tests:
@@ -65,7 +65,7 @@ def split_of(table: Table, column: int, cell: str) -> str | None:
 
 
 def split_column(table: Table, columns: Sequence[int], has_labels: bool) -> list[int]:
-    """The one of some columns that holds splits or else folds, if there is one."""
+    """The column, among some, that holds splits or else folds, if there is one."""
     if headed := [k for k in columns if table.headings[k].lower() in _SPLIT_HEADINGS]:
         return headed[:1]
 
@@ -90,7 +90,7 @@ def split_column(table: Table, columns: Sequence[int], has_labels: bool) -> list
 
 
 def label_columns(table: Table, columns: Sequence[int]) -> list[int]:
-    """Those of some columns that hold the labels, or a message that names the option."""
+    """The columns, among some, that hold the labels. In doubt it asks for --label-column."""
     if not columns:
         raise NoLabelsError(f"{table.path} lists examples but no labels.")
     headings = {k: table.headings[k].lower() for k in columns}

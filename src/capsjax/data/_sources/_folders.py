@@ -89,7 +89,7 @@ def _kind(files: Sequence[Path]) -> str:
 def _without_masks(
     root: Path, files: list[Path], others: list[Path], options: Options
 ) -> tuple[list[Path], list[Path]]:
-    """Masks are never classified."""
+    """Move any masks from the examples to the other files, since masks are never classified."""
     if not files:
         kinds = f" It holds {listed([x.name for x in others])}." if others else ""
         raise InputError(f"{root} has no files of a format that capsjax reads.{kinds}")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from PIL import Image
 
-from capsjax.data._dataset import Dataset, Split, converted, metadata_of, with_metadata
+from capsjax.data._dataset import Dataset, Split, converted, with_metadata
 from capsjax.data._labels import Labels
 from capsjax.data._preprocessing import Preprocessing, fitted
 
@@ -44,15 +44,15 @@ def resized(dataset: Dataset, preprocessing: Preprocessing) -> Dataset:
 
 def _generate(digits: Dataset, seed: int, side: int, make: _Maker, make_test: _Maker) -> Dataset:
     random = [np.random.RandomState([seed, k]) for k in range(3)]
-    read = metadata_of(digits)
+    metadata = digits.metadata
     return Dataset(
         class_names=digits.class_names,
         preprocessing=dataclasses.replace(digits.preprocessing, size=(side, side)),
         train=make(digits.train, _REPEATS, random[0]),
         validation=make(digits.validation, 1, random[1]),
         test=make_test(digits.test, 1, random[2]),
-        _metadata=dataclasses.replace(
-            read, fingerprint=f"{read.fingerprint}-{side}-{seed}", divide=None
+        metadata=dataclasses.replace(
+            metadata, fingerprint=f"{metadata.fingerprint}-{side}-{seed}", divide=None
         ),
     )
 

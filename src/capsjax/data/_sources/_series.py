@@ -19,7 +19,7 @@ from capsjax.data._sources._columns import NoLabelsError
 
 
 def read_ts(path: Path, options: Options, *, needs_labels: bool = True) -> Listing:
-    """Colons part a line's channels and its target. Its readers' libraries need Numba."""
+    """Read a .ts file, in which colons part channels and target. Its libraries need Numba."""
     head, *body = re.split(r"(?im)^@data\s*$", read_text(path)[0])
     tags = {k.lower(): x.lower() for k, x in re.findall(r"(?m)^@(\w+)\s+(\S+)", head)}
     if len(body) != 1 or tags.get("timestamps") == "true":

@@ -101,7 +101,7 @@ def read_table(path: Path, options: Options, *, needs_labels: bool = True) -> Li
 def _find_columns(
     table: Table, locator: Locator | None, options: Options, needs_labels: bool
 ) -> _Columns:
-    """Those that the options name, and then those that the table shows."""
+    """Each role's columns: those that the options name, and then those that the table shows."""
     roles = (field.name for field in dataclasses.fields(_Columns))
     columns = _Columns(*(named_columns(table, getattr(options, role)) for role in roles))
     if locator and not columns.path_column:

@@ -23,7 +23,7 @@ class Needs(NamedTuple):
     squares: bool  # They take moments or distances.
 
 
-class Survey:
+class Facts:
     """Facts about a problem. Given votes count as one row with no columns, and no weights."""
 
     def __init__(self, problem: Problem) -> None:
@@ -81,7 +81,7 @@ class Survey:
 
     @property
     def launch_shape(self) -> int:
-        """The one that is being tried, or else the one that won on this card."""
+        """The launch shape that is being tried, or else the one that won on this card."""
         return 0 if self.is_on_cpu else launch_shape.value or launch_shapes().get(self.kind, 0)
 
     @functools.cached_property
