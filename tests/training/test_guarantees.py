@@ -192,7 +192,7 @@ def commands(trained, masked):
     }
 
 
-@pytest.mark.parametrize("name", [x.__name__ for x in _commands.ALL if x.__name__ != "train"])
+@pytest.mark.parametrize("name", [name for name in _commands.COMMANDS if name != "train"])
 @pytest.mark.whole
 def test_a_command_replaces_its_own_files_and_no_others(name, trained, masked, tmp_path, capsys):
     each, is_folder = commands(trained, masked)[name]

@@ -1,8 +1,9 @@
-"""The commands' flags and help, as signatures and docstrings. `_actions.py` has what they do.
+"""The commands' flags and help, as dataclasses. `_actions.py` has what they do.
 
 Nothing here loads JAX, so that the help and a mistyped flag are answered at once.
 """
 
+import dataclasses
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -11,33 +12,19 @@ import tyro
 from capsjax.cli._flags import DataFlags, Flags, default
 
 Implementation = Literal["auto", "native", "jax"]
-RunFolder = Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="RUN")]
-Files = Annotated[list[Path], tyro.conf.Positional, tyro.conf.arg(metavar="FILE...")]
+RunArgument = Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="RUN")]
+FileArguments = Annotated[list[Path], tyro.conf.Positional, tyro.conf.arg(metavar="FILE...")]
 Checkpoint = Literal["best", "latest"]
 
 _NO_FLAGS = Flags()
 _NO_DATA_FLAGS = DataFlags()
 
 
-def train(
-    data: Annotated[str | None, default("sample")] = None,
-    masks: Annotated[str | None, default("off")] = None,
-    data_dir: Annotated[Path | None, default("download")] = None,
-    out: Annotated[str | None, default("runs/PRESET")] = None,
-    config: Annotated[Path | None, default("off")] = None,
-    settings: Flags = _NO_FLAGS,
-    memory_budget: Annotated[int | None, default("4 on a CPU, 256 on a GPU, 512 on a TPU")] = None,
-    memory_limit: Annotated[float | None, default("what is free")] = None,
-    tensorboard: bool = False,
-    distributed: bool = False,
-    coordinator: Annotated[str | None, default("off")] = None,
-    num_processes: Annotated[int | None, default("one process")] = None,
-    process_id: Annotated[int | None, default("one process")] = None,
-    implementation: Annotated[Implementation | None, default("auto")] = None,
-) -> None:
+@dataclasses.dataclass
+class Train:
     """Train a network, or resume the run in --out.
 
-    Args:
+    Attributes:
         data: sample (the bundled digits), mnist, fashion_mnist, smallnorb, multimnist,
             affine_mnist, tfds:NAME, a folder, a table, or a .ts, .arff, .npz, .mat or .zip file.
         masks: For segmentation: a folder or quoted pattern of masks, named like the images.
@@ -54,20 +41,28 @@ def train(
         implementation: auto takes the native kernel where it applies.
     """
 
+    data: Annotated[str | None, default("sample")] = None
+    masks: Annotated[str | None, default("off")] = None
+    data_dir: Annotated[Path | None, default("download")] = None
+    out: Annotated[str | None, default("runs/PRESET")] = None
+    config: Annotated[Path | None, default("off")] = None
+    settings: Flags = _NO_FLAGS
+    memory_budget: Annotated[int | None, default("4 on a CPU, 256 on a GPU, 512 on a TPU")] = None
+    memory_limit: Annotated[float | None, default("what is free")] = None
+    tensorboard: bool = False
+    distributed: bool = False
+    coordinator: Annotated[str | None, default("off")] = None
+    num_processes: Annotated[int | None, default("one process")] = None
+    process_id: Annotated[int | None, default("one process")] = None
+    implementation: Annotated[Implementation | None, default("auto")] = None
 
-def data(
-    spec: Annotated[str | None, tyro.conf.Positional, tyro.conf.arg(metavar="SPEC")] = None,
-    masks: str | None = None,
-    data_dir: Path | None = None,
-    out: str = "examples.png",
-    config: Path | None = None,
-    save: Path | None = None,
-    options: DataFlags = _NO_DATA_FLAGS,
-) -> None:
+
+@dataclasses.dataclass
+class Data:
     """Say how some data is understood, and draw examples as the network will see them.
 
-    Args:
-        spec: Anything that train takes as --data.
+    Attributes:
+        data: Anything that train takes as --data.
         masks: For segmentation: a folder or quoted pattern of masks, named like the images.
         data_dir: A folder with a named set's files, in place of downloading them.
         out: The picture.
@@ -75,26 +70,20 @@ def data(
         save: Write what was understood to this TOML file, for --config.
     """
 
+    data: Annotated[str | None, tyro.conf.Positional, tyro.conf.arg(metavar="SPEC")] = None
+    masks: str | None = None
+    data_dir: Path | None = None
+    out: str = "examples.png"
+    config: Path | None = None
+    save: Path | None = None
+    options: DataFlags = _NO_DATA_FLAGS
 
-def evaluate(
-    run: RunFolder,
-    data: str | None = None,
-    masks: str | None = None,
-    data_dir: Path | None = None,
-    split: Literal["train", "validation", "test"] = "test",
-    path_column: tuple[str, ...] | None = None,
-    label_column: tuple[str, ...] | None = None,
-    split_column: str | None = None,
-    checkpoint: Checkpoint = "best",
-    multi_crop: bool = False,
-    pixel_range: tuple[float, float] | None = None,
-    out: Path | None = None,
-    format: Literal["table", "json"] = "table",
-    implementation: Implementation = "auto",
-) -> None:
+
+@dataclasses.dataclass
+class Evaluate:
     """Measure a run, for each class too, and write each example's scores and the pictures.
 
-    Args:
+    Attributes:
         run: The run folder, a folder of folds, or pretrained:NAME.
         data: Other data with the same class names; by default the run's own.
         masks: The masks of that data, or other masks for the run's own.
@@ -111,21 +100,27 @@ def evaluate(
         implementation: auto takes the native kernel where it applies; native demands it.
     """
 
+    run: RunArgument
+    data: str | None = None
+    masks: str | None = None
+    data_dir: Path | None = None
+    split: Literal["train", "validation", "test"] = "test"
+    path_column: tuple[str, ...] | None = None
+    label_column: tuple[str, ...] | None = None
+    split_column: str | None = None
+    checkpoint: Checkpoint = "best"
+    multi_crop: bool = False
+    pixel_range: tuple[float, float] | None = None
+    out: Path | None = None
+    format: Literal["table", "json"] = "table"
+    implementation: Implementation = "auto"
 
-def predict(
-    run: RunFolder,
-    files: Files,
-    checkpoint: Checkpoint = "best",
-    format: Literal["table", "json", "csv"] = "table",
-    scores: bool = False,
-    windows: bool = False,
-    pixel_range: tuple[float, float] | None = None,
-    out: Path | None = None,
-    implementation: Implementation = "auto",
-) -> None:
+
+@dataclasses.dataclass
+class Predict:
     """Give the labels or the numbers of some files, or write their masks.
 
-    Args:
+    Attributes:
         run: The run folder, a folder of folds, or pretrained:NAME.
         files: Files of the run's kind, or folders of them; for arrays, .npy files or tables.
         checkpoint: The best by validation, or the latest.
@@ -137,17 +132,22 @@ def predict(
         implementation: auto takes the native kernel where it applies; native demands it.
     """
 
+    run: RunArgument
+    files: FileArguments
+    checkpoint: Checkpoint = "best"
+    format: Literal["table", "json", "csv"] = "table"
+    scores: bool = False
+    windows: bool = False
+    pixel_range: tuple[float, float] | None = None
+    out: Path | None = None
+    implementation: Implementation = "auto"
 
-def embed(
-    run: RunFolder,
-    files: Files,
-    out: Path | None = None,
-    checkpoint: Checkpoint = "best",
-    pixel_range: tuple[float, float] | None = None,
-) -> None:
+
+@dataclasses.dataclass
+class Embed:
     """Write the class capsules' poses for some files.
 
-    Args:
+    Attributes:
         run: The run folder, or pretrained:NAME.
         files: Files of the run's kind, or folders of them; for arrays, .npy files or tables.
         out: The .npz file; by default RUN/poses.npz.
@@ -155,30 +155,31 @@ def embed(
         checkpoint: The best by validation, or the latest.
     """
 
+    run: RunArgument
+    files: FileArguments
+    out: Path | None = None
+    checkpoint: Checkpoint = "best"
+    pixel_range: tuple[float, float] | None = None
 
-def compare(
-    runs: Annotated[list[Path], tyro.conf.Positional, tyro.conf.arg(metavar="RUN...")],
-    out: Path = Path("comparison.png"),
-) -> None:
+
+@dataclasses.dataclass
+class Compare:
     """List the settings in which runs differ and their figures, and overlay their curves.
 
-    Args:
+    Attributes:
         runs: The run folders.
         out: The picture.
     """
 
+    runs: Annotated[list[Path], tyro.conf.Positional, tyro.conf.arg(metavar="RUN...")]
+    out: Path = Path("comparison.png")
 
-def inspect(
-    run: RunFolder,
-    images: tuple[Path, ...] = (),
-    out: Path | None = None,
-    data_dir: Path | None = None,
-    checkpoint: Checkpoint = "best",
-    implementation: Implementation = "auto",
-) -> None:
+
+@dataclasses.dataclass
+class Inspect:
     """List a network's layers, and draw its reconstructions and routing.
 
-    Args:
+    Attributes:
         run: The run folder, or pretrained:NAME.
         images: Image files or folders to draw; by default test images of the run's data.
         out: The folder for the pictures; by default RUN/inspect.
@@ -187,19 +188,41 @@ def inspect(
         implementation: auto takes the native kernel where it applies; native demands it.
     """
 
+    run: RunArgument
+    images: tuple[Path, ...] = ()
+    out: Path | None = None
+    data_dir: Path | None = None
+    checkpoint: Checkpoint = "best"
+    implementation: Implementation = "auto"
 
-def export(run: RunFolder, out: Path | None = None, checkpoint: Checkpoint = "best") -> None:
+
+@dataclasses.dataclass
+class Export:
     """Write a network as ONNX or StableHLO, to run without capsjax.
 
-    Args:
+    Attributes:
         run: The run folder, or pretrained:NAME.
         out: The file, NAME.onnx or NAME.stablehlo; by default RUN/model.stablehlo.
         checkpoint: The best by validation, or the latest.
     """
 
+    run: RunArgument
+    out: Path | None = None
+    checkpoint: Checkpoint = "best"
 
-def check_device() -> None:
+
+@dataclasses.dataclass
+class CheckDevice:
     """Check and time this machine's device, and find out whether the GPU kernel serves it."""
 
 
-ALL = (data, train, evaluate, predict, embed, inspect, compare, export)
+COMMANDS: dict[str, type] = {
+    "data": Data,
+    "train": Train,
+    "evaluate": Evaluate,
+    "predict": Predict,
+    "embed": Embed,
+    "inspect": Inspect,
+    "compare": Compare,
+    "export": Export,
+}

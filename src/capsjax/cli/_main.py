@@ -1,13 +1,10 @@
 """Picks the command, and turns a user's mistake into one message."""
 
-import functools
-import inspect
 import logging
 import os
 import sys
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import capsjax
 from capsjax._errors import InputError
@@ -50,33 +47,23 @@ def main(args: Sequence[str] | None = None) -> int:
 def _dispatch(args: Sequence[str]) -> None:
     import tyro
 
-    from capsjax.cli import _commands as commands
+    from capsjax.cli._commands import COMMANDS, CheckDevice
     from capsjax.cli._flags import with_switches
 
-    tyro.extras.subcommand_cli_from_dict(
-        {x.__name__.replace("_", "-"): _acting(x) for x in (*commands.ALL, commands.check_device)},
+    command = tyro.extras.subcommand_cli_from_dict(
+        COMMANDS | {"check-device": CheckDevice},
         prog="capsjax",
         description="Train and use capsule networks.",
         args=with_switches(args) or ["--help"],
         config=(tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone),
     )
+    # These load JAX, so they wait until the arguments have been parsed.
+    from capsjax.cli import _actions
+    from capsjax.cli._cache import start_caching
+
+    warnings.filterwarnings("ignore", module="PIL")  # A bad image gets an error of its own.
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    start_caching()
+    getattr(_actions, type(command).__name__.lower())(command)
     sys.stdout.flush()
-
-
-def _acting(command: Callable[..., None]) -> Callable[..., None]:
-    """A command that loads its action only once its arguments have been parsed."""
-
-    @functools.wraps(command)
-    def act(*args: Any, **options: Any) -> None:
-        from capsjax.cli import _actions
-        from capsjax.cli._cache import start_caching
-
-        warnings.filterwarnings("ignore", module="PIL")  # A bad image gets an error of its own.
-        logging.basicConfig(format="%(message)s")
-        logging.getLogger("absl").setLevel(logging.ERROR)
-        start_caching()
-        arguments = inspect.signature(command).bind(*args, **options)
-        arguments.apply_defaults()
-        getattr(_actions, command.__name__)(**arguments.arguments)
-
-    return act
