@@ -53,11 +53,9 @@ def normal(key: Array, shape: Sequence[int], scale: float = 1.0) -> Array:
 
 def for_each_key(draw: Callable[[Array], Array], keys: Array) -> Array | np.ndarray:
     """`jax.vmap(draw)(keys)`; outside `jit` as a NumPy array."""
-    return (
-        np.stack([draw(key) for key in keys])
-        if _can_slice_longer_sample(keys, ())
-        else jax.vmap(draw)(keys)
-    )
+    if _can_slice_longer_sample(keys, ()):
+        return np.stack([draw(key) for key in keys])
+    return jax.vmap(draw)(keys)
 
 
 def _variance_scaling(

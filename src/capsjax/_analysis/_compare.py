@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -50,19 +50,8 @@ def compare(runs: Sequence[RunLike], *, out: str | os.PathLike[str] | None = Non
     notes = [f"{x.path} has not finished." for x, y in zip(folders, results, strict=True) if not y]
     for folder, result in zip(folders, results, strict=True):
         notes += [f"{folder.path}: {warning}" for warning in result.get("leaks", ())]
-    data = (spec.data for spec in specs)
-    if (
-        len(
-            {
-                (x.fingerprint, x.options.fold, x.options.validation_share, x.options.test_share)
-                for x in data
-            }
-        )
-        > 1
-    ):
-        notes.append(
-            "The runs' data or splits differ, so they were measured on different examples."
-        )
+    if len({_held_out_from(spec) for spec in specs}) > 1:
+        notes.append("The runs' data or splits differ: they were measured on different examples.")
     picture = None
     if out is not None:
         curves = pictures.plot_curves(
@@ -78,15 +67,18 @@ def compare(runs: Sequence[RunLike], *, out: str | os.PathLike[str] | None = Non
     )
 
 
+def _held_out_from(spec: RunSpec) -> Hashable:
+    options = spec.data.options
+    return spec.data.fingerprint, options.fold, options.validation_share, options.test_share
+
+
 def _described(spec: RunSpec) -> dict[str, Any]:
+    rule = spec.model.routing
     return flattened(
         {"data": spec.data.name or "arrays", "model": spec.model.class_name}
         | vars(spec.settings)
         | {"image_size": spec.preprocessing.size}
-        | {
-            f"routing.{k}": x
-            for k, x in (spec.model.routing.options if spec.model.routing else {}).items()
-        }
+        | {f"routing.{name}": x for name, x in (rule.options if rule else {}).items()}
         | {f"own {name}": x for name, x in spec.own.items()}
     )
 

@@ -7,6 +7,7 @@ import importlib.util
 import json
 import math
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -39,36 +40,10 @@ _Function = Callable[[Any], Mapping[str, Any]]
 
 _PLATFORMS = ("cpu", "cuda", "tpu")
 # Any other name gets StableHLO, but these would promise something else.
-_OTHER_FORMATS = [
-    ".ckpt",
-    ".engine",
-    ".gguf",
-    ".h5",
-    ".hdf5",
-    ".joblib",
-    ".keras",
-    ".mlmodel",
-    ".mlpackage",
-    ".msgpack",
-    ".npy",
-    ".npz",
-    ".ort",
-    ".pb",
-    ".pickle",
-    ".pkl",
-    ".plan",
-    ".pt",
-    ".pt2",
-    ".pte",
-    ".pth",
-    ".safetensors",
-    ".savedmodel",
-    ".tf",
-    ".tflite",
-    ".trt",
-    ".xml",
-    ".zip",
-]
+_OTHER_FORMATS = re.compile(
+    r"\.(ckpt|engine|gguf|h5|hdf5|joblib|keras|mlmodel|mlpackage|msgpack|npy|npz|ort|pb|pickle|pkl"
+    r"|plan|pt|pt2|pte|pth|safetensors|savedmodel|tf|tflite|trt|xml|zip)"
+)
 # Of an output's largest value. ONNX computes in float32 what a run may compute in bfloat16.
 _TOLERANCES = {"float32": 2e-3, "bfloat16": 0.1}
 
@@ -93,7 +68,7 @@ def export(run: RunLike, out: str | os.PathLike[str] | None = None) -> Path:
         The file's path.
     """
     path = None if out is None else local_path(out)
-    if path is not None and path.suffix.lower() in _OTHER_FORMATS:
+    if path is not None and _OTHER_FORMATS.fullmatch(path.suffix.lower()):
         raise InputError(
             f"capsjax cannot write {path.suffix} files. End the name in .onnx or .stablehlo."
         )
@@ -134,9 +109,8 @@ def export(run: RunLike, out: str | os.PathLike[str] | None = None) -> Path:
     sidecar = path.with_name(f"{path.name}.json")
     outputs.claim(sidecar)
     with _without_source_paths():
-        content = bytes(
-            jax.export.export(jax.jit(answer), platforms=_PLATFORMS)(images).serialize()
-        )
+        exported = jax.export.export(jax.jit(answer), platforms=_PLATFORMS)(images)
+        content = bytes(exported.serialize())
     _compare(jax.export.deserialize(bytearray(content)).call, answer, run)
     outputs.write(sidecar, json_bytes(description))
     return outputs.write(path, content)

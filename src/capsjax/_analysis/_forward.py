@@ -22,6 +22,8 @@ from capsjax.data._augment import apply_model, crops, network_input
 from capsjax.data._dataset import Batch, batch_of, windows_of
 from capsjax.data._windows import Windows
 
+Wanted = Literal["activations", "poses", "summaries and losses", "features", "output"]
+
 
 @dataclasses.dataclass(frozen=True)
 class Forward:
@@ -30,7 +32,7 @@ class Forward:
     skeleton: Skeleton
     preprocessing: data.Preprocessing
     task: Task
-    wanted: Literal["activations", "poses", "summaries and losses", "features", "output"]
+    wanted: Wanted
     multi_crop: bool = False
     background: int | None = None  # For `Task.pooled`.
 
@@ -136,9 +138,8 @@ def each_output(
     if isinstance(read, Windows):
         yield from _through_windows(forward, arrays, read, None, batch_size)
         return
-    for rows in in_batches(
-        forward, arrays, lambda k: Batch(read(k), None), count, min(count, batch_size)
-    ):
+    size = min(count, batch_size)
+    for rows in in_batches(forward, arrays, lambda k: Batch(read(k), None), count, size):
         yield from rows
 
 
@@ -148,7 +149,7 @@ def background_of(run: Run) -> int | None:
     return None if name is None else run.class_names.index(name)
 
 
-def scorer(runs: Sequence[Run], wanted: Any = "activations", multi_crop: bool = False) -> Scorer:
+def scorer(runs: Sequence[Run], wanted: Wanted = "activations", multi_crop: bool = False) -> Scorer:
     """What yields each image's activations or poses: the mean of some runs'."""
 
     def of_run(run: Run, *images: Any) -> Iterator[np.ndarray]:

@@ -17,7 +17,7 @@ from PIL import Image
 from capsjax import _pictures as plots
 from capsjax import nn
 from capsjax._analysis._sizes import Layer, calls_of, layer_sizes, training_bytes
-from capsjax._analysis._splits import examples_for
+from capsjax._analysis._splits import SplitName, examples_for
 from capsjax._errors import InputError
 from capsjax._files import local_path
 from capsjax._runs import Run, RunLike, as_run, home_of, outputs_of, reading_of, spec_of
@@ -126,9 +126,8 @@ def _choose(
         return inputs.loader(np.arange(min(len(inputs.paths), _EXAMPLES))), None
     spec = spec_of(run)
     has_test = spec.data.options.test_share != 0
-    split = examples_for(
-        run, Source(None, data_dir), "test" if has_test else "validation", {}
-    ).split
+    name: SplitName = "test" if has_test else "validation"
+    split = examples_for(run, Source(None, data_dir), name, {}).split
     rows = spec.task().telling_rows(split.labels)
     return split.images(rows), split.labels[rows]
 
@@ -210,7 +209,7 @@ def _routing(
 
 class _LayerCall(NamedTuple):
     name: str
-    layer: Any
+    layer: Any  # Any module, and a `RoutedLayer` if there are couplings.
     output: Any
     children: Any
     couplings: Any
@@ -249,10 +248,10 @@ def _per_child(call: _LayerCall, values: np.ndarray) -> np.ndarray:
 def _entropy(call: _LayerCall) -> float:
     couplings = call.couplings
     each = -(couplings * np.log(np.maximum(couplings, 1e-30))).sum(-1)
-    sums = np.stack(
-        [each, np.ones_like(each) if geometry_of(call.layer).competes else couplings.any(-1)], -1
-    )
-    sums = _per_child(call, sums) if geometry_of(call.layer).competes else sums
+    if geometry_of(call.layer).competes:
+        sums = _per_child(call, np.stack([each, np.ones_like(each)], -1))
+    else:
+        sums = np.stack([each, couplings.any(-1)], -1)
     entropy, windows = sums[sums[..., 1] > 0].T
     uniform = np.log(windows * couplings.shape[-1]).sum()
     return float(entropy.sum() / uniform) if uniform else 1.0
@@ -274,10 +273,8 @@ def _regions(calls: Sequence[_LayerCall], classes: int) -> np.ndarray | None:
     elif top.couplings[0, ..., 0].size == below.shape[-1]:
         # After max pooling, only the most active capsule of each type has routed.
         is_top = below == below.max(tuple(range(1, below.ndim - 1)), keepdims=True)
-        flow = (
-            top.couplings.reshape(len(below), *[1] * (below.ndim - 2), -1, classes)
-            * is_top[..., None]
-        )
+        couplings = top.couplings.reshape(len(below), *[1] * (below.ndim - 2), -1, classes)
+        flow = couplings * is_top[..., None]
     else:
         return None
     for call in reversed(lower):

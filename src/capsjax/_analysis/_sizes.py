@@ -28,10 +28,10 @@ class Layer:
     """One layer's sizes. Bytes are per example, in float32."""
 
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[int, ...] = ()
     parameters: int
-    output_bytes: int
-    vote_bytes: int
+    output_bytes: int = 0
+    vote_bytes: int = 0
     entropy: float | None = None
 
 
@@ -67,11 +67,7 @@ def layer_sizes(model: nnx.Module, preprocessing: Preprocessing) -> list[Layer]:
     for (*owners, name), x in nnx.to_flat_state(nnx.state(model, nnx.Param)):
         path = "/".join(map(str, (*owners, name)))
         if not any(path.startswith(f"{layer}/") for layer in modules):  # It belongs to no layer.
-            layers.append(
-                Layer(
-                    name=path, shape=(), parameters=math.prod(x.shape), output_bytes=0, vote_bytes=0
-                )
-            )
+            layers.append(Layer(name=path, parameters=math.prod(x.shape)))
     return layers
 
 

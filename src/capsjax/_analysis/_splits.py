@@ -1,7 +1,8 @@
 """The examples to measure a run on."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from capsjax.data import Dataset, Split, load
 from capsjax.data._assemble import gather
 from capsjax.data._cells import ColumnError
 from capsjax.data._dataset import entries_of, subset
-from capsjax.data._listing import SPLITS
+from capsjax.data._listing import SPLITS, Listing
 from capsjax.data._load import find, load_with
 from capsjax.data._manifest import ChangedError, Manifest
 from capsjax.data._options import Options, make_options
@@ -45,11 +46,8 @@ def examples_for(
     recipe = with_range(run.preprocessing, pixel_range)
     spec = dataclasses.replace(spec_of(run), preprocessing=recipe)
     stored = dataclasses.replace(data_of(run), spec=spec)
-    columns = {
-        name: x
-        for name, x in vars(make_options(**columns)).items()
-        if columns.get(name) is not None
-    }
+    checked = make_options(**columns)
+    columns = {name: getattr(checked, name) for name, x in columns.items() if x is not None}
     relabels = bool(columns) or given.masks is not None
     if given.data is None and given.data_dir is None and stored.is_pretrained:
         # The part of MNIST that needs no download.
@@ -62,9 +60,8 @@ def examples_for(
                 "For a loaded data set, give masks, columns and data_dir to capsjax.data.load."
             )
         dataset = _in_terms_of(stored, given.data)
-        return _chosen(
-            dataset, split, stored.listed(dataset.metadata.source), given.data is stored.dataset
-        )
+        manifest = stored.listed(dataset.metadata.source)
+        return _chosen(dataset, split, manifest, given.data is stored.dataset)
 
     source = stored.source(given)
     options = dataclasses.replace(reading_of(stored.spec), **columns)
@@ -162,24 +159,7 @@ def _in_terms_of(stored: StoredData, dataset: Dataset) -> Dataset:
 
 
 def _other_split(source: Source, options: Options, split: str, columns: Mapping[str, Any]) -> Split:
-    # With the run's own columns, as far as the table has them.
-    names = (
-        "split_column",
-        "group_column",
-        "group_pattern",
-        "path_column",
-        "label_column",
-        "label_pattern",
-    )
-    for count in (0, 3, 6):
-        dropped: Any = {name: None for name in names[:count] if name not in columns}
-        try:
-            found = find(source, dataclasses.replace(options, **dropped))
-            break
-        except ColumnError:
-            if count == len(names):
-                raise
-    source_splits = gather(found, options)
+    source_splits = gather(_find_with_own_columns(source, options, columns), options)
     check_levels(source_splits.extents, source_splits.preprocessing)
     for note in source_splits.listing.notes:
         warn(note)
@@ -190,3 +170,14 @@ def _other_split(source: Source, options: Options, split: str, columns: Mapping[
             f"The data has no {split} split. Choose one of: {', '.join(source_splits.splits)}."
         )
     return source_splits.splits[split]
+
+
+def _find_with_own_columns(source: Source, options: Options, given: Container[str]) -> Listing:
+    """List other data with the run's own columns and patterns, as far as it has them."""
+    of_splits = ("split_column", "group_column", "group_pattern")
+    for names in (of_splits, ("path_column", "label_column", "label_pattern")):
+        with contextlib.suppress(ColumnError):
+            return find(source, options)
+        dropped: dict[str, Any] = {name: None for name in names if name not in given}
+        options = dataclasses.replace(options, **dropped)
+    return find(source, options)

@@ -50,7 +50,6 @@ def _families(letters: frozenset[int]) -> list[str]:
     if missing:
         warn(
             f"No installed font has {''.join(map(chr, sorted(missing)))[:12]}, so the pictures "
-            "show "
-            "boxes in their place. Install one, such as Noto Sans, and clear Matplotlib's cache."
+            "show boxes. Install one, such as Noto Sans, and clear Matplotlib's cache."
         )
     return families

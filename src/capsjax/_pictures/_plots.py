@@ -142,11 +142,8 @@ def plot_masks(images: np.ndarray, masks: Mapping[str, np.ndarray], targets: Mas
         row[0].set_ylabel(name)
     for column, image, *each in zip(panels.T, images, *masks.values(), strict=True):
         if image.ndim == 4:  # The slice with the most to show.
-            middle = (
-                ((each[0] == targets.background) | (each[0] == len(targets.names)))
-                .sum((1, 2))
-                .argmin()
-            )
+            is_blank = (each[0] == targets.background) | (each[0] == len(targets.names))
+            middle = is_blank.sum((1, 2)).argmin()
             image, each = image[middle], [ids[middle] for ids in each]
         _show(column[0], image)
         for axes, ids in zip(column[1:], each, strict=True):

@@ -1,7 +1,7 @@
 """The run folder: its format, migrations and checkpoints, and the shipped networks."""
 
 # ruff: noqa: F401
-from capsjax._runs._arrays import Arrays, Skeleton, arrays_of
+from capsjax._runs._arrays import Arrays, Skeleton, arrays_of, modules_of
 from capsjax._runs._checkpoints import Checkpoints, State
 from capsjax._runs._data import StoredData, leak_notes, reading_of, terms_of
 from capsjax._runs._folder import RunFolder

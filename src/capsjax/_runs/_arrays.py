@@ -29,6 +29,12 @@ def arrays_of(model: nnx.Module, kind: nnx.filterlib.Filter = ...) -> Arrays:
     return {name: jax.random.key_data(x) if _is_key(x) else x for name, x in arrays.items()}
 
 
+def modules_of(model: nnx.Module, kind: type | tuple[type, ...] = nnx.Module) -> dict[str, Any]:
+    """A model's modules of some kind, by the prefix of their arrays' names, such as `primary/`."""
+    modules = ((path, x) for path, x in nnx.iter_modules(model) if isinstance(x, kind))
+    return {"".join(f"{key}/" for key in path): x for path, x in modules}
+
+
 @dataclasses.dataclass(frozen=True)
 class Skeleton:
     """A model without its arrays. It is hashable, so a compiled function can be built on it."""

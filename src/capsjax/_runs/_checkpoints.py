@@ -32,12 +32,13 @@ class State(NamedTuple):
     trained: Arrays
     others: Arrays  # The rest of the model: statistics, random keys and frozen weights.
     optimizer: optax.OptState
-    totals: (
-        Array | np.ndarray
-    )  # The loss, the task's metric and the steps, summed since the last row.
-    best: (
-        Array | np.ndarray
-    )  # The best score by validation so far, and the step that first reached it.
+    totals: Array | np.ndarray  # The loss, the metric and the steps, summed since the last row.
+    best: Array | np.ndarray  # The best validation score so far, and the first step that had it.
+
+    @property
+    def arrays(self) -> Arrays:
+        """All of the model's arrays."""
+        return self.trained | self.others
 
 
 class DamagedError(InputError):
@@ -103,21 +104,14 @@ class Checkpoints:
     def restore(self, step: int, like: State) -> State:
         """Load a step into NumPy arrays; `like` gives their names and shapes."""
         wanted = named_arrays(like)
-        saved = self.read(step, wanted)
-        return jax.tree.unflatten(
-            jax.tree.structure(like), self._fitted(step, saved, wanted).values()
-        )
+        arrays = self._fitted(step, self.read(step, wanted), wanted)
+        return jax.tree.unflatten(jax.tree.structure(like), arrays.values())
 
     def restore_model(self, step: int, like: Arrays) -> Arrays:
         """Load a step's model alone, whatever its optimiser was."""
         saved = self.read(step, {f"others/{name}": x for name, x in like.items()})
-        pairs = (name.partition("/") for name in saved)
-        model = {
-            rest: saved[f"{kind}/{rest}"]
-            for kind, _, rest in pairs
-            if kind in ("trained", "others")
-        }
-        return self._fitted(step, model, like)
+        names = [name for name in saved if name.startswith(("trained/", "others/"))]
+        return self._fitted(step, {name.partition("/")[2]: saved[name] for name in names}, like)
 
     def _fitted(self, step: int, saved: Arrays, like: Arrays) -> Arrays:
         for name in sorted(saved.keys() | like.keys()):

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jaxtyping import PyTree
 
 from capsjax import nn
 from capsjax._errors import InputError
@@ -48,7 +49,7 @@ class RunNetwork:
         """The spec, with what will show that a user's model or rule is another."""
         model = self._spec.model
         if self._code.model or model.has_own_rule:
-            outputs, _ = outputs_on_made_up_input(self.skeleton, self.shapes, self.preprocessing)
+            outputs, _ = self._made_up_outputs()
             name = type(self.template).__name__ if self._code.model else None
             model = dataclasses.replace(
                 model, class_name=name, traits=self._traits(), outputs=outputs
@@ -60,26 +61,22 @@ class RunNetwork:
         stored = self._spec.model
         given = self._traits()
         changed = [key for key, x in stored.traits.items() if given.get(key, x) != x]
-        reason = (
-            changed
-            and f"its {changed[0]} was {stored.traits[changed[0]]}, and this one's is "
-            f"{given[changed[0]]}"
-        )
+        reason = ""
+        for key in changed[:1]:
+            reason = f"its {key} was {stored.traits[key]}, and this one's is {given[key]}"
         if stored.outputs is not None:
-            outputs, tolerance = outputs_on_made_up_input(
-                self.skeleton, self.shapes, self.preprocessing
-            )
+            outputs, tolerance = self._made_up_outputs()
             is_same = len(outputs) == len(stored.outputs) and np.allclose(
                 outputs, stored.outputs, tolerance, tolerance
             )
-            reason = (
-                "" if is_same else reason or "it gave other outputs for the same weights and images"
-            )
+            if is_same:
+                return
+            reason = reason or "it gave other outputs for the same weights and images"
         elif self._code.routing and not self._code.model:
             reason = reason or "; ".join(
                 differences(stored.routing or {}, describe_rule(self._code.routing))
             )
-        elif stored.advice and takes_changed_default(self.template, self._traced()):
+        elif stored.advice and takes_changed_default(self.template, self.traced().jaxpr):
             reason = reason or "this one takes a default that it did not have then"
         if reason:
             name = "model" if self._code.model else "routing"
@@ -87,12 +84,17 @@ class RunNetwork:
             message = f"{self._where} was trained with another {name}=: {reason}. {advice}"
             raise InputError(message.rstrip())
 
-    def _traced(self) -> Any:
-        def apply(arrays: Arrays, images: jax.Array) -> Any:
+    def traced(self) -> jax.stages.Traced:
+        """The network's call on a batch of two, with nothing computed."""
+
+        def apply(arrays: Arrays, images: jax.Array) -> PyTree:
             return apply_model(self.skeleton.fill(arrays), images, self.preprocessing)
 
-        images = jax.ShapeDtypeStruct((1, *self.input_shape), jnp.float32)
-        return jax.make_jaxpr(apply)(self.shapes, images)
+        images = jax.ShapeDtypeStruct((2, *self.input_shape), jnp.float32)
+        return jax.jit(apply).trace(self.shapes, images)
+
+    def _made_up_outputs(self) -> tuple[tuple[float, ...], float]:
+        return outputs_on_made_up_input(self.skeleton, self.shapes, self.preprocessing)
 
     def _traits(self) -> dict[str, Any]:
         return traits_of(self.template if self._code.model else self._code.routing)
@@ -135,8 +137,7 @@ class RunNetwork:
         if self._code.routing is None:
             raise InputError(
                 f"{self._where} was trained with a rule of your own, {stored.class_name}, and a "
-                "run "
-                "stores no code. In Python, pass it as routing= to training.load_run or train, or "
-                "the whole network as model=."
+                "run stores no code. In Python, pass it as routing= to training.load_run or train, "
+                "or the whole network as model=."
             )
         return self._code.routing

@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Array
 
 from capsjax._kernels import chunking, implementation
-from capsjax._runs._arrays import Arrays, Skeleton
+from capsjax._runs._arrays import Arrays, Skeleton, modules_of
 from capsjax._spec import describe_rule
 from capsjax.data import Preprocessing
 from capsjax.data._augment import apply_model
@@ -31,9 +31,8 @@ def outputs_on_made_up_input(
             return np.zeros(x.shape, x.dtype)
         if len(x.shape) < 2:  # It may be a variance.
             return np.asarray(random.uniform(0.1, 0.9, x.shape), x.dtype)
-        return (random.standard_normal(x.shape) / math.sqrt(math.prod(x.shape[:-1]))).astype(
-            x.dtype
-        )
+        fan_in = math.prod(x.shape[:-1])
+        return (random.standard_normal(x.shape) / math.sqrt(fan_in)).astype(x.dtype)
 
     def run(arrays: Arrays, images: jax.Array) -> jax.Array:
         evaluating, training = skeleton.fill(arrays), skeleton.fill(arrays)
@@ -65,7 +64,7 @@ def traits_of(code: object) -> dict[str, Any]:
     if not isinstance(code, nnx.Module):
         return _numbers(code)
     traits: dict[str, Any] = {}
-    for path, module in nnx.iter_modules(code):
+    for prefix, module in modules_of(code).items():
         numbers = {}
         if isinstance(module, RoutedLayer):
             name = describe_rule(module.routing).name or "a rule of your own"
@@ -74,5 +73,5 @@ def traits_of(code: object) -> dict[str, Any]:
             numbers = {"rate": float(module.rate)}
         elif type(module).__module__.partition(".")[0] not in ("flax", "capsjax"):
             numbers = _numbers(module)
-        traits |= {"/".join(map(str, (*path, name))): x for name, x in numbers.items()}
+        traits |= {prefix + name: x for name, x in numbers.items()}
     return traits

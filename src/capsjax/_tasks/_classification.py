@@ -32,12 +32,15 @@ from capsjax._text import PrintedTable, Report, listed
 from capsjax.data import Preprocessing, Split
 from capsjax.data._dataset import Batch
 from capsjax.data._inputs import Inputs
+from capsjax.data._labels import Labels
 
 _SHOWN = 10
 
 
 class Classification(Task):
     """Labels are class ids `[n]`, or 0/1 `[n, classes]`."""
+
+    targets: Labels
 
     preset, backbone_preset = "demo", "backbone"
     networks = "classification"
@@ -183,16 +186,11 @@ class Classification(Task):
             for x in (found.truth, found.predicted)
         )
         header = ["file", "label", "predicted", *(f"score {name}" for name in names)]
-        files = [
-            out.outputs.table(
-                table, [header, *zip(sources, *named, *summaries.T.round(6), strict=True)]
-            ),
-            out.outputs.picture(confusion, pictures.plot_confusion(figures.confusion, names)),
-            out.outputs.picture(
-                roc, pictures.plot_roc(found.truth, summaries, found.aurocs, names)
-            ),
-        ]
-        return dataclasses.replace(figures, files=files)
+        rows = zip(sources, *named, *summaries.T.round(6), strict=True)
+        out.outputs.table(table, [header, *rows])
+        out.outputs.picture(confusion, pictures.plot_confusion(figures.confusion, names))
+        out.outputs.picture(roc, pictures.plot_roc(found.truth, summaries, found.aurocs, names))
+        return dataclasses.replace(figures, files=[table, confusion, roc])
 
     def report(self, evaluation: Evaluation) -> Report:
         return report_of(evaluation)

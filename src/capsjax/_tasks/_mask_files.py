@@ -52,9 +52,8 @@ class MaskWriter:
         path, files = self._inputs.paths[index], self._files[index]
         ids, probabilities = found
         ending = self._ending(index)
-        mask = (
-            np.asarray(self._targets.picture(ids)) if ending == ".png" else self._targets.array(ids)
-        )
+        targets = self._targets
+        mask = np.asarray(targets.picture(ids)) if ending == ".png" else targets.array(ids)
         if path is not None and ending == ".nii.gz":
             mask = in_stored_order(mask, path)
             if probabilities is not None:
@@ -62,14 +61,13 @@ class MaskWriter:
         if self._out is not None:
             outputs = self._out.outputs
             if ending == ".png":
-                outputs.picture(files[0], self._targets.picture(ids))
+                outputs.picture(files[0], targets.picture(ids))
             elif ending == ".csv":
                 outputs.table(files[0], [("step", "predicted class"), *enumerate(mask)])
+            elif path is not None and ending == ".nii.gz":
+                outputs.write(files[0], nifti_bytes(mask, path))
             else:
-                outputs.write(
-                    files[0],
-                    nifti_bytes(mask, path) if path and ending == ".nii.gz" else stack_bytes(mask),
-                )
+                outputs.write(files[0], stack_bytes(mask))
             outputs.picture(files[1], self._overlay(index, ids))
             if probabilities is not None:
                 np.save(content := io.BytesIO(), probabilities)

@@ -1,34 +1,31 @@
 """The figures of a classifier, and the form in which `evaluate` and `predict` return them."""
 
 import dataclasses
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from capsjax._tasks._task import Figures, named_figures
+from capsjax._tasks._task import BaseEvaluation, Figures, named_figures
 from capsjax._text import PrintedTable, Report
 
 _MAX_MATRIX_CLASSES = 20
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Evaluation:
+class Evaluation(BaseEvaluation):
     """The results on every example of a split. A figure that is undefined is None.
 
     An example with several labels is right if `predict` gives exactly those.
 
+    Its `interval` and `baselines` are those of `accuracy`.
+
     Attributes:
         accuracy: The share of the examples that are right.
-        examples: How many there are.
         class_names: The name of each class id.
         per_class: For each class, the share of its examples in which it was found.
         confusion: `[true class, predicted class]` counts. With several labels, missed ones are
             paired with wrongly predicted ones in the order of their ids, as far as both go.
-        interval: The 95% confidence interval of the accuracy, by groups if there are any.
-        groups: How many of those there are.
-        baselines: Those of `result.json`, on these examples. They need the training data.
         baseline: The accuracy of always answering this split's commonest class.
         balanced_accuracy: The mean of `per_class`.
         precision: Each class's, for the labels that `predict` gives.
@@ -37,18 +34,12 @@ class Evaluation:
         auroc: The area under each class's ROC curve, against the rest.
         averages: The mean of each of those four over the classes.
         threshold_accuracy: With several labels, `accuracy` again.
-        files: What was written to `out`.
-        notes: Why the figures may flatter the network, such as examples that it was trained on.
     """
 
     accuracy: float
-    examples: int
     class_names: tuple[str, ...]
     per_class: Figures
     confusion: np.ndarray
-    interval: tuple[float, float] | None = None
-    groups: int | None = None
-    baselines: Figures = dataclasses.field(default_factory=dict)
     baseline: float | None = None
     balanced_accuracy: float | None = None
     precision: Figures = dataclasses.field(default_factory=dict)
@@ -57,8 +48,6 @@ class Evaluation:
     auroc: Figures = dataclasses.field(default_factory=dict)
     averages: Figures = dataclasses.field(default_factory=dict)
     threshold_accuracy: float | None = None
-    files: Sequence[Path] = ()
-    notes: Sequence[str] = ()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -10,23 +10,24 @@ from typing import Any
 
 import numpy as np
 
-from capsjax._tasks._task import Figures, named_figures
+from capsjax._tasks._task import BaseEvaluation, Figures, named_figures
 from capsjax._text import PrintedTable, Report
 from capsjax.data._crops import histogram
 from capsjax.data._masks import Masks
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class MaskEvaluation:
+class MaskEvaluation(BaseEvaluation):
     """The overlap of predicted and true masks, at the masks' own resolution.
 
     Ignored pixels have no part in it. A figure of a class that is in no mask and no prediction is
     None, and the means leave it out.
 
+    Its `interval` and `baselines` are those of `mean_dice`.
+
     Attributes:
         mean_dice: The mean of `dice` over the classes other than the background.
         mean_iou: Likewise.
-        examples: How many images there are.
         dice: Each class's, over all of the split's pixels.
         iou: Each class's intersection over union, likewise.
         image_dice: Each class's, as a mean over the images that have it or are predicted to.
@@ -36,16 +37,10 @@ class MaskEvaluation:
         baseline_dice: The best `mean_dice` that one class for every pixel would get.
         baseline_iou: Likewise.
         background: The class that the means leave out, if there is one.
-        interval: The 95% confidence interval of `mean_dice`, by groups if there are any.
-        groups: How many of those there are.
-        baselines: Those of `result.json`, on these examples. They need the training data.
-        files: What was written to `out`.
-        notes: Why the figures may flatter the network, such as examples that it was trained on.
     """
 
     mean_dice: float | None
     mean_iou: float | None
-    examples: int
     dice: Figures
     iou: Figures
     image_dice: Figures = dataclasses.field(default_factory=dict)
@@ -55,11 +50,6 @@ class MaskEvaluation:
     baseline_dice: float | None = None
     baseline_iou: float | None = None
     background: str | None = None
-    interval: tuple[float, float] | None = None
-    groups: int | None = None
-    baselines: Figures = dataclasses.field(default_factory=dict)
-    files: Sequence[Path] = ()
-    notes: Sequence[str] = ()
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -114,16 +104,10 @@ def evaluation_of(counts: np.ndarray, targets: Masks) -> MaskEvaluation:
     only = np.eye(len(names))
     constants = np.stack([only * true, np.broadcast_to(true, only.shape), only * true.sum()], 1)
     best = np.fmax.reduce(class_mean(overlaps(constants), targets), -1)
-    means = named_figures(
-        (
-            "mean_dice",
-            "mean_iou",
-            "mean_image_dice",
-            "mean_image_iou",
-            "baseline_dice",
-            "baseline_iou",
-        ),
-        (*class_mean(pooled, targets), *class_mean(of_images, targets), *best),
+    means = (
+        named_figures(("mean_dice", "mean_iou"), class_mean(pooled, targets))
+        | named_figures(("mean_image_dice", "mean_image_iou"), class_mean(of_images, targets))
+        | named_figures(("baseline_dice", "baseline_iou"), best)
     )
     each = zip(("dice", "iou", "image_dice", "image_iou"), (*pooled, *of_images), strict=True)
     figures: dict[str, Any] = means | {name: named_figures(names, values) for name, values in each}
@@ -141,11 +125,8 @@ def report_of(found: MaskEvaluation) -> Report:
     columns = (found.dice, found.iou, found.image_dice, found.image_iou)
     rows = [[name, *(shown(column[name]) for column in columns)] for name in found.dice]
     means = (found.mean_dice, found.mean_iou, found.mean_image_dice, found.mean_image_iou)
-    which = (
-        "over all classes"
-        if found.background is None
-        else f"without the background, {found.background}"
-    )
+    background = found.background
+    which = "over all classes" if background is None else f"without the background, {background}"
     return [
         f"Mean Dice {shown(found.mean_dice)} and IoU {shown(found.mean_iou)} on {found.examples:,} "
         f"examples, {which}.",

@@ -16,11 +16,21 @@ from capsjax import _pictures as pictures
 from capsjax._checks import at_least_float32
 from capsjax._errors import InputError
 from capsjax._tasks import _baselines as baselines
-from capsjax._tasks._task import Change, Destination, Figures, Output, Scorer, Task, named_figures
+from capsjax._tasks._task import (
+    BaseEvaluation,
+    Change,
+    Destination,
+    Figures,
+    Output,
+    Scorer,
+    Task,
+    named_figures,
+)
 from capsjax._text import PrintedTable, Report
 from capsjax.data import Preprocessing, Split
 from capsjax.data._dataset import Batch
 from capsjax.data._inputs import Inputs
+from capsjax.data._values import Values
 from capsjax.nn import Capsules
 
 _FIGURES = ("mae", "rmse", "r2", "baseline_mae", "baseline_rmse")
@@ -28,8 +38,10 @@ _SHOWN = 8
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class RegressionEvaluation:
+class RegressionEvaluation(BaseEvaluation):
     """The errors on a split, in the targets' own units. With several, these are their means.
+
+    Its `interval` and `baselines` are those of `mae`.
 
     Attributes:
         mae: The mean absolute error.
@@ -37,13 +49,7 @@ class RegressionEvaluation:
         r2: The share of the split's variance that is explained; None if it has none.
         baseline_mae: That of always answering the training split's mean.
         baseline_rmse: Likewise.
-        examples: How many there are.
         per_target: Those five figures for each target.
-        interval: The 95% confidence interval of `mae`, by groups if there are any.
-        groups: How many of those there are.
-        baselines: Those of `result.json`, on these examples. They need the training data.
-        files: What was written to `out`.
-        notes: Why the figures may flatter the network, such as examples that it was trained on.
     """
 
     mae: float
@@ -51,13 +57,7 @@ class RegressionEvaluation:
     r2: float | None
     baseline_mae: float
     baseline_rmse: float
-    examples: int
     per_target: dict[str, Figures]
-    interval: tuple[float, float] | None = None
-    groups: int | None = None
-    baselines: Figures = dataclasses.field(default_factory=dict)
-    files: Sequence[Path] = ()
-    notes: Sequence[str] = ()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -81,6 +81,8 @@ def _shown(value: float | None) -> str:
 
 class Regression(Task):
     """Labels are numbers `[n, targets]`. The network answers in deviations from their means."""
+
+    targets: Values
 
     preset, backbone_preset = "matrix-small", "backbone"
     networks = "classification"
@@ -170,18 +172,11 @@ class Regression(Task):
         names, files = self.targets.names, []
         if out is not None:
             table, plot = (out.folder / name for name in self.evaluation_files)
-            header = [
-                "file",
-                *(f"{kind} {name}" for kind in ("true", "predicted") for name in names),
-            ]
-            files.append(
-                out.outputs.table(
-                    table, [header, *zip(sources, *labels.T, *summaries.T, strict=True)]
-                )
-            )
-            files.append(
-                out.outputs.picture(plot, pictures.plot_against_truth(labels, summaries, names))
-            )
+            headings = (f"{kind} {name}" for kind in ("true", "predicted") for name in names)
+            rows = zip(sources, *labels.T, *summaries.T, strict=True)
+            out.outputs.table(table, [["file", *headings], *rows])
+            out.outputs.picture(plot, pictures.plot_against_truth(labels, summaries, names))
+            files = [table, plot]
         each = zip(names, self._figures(summaries, labels).T, strict=True)
         return RegressionEvaluation(
             examples=len(labels),

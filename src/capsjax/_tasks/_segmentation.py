@@ -30,12 +30,15 @@ from capsjax._text import PrintedTable, Report, listed
 from capsjax.data import Preprocessing, Split
 from capsjax.data._dataset import Batch, whole_masks_of
 from capsjax.data._inputs import Inputs
+from capsjax.data._masks import Masks
 
 _FILES = ("mask", "overlay", "probabilities")
 
 
 class Segmentation(Task):
     """Labels are class ids `[n, *grid]`. The number of classes marks an ignored pixel."""
+
+    targets: Masks
 
     preset, backbone_preset = "segcaps", "backbone-masks"
     advice = "segments images. Name their --masks."
@@ -53,11 +56,8 @@ class Segmentation(Task):
     def augmented(self, batch: Batch, change: Change) -> Batch:
         # A user's own loss need not know of ignored pixels, unless the masks have some.
         knows_ignored = isinstance(self.objective.loss, str) or self.targets.ignored is not None
-        outside = (
-            self.classes
-            if self.targets.ignores_outside and knows_ignored
-            else self.targets.background or 0
-        )
+        is_ignored = self.targets.ignores_outside and knows_ignored
+        outside = self.classes if is_ignored else self.targets.background or 0
         moved = change(batch.labels[..., None].astype(jnp.int32) + 1)[..., 0]
         return Batch(change(batch.images), jnp.where(moved > 0, moved - 1, outside))
 
@@ -103,12 +103,8 @@ class Segmentation(Task):
         wholes = whole_masks_of(split)
         rows = wholes.rows.tolist()
         found = classes_of(score, wholes.crops.loader, rows)
-        return np.stack(
-            [
-                count(pixels.ids, wholes.crops.mask(row), self.classes)
-                for row, pixels in zip(rows, found, strict=True)
-            ]
-        )
+        pairs = zip(found, map(wholes.crops.mask, rows), strict=True)
+        return np.stack([count(pixels.ids, mask, self.classes) for pixels, mask in pairs])
 
     def metrics(self, summaries: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
         found = evaluation_of(summaries, self.targets)
@@ -138,8 +134,7 @@ class Segmentation(Task):
         elif (found.mean_dice or 0) <= (found.baseline_dice or 0):
             warnings.append(
                 f"A mean Dice of {shown(found.mean_dice)} is no better than answering one class "
-                "for "
-                f"every pixel, which gets {shown(found.baseline_dice)}."
+                f"for every pixel, which gets {shown(found.baseline_dice)}."
             )
         never = [self.targets.names[k] for k in np.flatnonzero(true & ~predicted)]
         if never:
@@ -162,21 +157,15 @@ class Segmentation(Task):
         if out is None:
             return found
         each = overlaps(summaries)
-        kinds = ("dice", "iou")
-        header = [
-            "file",
-            *(f"{kind} {name}" for kind in kinds for name in self.targets.names),
-            "mean dice",
-            "mean iou",
-        ]
+        headings = (f"{kind} {name}" for kind in ("dice", "iou") for name in self.targets.names)
+        header = ["file", *headings, "mean dice", "mean iou"]
         figures = np.column_stack([*each, *class_mean(each, self.targets)]).round(6)
         rows = (
             [source, *("" if np.isnan(x) else x for x in row)]
             for source, row in zip(sources, figures, strict=True)
         )
-        return dataclasses.replace(
-            found, files=[out.outputs.table(out.folder / "examples.csv", [header, *rows])]
-        )
+        table = out.outputs.table(out.folder / "examples.csv", [header, *rows])
+        return dataclasses.replace(found, files=[table])
 
     def report(self, evaluation: MaskEvaluation) -> Report:
         return report_of(evaluation)

@@ -23,6 +23,7 @@ from capsjax._text import PrintedTable, Report
 from capsjax.data import Preprocessing, Split
 from capsjax.data._dataset import Batch, windows_of
 from capsjax.data._inputs import Inputs
+from capsjax.data._targets import Targets
 from capsjax.data._windows import WINDOW_OVERLAP, Windows
 from capsjax.models._classifier import has_logits_as_poses
 from capsjax.nn import Capsules
@@ -58,6 +59,27 @@ class Objective:
     select_by: str = "loss"
 
 
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class BaseEvaluation:
+    """What `evaluate` returns for any task.
+
+    Attributes:
+        examples: How many were measured.
+        interval: The 95% confidence interval of the headline figure, by groups if there are any.
+        groups: How many groups there are.
+        baselines: The baselines of `result.json`, on these examples. They need the training data.
+        files: What was written to `out`.
+        notes: Why the figures may flatter the network, such as examples that it was trained on.
+    """
+
+    examples: int
+    interval: Interval | None = None
+    groups: int | None = None
+    baselines: Figures = dataclasses.field(default_factory=dict)
+    files: Sequence[Path] = ()
+    notes: Sequence[str] = ()
+
+
 def named_figures(names: Sequence[str], values: Iterable[float]) -> Figures:
     """Figures by name, with None for those that are undefined."""
     return {k: None if np.isnan(x) else float(x) for k, x in zip(names, values, strict=True)}
@@ -67,7 +89,7 @@ def named_figures(names: Sequence[str], values: Iterable[float]) -> Figures:
 class Task(abc.ABC):
     """A task's loss, metrics and outputs. It is hashable, since the compiled step depends on it."""
 
-    targets: Any
+    targets: Targets
     objective: Objective
 
     preset: ClassVar[str]  # The default, and the default with a backbone.
@@ -181,7 +203,7 @@ class Task(abc.ABC):
         labels: np.ndarray,
         sources: Sequence[Any],
         out: Destination | None,
-    ) -> Any:
+    ) -> BaseEvaluation:
         """What `evaluate` returns, after writing `evaluation_files`."""
 
     @abc.abstractmethod

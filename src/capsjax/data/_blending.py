@@ -37,8 +37,7 @@ def threshold_for(masks: Sequence[Mask], is_lossy: bool) -> int | None:
         )
         raise InputError(
             f"{(odd if is_lossy and odd else blended)[0].name} {cause}, so its classes cannot be "
-            "told. Make the "
-            "masks again from the originals: as PNG, and resized by the nearest pixel."
+            "told. Make the masks again from the originals: as PNG, resized by the nearest pixel."
         )
     return 127 if white > _FAINT else white // 2
 

@@ -17,34 +17,10 @@ from capsjax.data._listing import Listing, Row, words_of
 from capsjax.data._options import Options
 
 _MANY = 10  # So many values that repeat are ids, whatever they are called.
-_GROUP_WORDS = frozenset(
-    [
-        "patient",
-        "pat",
-        "subject",
-        "subj",
-        "case",
-        "lesion",
-        "study",
-        "participant",
-        "person",
-        "speaker",
-        "actor",
-        "user",
-        "writer",
-        "recording",
-        "record",
-        "session",
-        "video",
-        "clip",
-        "scan",
-        "series",
-        "slide",
-        "specimen",
-        "object",
-        "animal",
-    ]
-)
+_PEOPLE = {"patient", "pat", "subject", "subj", "case", "participant", "person", "animal"}
+_MAKERS = {"speaker", "actor", "user", "writer"}
+_RECORDINGS = {"study", "recording", "record", "session", "video", "clip", "scan", "series"}
+_GROUP_WORDS = _PEOPLE | _MAKERS | _RECORDINGS | {"lesion", "slide", "specimen", "object"}
 _ID_WORDS = frozenset(["id", "no", "nr", "number", "uid", "name", "code"])
 FOLDERS = "the folders"
 

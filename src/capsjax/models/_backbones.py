@@ -93,8 +93,7 @@ def _read(name: str) -> dict[str, np.ndarray]:
             raise OSError(
                 f"Could not download {repository} ({type(error).__name__}). On another machine, "
                 f"get https://huggingface.co/{repository}/resolve/{revision}/model.safetensors and "
-                "give "
-                "that file as --backbone."
+                "give that file as --backbone."
             ) from None
     try:
         return safetensors.numpy.load_file(path)

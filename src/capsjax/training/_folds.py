@@ -46,11 +46,8 @@ def cross_validate(job: Job, path: Path) -> CrossValidation:
     result: dict[str, Any] = {"folds": len(runs)}
     for name in results[0]:
         values = [x.get(name) for x in results]
-        if (
-            name.startswith(("test_", "validation_"))
-            and name != "test_examples"
-            and None not in values
-        ):
+        is_figure = name.startswith(("test_", "validation_")) and name != "test_examples"
+        if is_figure and None not in values:
             result[name] = {
                 "mean": statistics.fmean(values),
                 "std": statistics.stdev(values),

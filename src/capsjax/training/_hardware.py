@@ -5,14 +5,11 @@ import socket
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
-from flax import nnx
 from jax.sharding import Mesh
 
 from capsjax import _kernels as kernels
 from capsjax._devices import is_same_on_all_hosts, on_any_host
-from capsjax._runs import RunNetwork
-from capsjax.data._augment import apply_model
+from capsjax._runs import RunNetwork, modules_of
 from capsjax.nn._routed import RoutedLayer
 
 _NVIDIA_CARDS = Path("/proc/driver/nvidia/gpus")
@@ -23,15 +20,12 @@ def describe_hardware(network: RunNetwork, mesh: Mesh) -> list[str]:
     device = mesh.devices.flat[0]
     kind = "the CPU" if device.platform == "cpu" else device.device_kind
     line = f"Training on {kind}" + (f" ({mesh.size} devices)" if mesh.size > 1 else "")
-    is_routed = any(isinstance(x, RoutedLayer) for _, x in nnx.iter_modules(network.template))
+    is_routed = bool(modules_of(network.template, RoutedLayer))
     if is_routed:
         line += f", implementation {_implementation(network, device.platform)}"
     lines = [f"{line}."]
-    if (
-        is_routed
-        and not kernels.is_declined()
-        and kernels.load_library(device.platform) == kernels.UNCHECKED
-    ):
+    wants_kernel = is_routed and not kernels.is_declined()
+    if wants_kernel and kernels.load_library(device.platform) == kernels.UNCHECKED:
         lines.append(
             "capsjax check-device would build the GPU kernel, test and time it on this card, and "
             "have later runs use it if it is right and faster."
@@ -68,14 +62,7 @@ def _implementation(network: RunNetwork, platform: str) -> str:
         return f"native (cuda) for {won}, and otherwise jax" if won else "jax"
     try:
         with kernels.implementation("native"):
-            jax.eval_shape(
-                lambda x: apply_model(
-                    network.skeleton.fill(x),
-                    jnp.zeros((1, *network.input_shape)),
-                    network.preprocessing,
-                ),
-                network.shapes,
-            )
+            network.traced()
     except kernels.NoKernelError as error:
         return f"jax where the kernel does not apply ({error.reason})"
     return f"native ({library.name})"

@@ -92,9 +92,8 @@ class Job:
         """Take the steps that are left, and test the best checkpoint unless that has been done."""
         spec, network = plan.spec, plan.network
         learner = make_learner(spec, network, self.request.code)
-        board = (
-            folder.path / "tensorboard" if self.tensorboard and devices.is_first_host() else None
-        )
+        logs_to_board = self.tensorboard and devices.is_first_host()
+        board = folder.path / "tensorboard" if logs_to_board else None
         monitor = Monitor(show=self.shows, tensorboard=board, figure=spec.settings.select_by)
         rate_at = None if self.request.code.optimizer else jax.jit(learning_rate(spec.settings))
         outputs = Outputs(folder.path, is_older=spec.data.migrated_from is not None)
@@ -130,24 +129,15 @@ class Job:
                 monitor.say("\n".join([*hardware, plan.dataset.describe(_CLASSES_SHOWN), *kept]))
                 if sees_fixed_features(learner):
                     monitor.say("Computing the backbone's features, once.")
-                    trainer.learner, examples = on_features(
-                        learner, examples, state.trained | state.others
-                    )
+                    trainer.learner, examples = on_features(learner, examples, state.arrays)
                 monitor.say("Compiling the training step.")
                 trainer.run(state, examples)
             best = trainer.best()
             result = result or trainer.finish(best, examples, _facts(plan))
         for line in result.get("warnings", ()) if devices.is_first_host() else ():
             warn(line)
-        return make_run(
-            folder.path,
-            spec,
-            network,
-            best.trained | best.others,
-            int(best.step),
-            result,
-            plan.dataset,
-        )
+        step = int(best.step)
+        return make_run(folder.path, spec, network, best.arrays, step, result, plan.dataset)
 
 
 def _lock(stack: contextlib.ExitStack, folder: RunFolder, *, is_finished: bool) -> bool:
@@ -163,18 +153,15 @@ def _lock(stack: contextlib.ExitStack, folder: RunFolder, *, is_finished: bool) 
 
 def _facts(plan: Plan) -> dict[str, Any]:
     """What `result.json` says beside the figures."""
-    splits = {"validation": plan.dataset.validation, "test": plan.dataset.test}
-    tested = splits["test"] if len(splits["test"]) else splits["validation"]
+    spec, dataset, network, manifest = plan
+    tested = dataset.test if len(dataset.test) else dataset.validation
     return {
-        "baselines": plan.spec.task().baselines(
-            plan.dataset.train, tested, plan.spec.preprocessing
-        ),
-        "preset": plan.spec.settings.preset,
-        "data": plan.spec.data.name or "arrays",
-        "parameters": sum(x.size for x in arrays_of(plan.network.template, nnx.Param).values()),
+        "baselines": spec.task().baselines(dataset.train, tested, spec.preprocessing),
+        "preset": spec.settings.preset,
+        "data": spec.data.name or "arrays",
+        "parameters": sum(x.size for x in arrays_of(network.template, nnx.Param).values()),
         "leaks": [
-            note
-            for name, split in splits.items()
-            for note in leak_notes(plan.manifest, split, name)
+            *leak_notes(manifest, dataset.validation, "validation"),
+            *leak_notes(manifest, dataset.test, "test"),
         ],
     }

@@ -16,7 +16,7 @@ from jaxtyping import Array
 
 from capsjax import _devices as devices
 from capsjax import _pictures as pictures
-from capsjax._analysis import Forward, each_output, map_examples
+from capsjax._analysis import Forward, Wanted, each_output, map_examples
 from capsjax._errors import InputError
 from capsjax._outputs import Outputs
 from capsjax._runs import Arrays, RunFolder, State
@@ -56,6 +56,7 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self.settings, self.task = self.learner.settings, self.learner.task
+        self.part_size = self.settings.batch_size // self.settings.accumulate
         self.like = jax.eval_shape(self.learner.first_state, self.shapes)
         self.writer = Writer()
         self.plotted = time.monotonic()
@@ -125,9 +126,7 @@ class Trainer:
                     devices.on_first_host(self.writer.wait)
                     raise Stopped(number, step)
                 if saves and step < settings.steps and self.is_over(step, state.best):
-                    monitor.say(
-                        f"Stopping early: {settings.patience} validation(s) without a gain."
-                    )
+                    monitor.say(f"Stopping early: {settings.patience} validation(s) with no gain.")
                     break
             devices.on_first_host(self.writer.wait)
 
@@ -138,17 +137,14 @@ class Trainer:
             devices.on_first_host(lambda: checkpoints.restore(checkpoints.best(), self.like))
         )
 
-    def finish(self, best: State, dataset: Dataset, about: Mapping[str, Any]) -> dict[str, Any]:
-        """Test the best checkpoint, once, and write the result. `about` has the baselines."""
+    def finish(self, best: State, dataset: Dataset, facts: Mapping[str, Any]) -> dict[str, Any]:
+        """Test the best checkpoint, once, and write the result. `facts` has the baselines."""
         folder = self.folder
         step = int(best.step)
 
         def read() -> tuple[Any, ...]:
-            return (
-                folder.checkpoints.figures(step),
-                folder.checkpoints.steps()[-1],
-                folder.read_metrics(),
-            )
+            checkpoints = folder.checkpoints
+            return checkpoints.figures(step), checkpoints.steps()[-1], folder.read_metrics()
 
         figures, last, rows = devices.share(devices.on_first_host(read))
         count = len(dataset.test)
@@ -167,8 +163,8 @@ class Trainer:
             if len(dataset.validation) and not self.validates_as_tested:
                 validated = self._assess(best, dataset.validation) if count else summaries
                 figures |= self.task.metrics(validated, dataset.validation.labels)
-        warnings = [*about["leaks"], *self.task.verdict(summaries, split.labels)]
-        warnings += self.task.beaten(tested[self.task.headline_metric], about["baselines"])
+        warnings = [*facts["leaks"], *self.task.verdict(summaries, split.labels)]
+        warnings += self.task.beaten(tested[self.task.headline_metric], facts["baselines"])
         groups = groups_of(split)
         interval = self.task.interval(summaries, split.labels, groups)
         if last == self.settings.steps:
@@ -176,7 +172,7 @@ class Trainer:
             warnings += still_improving(rows, self.task.metric if selected == "loss" else selected)
         figures = figures if count else figures or tested
         result = {
-            **about,
+            **facts,
             **{f"test_{name}": x if count else None for name, x in tested.items()},
             "test_examples": count,
             "interval": interval and list(interval),
@@ -188,12 +184,8 @@ class Trainer:
         }
         if background is not None:
             result["background"] = dataset.class_names[background]
-        undefined = [
-            f"test_{x}" if count else f"validation_{x}"
-            for x, value in tested.items()
-            if value is None
-        ]
-        if undefined:
+        prefix = "test" if count else "validation"
+        if undefined := [f"{prefix}_{name}" for name, x in tested.items() if x is None]:
             result["undefined"] = undefined
         devices.on_first_host(self._plot)
         devices.on_first_host(lambda: folder.write_result(result))
@@ -253,28 +245,19 @@ class Trainer:
     def _measure(
         self, state: State, split: Split, background: int | None = None
     ) -> tuple[dict[str, Any], np.ndarray]:
-        forward = Forward(
-            self.learner.skeleton,
-            self.learner.preprocessing,
-            self.task,
-            "summaries and losses",
-            background=background,
-        )
-        size = self.settings.batch_size // self.settings.accumulate
-        summaries, losses = map_examples(
-            forward, state.trained | state.others, split, size, self.mesh
-        )
+        forward = self._forward("summaries and losses", background)
+        summaries, losses = map_examples(forward, state.arrays, split, self.part_size, self.mesh)
         figures = self.task.metrics(summaries, split.labels)
         return figures | {"loss": float(losses.mean())}, summaries
 
     def _assess(self, state: State, split: Split) -> np.ndarray:
-        forward = Forward(
-            self.learner.skeleton, self.learner.preprocessing, self.task, "activations"
-        )
-        size = self.settings.batch_size // self.settings.accumulate
-        return self.task.assess(
-            functools.partial(each_output, forward, state.trained | state.others, size), split
-        )
+        forward = self._forward("activations")
+        score = functools.partial(each_output, forward, state.arrays, self.part_size)
+        return self.task.assess(score, split)
+
+    def _forward(self, wanted: Wanted, background: int | None = None) -> Forward:
+        skeleton, preprocessing = self.learner.skeleton, self.learner.preprocessing
+        return Forward(skeleton, preprocessing, self.task, wanted, background=background)
 
     def _plot_if_due(self) -> None:
         if time.monotonic() > self.plotted + _SECONDS_BETWEEN_PLOTS:

@@ -41,7 +41,6 @@ def check_fits(network: RunNetwork, examples: int, limit: float | None) -> None:
         raise MemoryError(
             f"This network has {sum(layer.parameters for layer in layers):,} parameters on "
             f"{size} examples and needs about {needed / 1e9:.1f} GB to train, but "
-            f"{available / 1e9:.1f} GB are free. Use a smaller --image-size, --crop-size or "
-            "preset, or a "
-            "smaller --batch-size or larger --accumulate. --memory-limit GB overrides this check."
+            f"{available / 1e9:.1f} GB are free. Use a smaller --image-size, --crop-size, "
+            "--batch-size or preset, or a larger --accumulate. --memory-limit GB overrides this."
         )

@@ -59,11 +59,10 @@ def early_settings(
     """The settings as far as they are known before the data is."""
     inherited = inherited_from(spec_of(parent), request.given, request.code) if parent else {}
     loaded = dataset or request.source.data
-    task = (
-        loaded.metadata.targets.task
-        if isinstance(loaded, Dataset)
-        else request.given.get("task", request.source.task)
-    )
+    if isinstance(loaded, Dataset):
+        task = loaded.metadata.targets.task
+    else:
+        task = request.given.get("task", request.source.task)
     return fill(request.given, inherited, request.code, task)
 
 
@@ -93,9 +92,8 @@ def load_data(
         manifest = parent and data_of(parent).listed(dataset.metadata.source)
         learnt = manifest.trained_on if manifest else ()
     elif parent is None:
-        dataset = load_with(
-            dataclasses.replace(source, data="sample") if source.data is None else source, options
-        )
+        source = dataclasses.replace(source, data="sample") if source.data is None else source
+        dataset = load_with(source, options)
     else:
         dataset, learnt = _after_parent(request, parent, source, options)
     refuse_idle_shares(dataset, request.given)
@@ -117,12 +115,10 @@ def _after_parent(
     """The parent's examples keep their splits. Of others, none that it has learnt is held out."""
     stored = data_of(parent)
     given = request.given
-    if source.data is None:
-        source = (
-            dataclasses.replace(source, data="sample")
-            if stored.is_pretrained
-            else stored.source(source)
-        )
+    if source.data is None and stored.is_pretrained:
+        source = dataclasses.replace(source, data="sample")
+    elif source.data is None:
+        source = stored.source(source)
     options = _at_parents_size(request, parent, options)
     before = stored.spec.data.options
     manifest = stored.listed(source)
@@ -134,14 +130,13 @@ def _after_parent(
     keeps_splits = not resplits and not stored.is_pretrained
     if manifest is not None and keeps_splits and not source.is_generated:
         names_data = request.source.data is not None or request.source.masks is not None
-        relabel = names_data or bool(
-            given.keys() & {"path_column", "label_column", "label_pattern"}
-        )
+        names_labels = not given.keys().isdisjoint({"path_column", "label_column", "label_pattern"})
         same = dataclasses.replace(as_parent, fold=before.fold)
         if not same.pixel_range and not parent.preprocessing.scale_each:
             same = dataclasses.replace(same, pixel_range=parent.preprocessing.pixel_range)
         with contextlib.suppress(ChangedError, ColumnError):
-            return manifest.reopen(source, same, relabel=relabel), manifest.trained_on
+            dataset = manifest.reopen(source, same, relabel=names_data or names_labels)
+            return dataset, manifest.trained_on
     if stored.place.data is not None and source.place.data == stored.place.data:
         options = as_parent
     dataset = load_with(source, options)
@@ -167,14 +162,10 @@ def _at_parents_size(request: Request, parent: Run, options: Options) -> Options
 
 def _large_enough(request: Request, settings: Resolved, dataset: Dataset) -> Dataset:
     metadata = dataset.metadata
-    size = dataset.preprocessing.size
-    if (
-        request.code.model
-        or metadata.options.image_size
-        or dataset.preprocessing.is_array
-        or dataset.preprocessing.tiles
-        or min(size) >= blueprint_of(settings.preset).least_side
-    ):
+    preprocessing = dataset.preprocessing
+    size = preprocessing.size
+    keeps_size = metadata.options.image_size or preprocessing.is_array or preprocessing.tiles
+    if request.code.model or keeps_size or min(size) >= blueprint_of(settings.preset).least_side:
         return dataset
     enlarged = tuple(min(512, round(side * _ENLARGED_SIDE / min(size))) for side in size)
     dataset = load_with(metadata.source, dataclasses.replace(metadata.options, image_size=enlarged))

@@ -11,10 +11,9 @@ from flax import nnx
 from jaxtyping import PyTree
 
 from capsjax._errors import InputError
-from capsjax._runs import RunNetwork, arrays_of
+from capsjax._runs import RunNetwork, arrays_of, modules_of
 from capsjax._spec import Code, Request, RunSpec
 from capsjax.data import Dataset
-from capsjax.data._augment import apply_model
 from capsjax.data._dataset import Batch
 from capsjax.nn._routed import RoutedLayer
 from capsjax.training._optimizer import CONVOLUTIONS
@@ -22,24 +21,13 @@ from capsjax.training._start import trained_names
 from capsjax.training._step import nested
 
 
-def _output_shapes(network: RunNetwork) -> PyTree:
-    images = jax.ShapeDtypeStruct((2, *network.input_shape), jnp.float32)
-    return jax.eval_shape(
-        lambda x, y: apply_model(network.skeleton.fill(x), y, network.preprocessing),
-        network.shapes,
-        images,
-    )
-
-
 def check_parts(spec: RunSpec, network: RunNetwork, request: Request) -> None:
     """Refuse a model with the wrong output, or without the part that a given setting acts on."""
     model, given = network.template, request.given
     if request.code.model:
-        spec.task().check_output(_output_shapes(network), (2, *network.input_shape))
+        spec.task().check_output(network.traced().out_info, (2, *network.input_shape))
     trained = trained_names(model, spec.settings.freeze)
-    layers = [
-        x for path, x in nnx.iter_modules(model) if "/".join(map(str, (*path, "kernel"))) in trained
-    ]
+    layers = [x for prefix, x in modules_of(model).items() if f"{prefix}kernel" in trained]
     by_muon = (RoutedLayer, *CONVOLUTIONS) if spec.muon_moves_convolutions else RoutedLayer
     needs = {
         "reconstruction_weight": (
@@ -65,7 +53,7 @@ def probe(spec: RunSpec, network: RunNetwork, code: Code, dataset: Dataset) -> d
     if code.loss:
         output = jax.tree.map(
             lambda x: np.linspace(0.1, 0.9, x.size, dtype=x.dtype).reshape(x.shape),
-            _output_shapes(network),
+            network.traced().out_info,
         )
         batch = Batch(None, dataset.train.labels[[0, -1]])
         found["loss"] = jax.jit(spec.task(code.loss).main_loss)(None, output, batch, 0.0).sum()

@@ -46,9 +46,8 @@ def stored_plan(request: Request, stored: StoredData) -> Plan:
     try:
         dataset = _dataset(request, stored)
     except ChangedError as error:
-        _refuse(
-            [f"the data differs from the {spec.data.name or 'arrays'} it had: {error}"], stored.path
-        )
+        change = f"the data differs from the {spec.data.name or 'arrays'} it had: {error}"
+        _refuse([change], stored.path)
     if "epochs" in request.given and request.given["epochs"] != spec.requested.get("epochs"):
         steps = math.ceil(request.given["epochs"] * len(dataset.train) / spec.settings.batch_size)
         _refuse(differences(spec.settings, {"steps": steps}), stored.path)
@@ -63,12 +62,9 @@ def stored_plan(request: Request, stored: StoredData) -> Plan:
     place = dataset.metadata.source.place
     manifest = stored.manifest or Manifest.of(dataset)
     if stored.manifest and spec.data.place.data and place.data and place != manifest.place:
+        moved = dataclasses.replace(manifest, place=place)
         with contextlib.suppress(OSError):  # The folder may be read-only.
-            devices.on_first_host(
-                lambda: RunFolder(stored.path).write_manifest(
-                    dataclasses.replace(manifest, place=place)
-                )
-            )
+            devices.on_first_host(lambda: RunFolder(stored.path).write_manifest(moved))
     return Plan(spec, dataset, network, manifest)
 
 
@@ -100,9 +96,7 @@ def _changed_code(spec: RunSpec, code: Code) -> list[str]:
 
 
 def _changed_settings(spec: RunSpec, request: Request) -> list[str]:
-    stored = vars(spec.settings) | {
-        name: getattr(spec.data.options, name) for name in DATA_SETTINGS
-    }
+    stored = vars(spec.settings) | {x: getattr(spec.data.options, x) for x in DATA_SETTINGS}
     stored |= {"image_size": spec.preprocessing.size, "scale_each": spec.preprocessing.scale_each}
     stored |= {"task": spec.targets.task, **spec.requested}
     given = dict(request.given)
@@ -129,10 +123,8 @@ def _dataset(request: Request, stored: StoredData) -> Dataset:
     asked = {x: getattr(metadata.options, x) for x in DATA_SETTINGS}
     asked = {name: x for name, x in asked.items() if x is not None or name in SPLIT_SETTINGS}
     asked["holdout"] = asked["holdout"] or spec.data.options.holdout
-    _refuse(
-        differences(vars(spec.data.options) | {"image_size": spec.preprocessing.size}, asked),
-        stored.path,
-    )
+    options = vars(spec.data.options) | {"image_size": spec.preprocessing.size}
+    _refuse(differences(options, asked), stored.path)
     return dataset if _is_as_stored(dataset, stored) else stored.open(metadata.source)
 
 

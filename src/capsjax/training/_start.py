@@ -12,7 +12,7 @@ from capsjax import nn
 from capsjax._analysis import Forward, in_batches, layer_sizes
 from capsjax._errors import InputError
 from capsjax._files import cache_folder
-from capsjax._runs import Arrays, Run, RunNetwork, Skeleton, arrays_of
+from capsjax._runs import Arrays, Run, RunNetwork, Skeleton, arrays_of, modules_of
 from capsjax._spec import RunSpec
 from capsjax.data import Dataset, Preprocessing, Split
 from capsjax.data._dataset import batch_of, with_reader
@@ -58,12 +58,8 @@ def _kept(parent: Run, network: RunNetwork, spec: RunSpec) -> Arrays:
     if parent.preprocessing.channels == 1:  # The first convolution sees the mean of the colours.
         channels = network.input_shape[-1]
         for name, x in theirs.items():
-            if (
-                x.ndim == 4
-                and x.shape[2] == 1
-                and name in shapes
-                and shapes[name].shape[2:3] == (channels,)
-            ):
+            takes_grey = x.ndim == 4 and x.shape[2] == 1
+            if takes_grey and name in shapes and shapes[name].shape[2:3] == (channels,):
                 theirs[name] = x.repeat(channels, 2) / channels
     kept = {
         name: x.astype(shapes[name].dtype)
@@ -71,11 +67,8 @@ def _kept(parent: Run, network: RunNetwork, spec: RunSpec) -> Arrays:
         if name in shapes and x.shape == shapes[name].shape
     }
     if parent.class_names != spec.targets.names:
-        layers = [
-            x.name
-            for x in layer_sizes(network.template, network.preprocessing)
-            if x.parameters and x.shape and x.name != "decoder"
-        ]
+        sizes = layer_sizes(network.template, network.preprocessing)
+        layers = [x.name for x in sizes if x.parameters and x.shape and x.name != "decoder"]
         new = tuple(f"{name}/" for name in (*layers[-1:], "decoder"))
         kept = {name: x for name, x in kept.items() if not name.startswith(new)}
     if not kept.keys() & arrays_of(network.template, nnx.Param).keys():
@@ -95,8 +88,7 @@ def trained_names(model: nnx.Module, freeze: bool | None) -> frozenset[str]:
         names = {name for name in names if not name.startswith("backbone/")}
     elif freeze:
         kinds = (nn.PrimaryCapsules, nn.OrientedPrimaryCapsules, RoutedLayer, nn.Decoder)
-        paths = [path for path, layer in nnx.iter_modules(model) if isinstance(layer, kinds)]
-        starts = ("primary/", "classes/", *("/".join(map(str, path)) + "/" for path in paths))
+        starts = ("primary/", "classes/", *modules_of(model, kinds))
         names = {name for name in names if name.startswith(starts)}
     if not names:
         raise InputError(f"The model has no {'capsule layer' if freeze else 'nnx.Param'} to train.")
@@ -109,9 +101,8 @@ def sees_fixed_features(learner: Learner) -> bool:
     if learner.task.assesses_apart:  # It must be able to see the images again.
         return False
     varies = any(vars(learner.augmentation).values()) or learner.preprocessing.crop
-    return bool(
-        settings.freeze and settings.backbone and not varies and not settings.reconstruction_weight
-    )
+    is_frozen = settings.freeze and settings.backbone
+    return bool(is_frozen and not varies and not settings.reconstruction_weight)
 
 
 def on_features(learner: Learner, dataset: Dataset, arrays: Arrays) -> tuple[Learner, Dataset]:

@@ -16,7 +16,7 @@ from jaxtyping import Array
 
 from capsjax import data
 from capsjax._devices import BATCH
-from capsjax._runs import Arrays, Skeleton, State, arrays_of
+from capsjax._runs import Arrays, Skeleton, State, arrays_of, modules_of
 from capsjax._spec import Resolved
 from capsjax._tasks import Task
 from capsjax._tasks._task import Output
@@ -33,6 +33,11 @@ _Sums = tuple[Arrays, _Means]
 def nested(arrays: Arrays) -> dict[str, Any]:
     """Arrays as an optimiser sees them: in dictionaries that follow the model's attributes."""
     return traverse_util.unflatten_dict(arrays, sep="/")
+
+
+def _for_this_device(keys: Array) -> Array:
+    fold_in = jax.vmap(jax.random.fold_in, (0, None))
+    return fold_in(keys.ravel(), lax.axis_index(BATCH)).reshape(keys.shape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,18 +80,16 @@ class Learner:
             updates, moments = update(
                 nested(grads), state.optimizer, nested(state.trained), value=loss
             )
-            trained = optax.apply_updates(
-                state.trained, traverse_util.flatten_dict(updates, sep="/")
-            )
+            updates = traverse_util.flatten_dict(updates, sep="/")
+            trained = optax.apply_updates(state.trained, updates)
             totals = state.totals + jnp.stack([loss, score, jnp.ones_like(loss)])
             others = state.others | changed
             return State(state.step + 1, trained, others, moments, totals, state.best), loss
 
         # The layers loop over chunks of the batch, which would gather it unless inside shard_map.
         specs: dict[str, Any] = {"in_specs": (jax.P(), jax.P(BATCH), jax.P()), "out_specs": jax.P()}
-        return jax.jit(
-            jax.shard_map(training_step, mesh=mesh, **specs, check_vma=False), donate_argnums=0
-        )
+        on_devices = jax.shard_map(training_step, mesh=mesh, **specs, check_vma=False)
+        return jax.jit(on_devices, donate_argnums=0)
 
     def _augmented(self, batch: Batch, step: Array, seed: Array) -> Batch:
         # A key per place in the whole batch, so that the number of devices makes no difference.
@@ -114,9 +117,8 @@ class Learner:
     def _gradients(self, state: State, batch: Batch) -> tuple[Arrays, _Means]:
         """What the model changes in itself, and this device's mean gradients, loss and score."""
         parts = self.settings.accumulate
-        frozen = arrays_of(
-            self.skeleton.fill(state.trained | state.others), nnx.Any(nnx.Param, nnx.RngKey)
-        )
+        model = self.skeleton.fill(state.arrays)
+        frozen = arrays_of(model, nnx.Any(nnx.Param, nnx.RngKey))
 
         def add_part(carry: _Sums, part: Batch) -> tuple[_Sums, None]:
             changing, sums = carry
@@ -147,14 +149,7 @@ class Learner:
             suit_to_loop(model)
         is_shared = lax.axis_size(BATCH) > 1
         if is_shared:  # Each device must draw its own dropout.
-            own = jax.vmap(jax.random.fold_in, (0, None))
-            keys = nnx.state(model, nnx.RngKey)
-            nnx.update(
-                model,
-                jax.tree.map(
-                    lambda x: own(x.ravel(), lax.axis_index(BATCH)).reshape(x.shape), keys
-                ),
-            )
+            nnx.update(model, jax.tree.map(_for_this_device, nnx.state(model, nnx.RngKey)))
         if self.settings.pose_weight is not None:
             batch = two_samples(batch)
         output = self._output(model, batch)
@@ -166,13 +161,9 @@ class Learner:
         after = arrays_of(model)
         changed = {name: jnp.asarray(after[name], x.dtype) for name, x in changing.items()}
         if is_shared:  # Batch norm has shared its statistics itself.
-            norms = {
-                "/".join(map(str, path))
-                for path, x in nnx.iter_modules(model)
-                if isinstance(x, nnx.BatchNorm)
-            }
+            norms = tuple(modules_of(model, nnx.BatchNorm))
             for name, x in changed.items():
-                if name.rpartition("/")[0] not in norms and after[name] is not changing[name]:
+                if not name.startswith(norms) and after[name] is not changing[name]:
                     is_float = jnp.issubdtype(x.dtype, jnp.inexact)
                     changed[name] = lax.pmean(x, BATCH) if is_float else lax.all_gather(x, BATCH)[0]
         return loss.mean(dtype=jnp.float32), (score, changed)

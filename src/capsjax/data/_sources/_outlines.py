@@ -22,8 +22,8 @@ _RUN_LENGTH_HEADING = re.compile(r"encoded.?pixels|rle(.?mask)?|run.?lengths?", 
 def _refusal(path: Path) -> InputError:
     return InputError(
         f"{path} seems to hold {_FORMATS.get(path.suffix.lower(), _FORMATS['.csv'])}, which "
-        "capsjax does not read. Draw "
-        "each image's mask as a PNG file of the image's name, and use: --data IMAGES --masks MASKS"
+        "capsjax does not read. Draw each image's mask as a PNG file of the image's name, and use: "
+        "--data IMAGES --masks MASKS"
     )
 
 

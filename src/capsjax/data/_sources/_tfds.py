@@ -49,8 +49,7 @@ def read_tfds(spec: str, folder: Path | None) -> Listing:
         raise InputError(
             f"tfds:{spec} is read with the package array_record, which is not installed and has "
             "no build for some systems, such as Windows or Python 3.15. Try `pip install "
-            "tensorflow-datasets`, or save "
-            "the images in a folder or an .npz file."
+            "tensorflow-datasets`, or save the images in a folder or an .npz file."
         )
     import tensorflow_datasets as tfds
 
