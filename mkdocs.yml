@@ -24,7 +24,6 @@ nav:
       - Predicting without capsjax: without-capsjax.md
       - The run folder: run-folder.md
       - Performance: performance.md
-      - The benchmark's method: benchmark.md
       - Results: results.md
       - Studies: studies.md
       - Architecture: architecture.md

@@ -1,6 +1,7 @@
 """Checkpoints that are whole or absent wherever the process is killed, and that show damage.
 
-Each is one .npz file, whose format keeps a CRC-32 of every array and checks it on reading.
+Each is one .npz file, whose format keeps a CRC-32 of every array and checks it on reading. It is
+written under a temporary name and then renamed, and older ones are removed only after that.
 """
 
 import contextlib

@@ -44,6 +44,9 @@ _ON_A_GRID = _ROUTED | Recipe(coordinate_addition=True)
 _MATRIX = _ON_A_GRID | Recipe(loss="spread", batch_size=32, learning_rate=1e-2, epochs=10)
 _SMALL = _MATRIX | Recipe(channels=64, types=(8, 16, 16))
 _VECTOR = Recipe(loss="margin", reconstruction_weight=0.0005, capsule_rate_factor=1.0)
+# CapsNet's vote matrices have far larger entries than its primary convolution, and Adam takes steps
+# of one size. A rate that suits the convolution hardly moves them, and one that suits them silences
+# the features below. Hence the presets' `capsule_rate_factor`.
 _CAPSNET = _VECTOR | Recipe(
     routing="dynamic", batch_size=128, epochs=8, learning_rate=1e-3, weight_decay=0.05
 )
@@ -64,7 +67,7 @@ PRESETS = {
         _CAPSNET | Recipe(channels=256, types=(32,), capsule_rate_factor=10.0),
         on_own_data={},
     ),
-    "capsnet-small": Preset(
+    "capsnet-small": Preset(  # Measured on multimnist and affine_mnist only.
         "CapsNet",
         _CAPSNET | Recipe(channels=64, types=(8,), muon=True, capsule_rate_factor=15.0),
         on_own_data={},

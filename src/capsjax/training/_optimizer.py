@@ -16,6 +16,7 @@ from capsjax.nn._routed import RoutedLayer
 _MAX_GRADIENT_NORM = 1.0
 _BACKBONE_RATE_FACTOR = 0.1
 # The usual size of Adam's step, over its rate. With convolutions, Muon's is scaled to match.
+# Without them it is scaled by the root of a kernel's outputs over its inputs, if that is above 1.
 _ADAMS_STEP = 0.2
 CONVOLUTIONS = (nnx.Conv, nn.OrientedConv, PointConv)
 
