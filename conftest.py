@@ -1,5 +1,6 @@
 """Settings for the tests and the doctests."""
 
+import gc
 import importlib.metadata
 import os
 import tempfile
@@ -26,6 +27,11 @@ import hypothesis  # noqa: E402
 import jax  # noqa: E402
 import jaxtyping  # noqa: E402
 
+# Tracing makes millions of objects that stay, and a full collection walks them all.
+gc.set_threshold(100_000, 20, 100)
+
+_MAPPINGS, _MOST_MAPPINGS = Path("/proc/self/maps"), 25_000
+
 # The modules whose annotations have shapes.
 jaxtyping.install_import_hook("capsjax._core._votes", "beartype.beartype")
 
@@ -42,9 +48,11 @@ def _doctest_names(doctest_namespace: dict[str, Any]) -> None:
 
 @pytest.fixture(autouse=True, scope="module")
 def _forget_programs() -> Iterator[None]:
-    """Thousands of live CPU programs would exhaust the system's memory mappings."""
+    """Modules share their programs, until thousands would exhaust the system's memory mappings."""
     yield
-    jax.clear_caches()
+    if not _MAPPINGS.exists() or _MAPPINGS.read_bytes().count(b"\n") > _MOST_MAPPINGS:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture

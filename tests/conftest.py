@@ -1,6 +1,9 @@
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pytest
+from PIL import Image
 
 from capsjax import training
 from tests.helpers import TINY, stripes, write_folder
@@ -14,6 +17,8 @@ collect_ignore = [
 ]
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+_BLANK = SimpleNamespace(plot_curves=lambda *_: Image.new("RGB", (32, 32)))
 
 
 @pytest.fixture(scope="session")
@@ -31,3 +36,10 @@ def trained(tmp_path_factory):
     write_folder(root / "data", *stripes(90), names=("=1+1", "[bold]é $x^$", "b\x1b[31m"))
     settings = TINY | {"steps": 40, "checkpoint_every": 20, "learning_rate": 0.01, "shift": 0}
     return training.train(root / "data", root / "run", progress=False, **settings)
+
+
+@pytest.fixture(autouse=True)
+def _blank_curves(request, monkeypatch):
+    """Drawing is a tenth of a tiny run. The shared runs and the whole tests draw their curves."""
+    if request.node.get_closest_marker("whole") is None:
+        monkeypatch.setattr("capsjax.training._loop.pictures", _BLANK)
