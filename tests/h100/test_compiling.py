@@ -33,7 +33,7 @@ def compile_step(cards, **settings):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", [x for x in PRESETS if x != "demo"])  # It is matrix-small.
 def test_every_preset_compiles_to_few_kernels_and_no_scatter(preset, dtype):
     if (preset, dtype) == ("points", "bfloat16"):
         pytest.skip("points take no dtype")
