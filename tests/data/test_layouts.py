@@ -1,6 +1,7 @@
 """Folders, archives and arrays in the layouts in which they are published."""
 
 import csv
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -199,3 +200,19 @@ def test_any_layout_is_read_back(layout, names, shape, choices):
         assert read_back(dataset) == {x.tobytes(): {name} for x, name, _ in examples}
         tested = {x.tobytes() for x, _, split in examples if split == "test"}
         assert read_back(dataset, "test").keys() == tested
+
+
+def test_twins_with_another_ending_are_chosen_by_a_pattern(tmp_path):
+    images, labels = stripes()
+
+    def save(image, stem):
+        Image.fromarray(image).save(f"{stem}.bmp")
+        Image.fromarray(image > 99).save(f"{stem}.png")
+
+    write_folder(tmp_path, images, labels, save=save)
+    Image.fromarray(images[0]).save(tmp_path / "cover.bmp")
+    with pytest.raises(ValueError, match="a mask or a copy") as refusal:
+        data.load(tmp_path)
+    pattern = re.search(r"--data '(.*?)'", str(refusal.value))[1]
+    wanted = {x.tobytes(): {"abc"[k]} for x, k in zip(images, labels, strict=True)}
+    assert read_back(data.load(pattern)) == wanted

@@ -1,6 +1,7 @@
 """Tells what kind of data a user named, and loads it."""
 
 import dataclasses
+import glob
 import os
 from collections.abc import Container, Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ from capsjax.data._sources import _generated, _smallnorb
 from capsjax.data._sources._archives import removed_if_refused, root_of
 from capsjax.data._sources._arrays import read_objects
 from capsjax.data._sources._builtin import read_published, read_sample
+from capsjax.data._sources._folders import read_folder
 from capsjax.data._sources._pairs import read_pairs
 from capsjax.data._sources._paths import read_path, refuse_columns
 from capsjax.data._sources._tfds import read_tfds
@@ -56,9 +58,9 @@ def load(
 
     Args:
         data: A name (`sample`, `mnist`, `fashion_mnist`, `smallnorb`, `multimnist`,
-            `affine_mnist`, `tfds:NAME`); the path of a folder, or of a CSV, TSV, `.ts`, `.arff`,
-            `.npz`, `.mat` or `.zip` file; `(images, labels)`; a source of `(image, label)` with
-            `__len__` and `__getitem__`; or a dictionary of the last two with the keys `train`,
+            `affine_mnist`, `tfds:NAME`); a folder, or a pattern of its files; a CSV, TSV, `.ts`,
+            `.arff`, `.npz`, `.mat` or `.zip` file; `(images, labels)`; a source of `(image, label)`
+            with `__len__` and `__getitem__`; or a dictionary of the last two with the keys `train`,
             `val` and `test`.
         data_dir: A folder with a named set's files, in place of downloading them.
         image_size: One side, or the height and width. By default the commonest size, which is
@@ -218,6 +220,8 @@ def _list(source: Source, options: Options) -> Listing:
         return read_sample() if data == "sample" else read_published(data, folder)
 
     path = Path(data).expanduser()
+    if not path.exists() and glob.has_magic(str(path)):
+        return read_folder(path, options)
     if not path.exists() or data == "":
         raise InputError(
             f"There is no file or folder {os.fspath(data)!r}, and it is none of the named sets: "

@@ -152,6 +152,8 @@ def _readings(source: Source, options: Options) -> Iterator[Callable[[], Listing
     if path.is_dir():
         for folders in _class_folders(path):
             yield functools.partial(_plain_folders, folders, options)
+        every_file = dataclasses.replace(source, data=path / "**" / "*")  # Twins were not refused.
+        yield lambda: find(every_file, options)
     elif path.suffix.lower() == ".npz":  # Arrays with "eval" in their names were left out.
         yield lambda: Listing([x for x in find(source, options).rows if x.split != "validation"])
     else:

@@ -1,5 +1,6 @@
 """A tree of folders, whose levels name the splits, the folds and the classes."""
 
+import collections
 import re
 import shlex
 from collections.abc import Collection, Sequence
@@ -22,26 +23,37 @@ from capsjax.data._listing import (
 )
 from capsjax.data._options import Options
 from capsjax.data._readers import format_of, stem_of
+from capsjax.data._sources._archives import root_of
 from capsjax.data._sources._files import by_case, find_examples, left_out, subfolders
 from capsjax.data._sources._outlines import MASK_FOLDER, refuse_outlines
 
 _MASK_WORDS = frozenset(["mask", "masks", "gt", "groundtruth", "segmentation", "segmentations"])
 _MASK_ENDING = re.compile(r"(^|[_ -])(mask|gt|seg|segmentation)([_ -]?\d+)?$", re.IGNORECASE)
 _PERSON = re.compile(r"(actor|speaker|patient|subject|participant|session)[ _-]?\d+", re.IGNORECASE)
+_LEAST_TWINS = 3
 _SPLITS_ADVICE = "Keep at most one each of train, val and test."
 
 # For each folder that holds examples, the folders down to it that have no meaning yet.
 Levels = dict[Path, list[Path]]
 
 
-def read_folder(root: Path, options: Options) -> Listing:
-    """List the examples below a folder."""
+def read_folder(spec: Path, options: Options) -> Listing:
+    """List the examples below a folder, or those of them that a pattern matches."""
+    root = root_of(spec)
+    if options.names_columns:
+        raise ColumnError(f"{spec} holds no table, so it has no columns to name.")
     if options.label_column not in (None, ("1",), ("2",)):
         raise ColumnError(
             "For folders, --label-column is the level of the folders that name the classes: "
             "1 or 2. To name a table's column, give the table as the data."
         )
-    files, others = _without_masks(root, *find_examples(root), options)
+    files, others = find_examples(spec)
+    if not files:
+        kinds = f" It holds {listed([x.name for x in others])}." if others else ""
+        raise InputError(f"{spec} has no files of a format that capsjax reads.{kinds}")
+    files, others = _without_masks(root, files, others, options)
+    if spec == root:
+        _ask_for_ending(root, files)
     levels = {x: [*reversed([x, *x.parents][: len(x.parts) - len(root.parts)])] for x in _of(files)}
     while all(levels.values()) and len({x[0] for x in levels.values()}) == 1:
         if split_within(next(iter(levels.values()))[0].name):
@@ -90,9 +102,6 @@ def _without_masks(
     root: Path, files: list[Path], others: list[Path], options: Options
 ) -> tuple[list[Path], list[Path]]:
     """Move any masks from the examples to the other files, since masks are never classified."""
-    if not files:
-        kinds = f" It holds {listed([x.name for x in others])}." if others else ""
-        raise InputError(f"{root} has no files of a format that capsjax reads.{kinds}")
     command = f"--data {shlex.quote(str(root))} --masks {shlex.quote(str(root))}"
     folders = set(_of(files))
     mask_folders = _mask_folders(root, folders - {root})
@@ -109,6 +118,25 @@ def _without_masks(
         )
     masks.update(x for x in files if x.parent in mask_folders and x.parent.parent != root)
     return [x for x in files if x not in masks], [*others, *sorted(masks)]
+
+
+def _ask_for_ending(root: Path, files: Sequence[Path]) -> None:
+    """Refuse a folder in which most files have a twin, as `1.png` is of `1.jpg`."""
+    counts = collections.Counter(x.parent for x in files)
+    by_stem = collections.defaultdict(list)
+    for path in files:
+        by_stem[path.parent, stem_of(path)].append(path)
+    twins = [paths for paths in by_stem.values() if len(paths) > 1]
+    for folder, pairs in collections.Counter(paths[0].parent for paths in twins).items():
+        if pairs >= _LEAST_TWINS and 4 * pairs > counts[folder]:
+            first, second, *_ = next(paths for paths in twins if paths[0].parent == folder)
+            below = f"{root}/**/*" if folder == root else f"{root}/*/**/*"
+            one, other, both = (shlex.quote(below + x) for x in (first.suffix, second.suffix, ""))
+            raise InputError(
+                f"{first} has {second.name} beside it, and most files there have such a twin, "
+                f"which may be a mask or a copy. Choose with --data {one} or --data {other}, or "
+                f"take both with --data {both}. For masks, add --masks."
+            )
 
 
 def _mask_folders(root: Path, folders: Collection[Path]) -> set[Path]:

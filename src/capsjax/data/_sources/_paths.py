@@ -114,8 +114,6 @@ def _read_directory(root: Path, options: Options) -> Listing:
         (inner,) = folders
         if inner.resolve() not in (root.resolve(), *root.resolve().parents):
             return _read_directory(inner, options)
-    if options.names_columns:
-        raise ColumnError(f"{root} holds no table, so it has no columns to name.")
     return read_folder(root, options)
 
 
