@@ -31,9 +31,7 @@ test-all: $(call installed,test) $(VENV)/jax2onnx
 
 # The kernel's tests under AddressSanitizer and UBSan. It needs GCC on Linux.
 test-sanitized: export CAPSJAX_KERNELS := $(abspath $(VENV))/sanitized
-test-sanitized: $(call installed,test)
-	CXXFLAGS='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all' \
-		$(BIN)/python $(KERNEL)/../_build.py $(CAPSJAX_KERNELS)
+test-sanitized: $(call installed,test) $(VENV)/sanitized
 	export LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 && \
 	$(BIN)/python -c 'from capsjax._kernels import load_library; print(load_library("cpu").name)' && \
@@ -86,6 +84,11 @@ $(VENV)/.installed-%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/python -c 'import tomllib; extras = tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]; print(*extras["$*"], sep="\n")' > $@.txt
 	$(BIN)/pip install --quiet -c constraints.txt -r $@.txt
 	@mv $@.txt $@
+
+$(VENV)/sanitized: $(KERNEL_SOURCES) $(VENV)/.installed-base
+	rm -rf $@ && CXXFLAGS='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all' \
+		$(BIN)/python $(KERNEL)/../_build.py $@.unfinished
+	@mv $@.unfinished $@
 
 # Apart from the other packages, where JAX would look for a card at every start.
 $(VENV)/h100: constraints.txt | $(BIN)/pip
