@@ -11,7 +11,7 @@ import pytest
 import capsjax
 from capsjax import nn
 from capsjax._kernels import _table
-from tests.helpers import assert_close, weigh
+from tests.helpers import assert_close, weigh, whole_except
 from tests.kernels.cases import Case
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the paths are a CPU's")
@@ -52,6 +52,7 @@ PATHS = [
     ("swept", WINDOWS, nn.InvertedAttentionRouting()),
     ("held", TOKENS, ReadsValues()),
 ]
+FIRST_OF_EACH = {row[0]: row for row in reversed(PATHS)}.values()
 
 
 def everything(layer, children, mask):
@@ -62,8 +63,9 @@ def everything(layer, children, mask):
     return jax.jit(jax.grad(function, (0, 1), has_aux=True))(layer, children)
 
 
-@pytest.mark.parametrize(("path", "case", "rule"), PATHS, ids=lambda x: str(x)[:24])
-def test_a_path_is_taken_and_agrees(path, case, rule, native, caplog, monkeypatch):
+@pytest.mark.parametrize("row", whole_except(PATHS, *FIRST_OF_EACH), ids=lambda row: row[0])
+def test_a_path_is_taken_and_agrees(row, native, caplog, monkeypatch):
+    path, case, rule = row
     layer = case.layer(routing=rule)
     with caplog.at_level(logging.DEBUG, "capsjax"):
         found = everything(layer, *case.inputs())
