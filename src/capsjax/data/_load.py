@@ -220,7 +220,7 @@ def _list(source: Source, options: Options) -> Listing:
         return read_sample() if data == "sample" else read_published(data, folder)
 
     path = Path(data).expanduser()
-    if not path.exists() and glob.has_magic(str(path)):
+    if not path.exists() and any(glob.iglob(str(path), recursive=True)):  # noqa: PTH207
         return read_folder(path, options)
     if not path.exists() or data == "":
         raise InputError(
