@@ -18,6 +18,7 @@ from tests.helpers import (
     random_capsules,
     rule_name,
     weigh,
+    whole_except,
 )
 
 
@@ -151,7 +152,7 @@ def assert_matches_numpy(rule, kind):
         )
 
 
-@pytest.mark.parametrize("kind", GRIDS)
+@pytest.mark.parametrize("kind", whole_except(GRIDS, "conv", "class"))
 def test_chunked_and_masked_layer_matches_numpy(rule, kind, float64):
     assert_matches_numpy(rule, kind)
 

@@ -87,6 +87,7 @@ def test_every_command(run, folder, tmp_path):
     assert training.export(run).exists()
 
 
+@pytest.mark.whole
 def test_odd_clouds_get_finite_answers(run):
     flat, gaps = RANDOM.random((2, 50, 3))
     gaps[::2, 1] = np.nan

@@ -90,6 +90,7 @@ BACKBONE = {"image_size": 32, "types": 2, "iterations": 1, "steps": 3, "batch_si
 BACKBONE |= {"log_every": 1, "freeze": True}
 
 
+@pytest.mark.whole
 def test_a_frozen_backbone_runs_once_and_stays_in_the_run(weights, tmp_path, capsys, monkeypatch):
     (path := tmp_path / "own.safetensors").symlink_to(weights[0])
     once = training.train(stripes(), tmp_path / "once", backbone=path, **BACKBONE)
