@@ -7,12 +7,11 @@ With JAX's default generator, a shape's values are the start of any longer flat 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array
 
 _LENGTHS = (1 << 18, 1 << 22)
@@ -38,7 +37,9 @@ def _can_slice_longer_sample(key: Array, shape: Sequence[int]) -> bool:
     return is_default and fits and not is_traced and jax.random.key_impl(key) == "threefry2x32"
 
 
-def _sliced_sample(key: Array, shape: Sequence[int], limits: Any, scale: Any) -> Array:
+def _sliced_sample(
+    key: Array, shape: Sequence[int], limits: Sequence[ArrayLike], scale: float
+) -> Array:
     size = math.prod(shape)
     flat = np.asarray(_flat(key, *limits, next(x for x in _LENGTHS if x >= size)))
     return jax.device_put(flat[:size].reshape(shape) * np.float32(scale))

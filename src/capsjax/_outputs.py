@@ -12,7 +12,6 @@ import io
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from PIL import Image
 
@@ -87,7 +86,7 @@ class Outputs:
         return line in self._ours
 
 
-def _line(path: Path, digest: Any) -> str:
+def _line(path: Path, digest: "hashlib._Hash") -> str:
     """A checksum of a file's content and name. A copy that somebody has renamed is theirs."""
     digest.update(os.fsencode(path.name))
     return digest.hexdigest()[:32]

@@ -11,7 +11,7 @@ from capsjax._analysis._forward import scorer
 from capsjax._analysis._splits import SplitName, examples_for, only_unseen
 from capsjax._errors import InputError
 from capsjax._files import local_path
-from capsjax._runs import Run, RunLike, as_runs, data_of, leak_notes, outputs_of, spec_of
+from capsjax._runs import Run, RunsLike, as_runs, data_of, leak_notes, outputs_of, spec_of
 from capsjax._tasks import Destination, count_groups, named_figures
 from capsjax._text import warn
 from capsjax.data import Dataset, Split
@@ -20,7 +20,7 @@ from capsjax.data._source import Source
 
 
 def evaluate(
-    run: RunLike | Any,
+    run: RunsLike,
     data: Any = None,
     *,
     split: SplitName = "test",

@@ -69,8 +69,11 @@ def _on_devices(forward: Forward, mesh: Mesh, arrays: Arrays, batch: Batch) -> P
     def gathered(arrays: Arrays, batch: Batch) -> PyTree:
         return lax.all_gather(forward(arrays, batch), BATCH, tiled=True)
 
-    specs: dict[str, Any] = {"in_specs": (jax.P(), jax.P(BATCH)), "out_specs": jax.P()}
-    return jax.shard_map(gathered, mesh=mesh, **specs, check_vma=False)(arrays, batch)
+    in_specs = jax.P(), jax.P(BATCH)
+    mapped = jax.shard_map(
+        gathered, mesh=mesh, in_specs=in_specs, out_specs=jax.P(), check_vma=False
+    )
+    return mapped(arrays, batch)
 
 
 def in_batches(
@@ -101,7 +104,7 @@ def in_batches(
 
 def _through_windows(
     forward: Forward, arrays: Arrays, windows: Windows, labels: np.ndarray | None, batch_size: int
-) -> Any:
+) -> PyTree:
     """`forward` of whole examples, whose windows' outputs are pooled."""
     arrays = jax.tree.map(np.asarray, arrays)
     of_windows = dataclasses.replace(forward, wanted="output", background=None)
@@ -123,7 +126,7 @@ def _joined(batches: Iterable[PyTree]) -> PyTree:
 
 def map_examples(
     forward: Forward, arrays: Arrays, split: data.Split, batch_size: int, mesh: Mesh
-) -> Any:
+) -> PyTree:
     """`forward` of every example."""
     if windows := windows_of(split):
         return _through_windows(forward, arrays, windows, split.labels, batch_size)
@@ -152,13 +155,13 @@ def background_of(run: Run) -> int | None:
 def scorer(runs: Sequence[Run], wanted: Wanted = "activations", multi_crop: bool = False) -> Scorer:
     """What yields each image's activations or poses: the mean of some runs'."""
 
-    def of_run(run: Run, *images: Any) -> Iterator[np.ndarray]:
+    def of_run(run: Run, read: Examples, count: int) -> Iterator[np.ndarray]:
         task = spec_of(run).task()
         skeleton = Skeleton.of(run.model)
         forward = Forward(skeleton, run.preprocessing, task, wanted, multi_crop, background_of(run))
         # No larger than the batches that it was trained with.
         size = run.settings.batch_size // run.settings.accumulate
-        return each_output(forward, arrays_of(run.model), size, *images)
+        return each_output(forward, arrays_of(run.model), size, read, count)
 
     def score(read: Examples, count: int) -> Iterator[np.ndarray]:
         each = (of_run(run, read, count) for run in runs)

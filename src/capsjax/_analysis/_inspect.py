@@ -21,6 +21,7 @@ from capsjax._analysis._splits import SplitName, examples_for
 from capsjax._errors import InputError
 from capsjax._files import local_path
 from capsjax._runs import Run, RunLike, as_run, home_of, outputs_of, reading_of, spec_of
+from capsjax._tasks import Output
 from capsjax._turning import angle_between, rotation_between
 from capsjax.data import Preprocessing
 from capsjax.data._augment import crops
@@ -161,7 +162,7 @@ def _rotations(run: Run, cloud: np.ndarray) -> Image.Image:
 
 
 def _decodings(
-    run: Run, pixels: jax.Array, classes: Any, ranked: np.ndarray, notes: list[str]
+    run: Run, pixels: jax.Array, classes: Output, ranked: np.ndarray, notes: list[str]
 ) -> Pictures:
     decoder = getattr(run.model, "decoder", None)
     if not isinstance(classes, nn.Capsules):
@@ -211,8 +212,8 @@ class _LayerCall(NamedTuple):
     name: str
     layer: Any  # Any module, and a `RoutedLayer` if there are couplings.
     output: Any
-    children: Any
-    couplings: Any
+    children: nn.Capsules
+    couplings: np.ndarray
 
 
 def _traced(

@@ -16,6 +16,7 @@ from capsjax._files import local_path
 from capsjax._runs import (
     Run,
     RunLike,
+    RunsLike,
     as_run,
     as_runs,
     is_pretrained,
@@ -53,7 +54,7 @@ def inputs_for(run: Run, images: Any, pixel_range: Sequence[float] | None = None
 
 
 def predict(
-    run: RunLike | Any,
+    run: RunsLike,
     images: Any,
     *,
     out: str | os.PathLike[str] | None = None,

@@ -3,18 +3,17 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from capsjax import nn
 from capsjax._kernels import memory_budget
 from capsjax.data import Preprocessing
 from capsjax.data._augment import model_arguments
-from capsjax.nn._tracing import layers_of, trace
+from capsjax.nn._tracing import Call, layers_of, trace
 
 # A step holds the parameters, Adam's two moments, the gradients and about two working copies.
 _COPIES_OF_PARAMETERS = 6
@@ -35,7 +34,9 @@ class Layer:
     entropy: float | None = None
 
 
-def calls_of(model: nnx.Module, images: Array, preprocessing: Preprocessing) -> Any:
+def calls_of(
+    model: nnx.Module, images: Array, preprocessing: Preprocessing
+) -> tuple[PyTree, list[dict[str, Call]]]:
     """A model's output for some cropped examples, and its layers' calls."""
     inputs, options = model_arguments(model, images, preprocessing)
     return trace(model, inputs, **options)

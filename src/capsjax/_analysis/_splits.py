@@ -3,12 +3,13 @@
 import contextlib
 import dataclasses
 from collections.abc import Container, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 
 from capsjax._errors import InputError
 from capsjax._runs import Run, StoredData, data_of, reading_of, spec_of, terms_of
+from capsjax._tasks import AnyTargets
 from capsjax._text import warn
 from capsjax.data import Dataset, Split, load
 from capsjax.data._assemble import gather
@@ -136,7 +137,7 @@ def _perhaps_own(
 
 def _in_terms_of(stored: StoredData, dataset: Dataset) -> Dataset:
     metadata = dataset.metadata
-    targets: Any = metadata.targets
+    targets = cast(AnyTargets, metadata.targets)
     ours = stored.spec.preprocessing
     theirs = dataset.preprocessing
     is_alike = (

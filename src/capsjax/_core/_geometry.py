@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from jax import lax
@@ -156,7 +156,7 @@ class Geometry:
         return (self.positions() < math.prod(self.out)).sum(-1)
 
 
-def _pairs(padding: Any, rank: int) -> Pads:
+def _pairs(padding: int | Sequence[int | tuple[int, int]], rank: int) -> Pads:
     """Read one number, or a number or a pair for each axis, as `nnx.Conv` does."""
     axes = padding if isinstance(padding, Sequence) else [padding] * rank
     pairs = tuple(tuple(x) if isinstance(x, Sequence) else (x, x) for x in axes)
@@ -167,7 +167,7 @@ def _pairs(padding: Any, rank: int) -> Pads:
     for pair in pairs:
         for size in pair:
             check_count("padding", size, minimum=0)
-    return pairs
+    return tuple((before, after) for before, after in pairs)
 
 
 def _inverted(cells: np.ndarray, count: int, none: int) -> np.ndarray:

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -24,12 +24,14 @@ from capsjax._core._votes import Votes
 from capsjax._errors import InputError
 
 T = TypeVar("T")
+# None in the kinds of problem that have no use for it. Code that knows the kind need not check.
+ArrayIfUsed: TypeAlias = Array | Any
 
 
 class Rule(Protocol):
     """What a problem needs of a `Routing`."""
 
-    def route(self, votes: Votes, params: PyTree) -> Any: ...
+    def route(self, votes: Votes, params: PyTree) -> PyTree: ...
 
 
 @jax.tree_util.register_dataclass
@@ -39,7 +41,7 @@ class Parents:
 
     poses: Array  # [E, N, J, D]
     activations: Array  # [E, N, J]
-    couplings: Any  # [E, N, J, I]; None if they are not wanted.
+    couplings: ArrayIfUsed  # [E, N, J, I]; None if they are not wanted.
     extras: Mapping[str, Array] = dataclasses.field(default_factory=dict)  # Each [E, N, J, ...].
 
     def __iter__(self) -> Iterator[Array]:
@@ -50,23 +52,23 @@ class Weights(NamedTuple):
     """The arrays that all the examples share."""
 
     params: PyTree  # The rule's.
-    kernel: Any = None  # [own, J, Q, R]; child i has the matrices of i % own.
-    coordinates: Any = None  # [I, P], added to the last column of the votes.
+    kernel: ArrayIfUsed = None  # [own, J, Q, R]; child i has the matrices of i % own.
+    coordinates: Array | None = None  # [I, P], added to the last column of the votes.
 
 
 class RoutingInputs(NamedTuple):
     """The arrays with a row for each example. Any of these may be None."""
 
-    votes: Any = None  # [E, N, I, J or 1, D], in place of a kernel.
-    poses: Any = None  # [E, cells, types, P, Q]
-    activations: Any = None  # [E, cells, types]
-    mask: Any = None  # [E, cells, types]
-    coordinates: Any = None  # [E, cells, types, P]
-    parent_mask: Any = None  # [E, N, J], the same at all positions.
-    pair_mask: Any = None  # [E, N, J, I]
-    start: Any = None  # [E, N, J, D]
-    logits: Any = None  # [E, N, J, I]
-    key: Any = None  # [E]
+    votes: ArrayIfUsed = None  # [E, N, I, J or 1, D], in place of a kernel.
+    poses: ArrayIfUsed = None  # [E, cells, types, P, Q]
+    activations: ArrayIfUsed = None  # [E, cells, types]
+    mask: Array | None = None  # [E, cells, types]
+    coordinates: Array | None = None  # [E, cells, types, P]
+    parent_mask: Array | None = None  # [E, N, J], the same at all positions.
+    pair_mask: Array | None = None  # [E, N, J, I]
+    start: Array | None = None  # [E, N, J, D]
+    logits: Array | None = None  # [E, N, J, I]
+    key: Array | None = None  # [E]
 
     def masked(self) -> "RoutingInputs":
         """A copy with zeros for the children's values under their mask."""
@@ -203,7 +205,7 @@ class Problem:
     def refuse_unread(self, **given: Array | None) -> None:
         """Refuse arguments that the rule would ignore. They are named as in `Votes`."""
 
-        def route_with(name: str, votes: Votes, x: Array) -> Any:
+        def route_with(name: str, votes: Votes, x: Array) -> PyTree:
             changes: dict[str, Any] = {name: x}
             return self.rule.route(dataclasses.replace(votes, **changes), self.weights.params)
 

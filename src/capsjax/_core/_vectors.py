@@ -1,7 +1,6 @@
 """Lengths and squashing of vector capsules, with finite derivatives at zero."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -65,7 +64,7 @@ def exponential_squash(x: Array, axis: int | tuple[int, ...] = -1) -> Array:
 
 def standardize(x: Array, epsilon: float, mask: Array | None = None) -> Array:
     """Shift and scale the last axis to mean 0 and variance 1, over the entries of a mask."""
-    count: Any = x.shape[-1]
+    count: int | Array = x.shape[-1]
     if mask is not None:
         count = jnp.maximum(mask.sum(-1, keepdims=True), 1).astype(x.dtype)
     centred = x - x.sum(-1, keepdims=True, where=mask) / count

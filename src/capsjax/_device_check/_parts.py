@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
@@ -20,6 +21,7 @@ from capsjax import models, nn
 from capsjax._kernels import LAUNCH_SHAPES, Implementation, identity, launch_shape, load_library
 from capsjax.routing import RULES
 
+_Layer = nn.DenseCapsules | nn.ConvCapsules | nn.ClassCapsules
 _EM = nn.EMRouting()
 _PAPER = nn.EMRouting(normalize=False, variance_floor=0.01, inverse_temperature=0.05)
 
@@ -37,11 +39,13 @@ class _Case(NamedTuple):
     is_hard: bool = False
     pose: tuple[int, int, int] = (4, 4, 4)  # The rows, the columns, and the parents' columns.
 
-    def layer(self) -> Any:
-        kind: Any = nn.DenseCapsules
+    def layer(self) -> _Layer:
+        kind: Callable[..., _Layer] = nn.DenseCapsules
         if self.stride:
-            window: Any = {"kernel_size": (3,) * len(self.grid), "strides": self.stride}
-            kind = functools.partial(nn.ConvCapsules, **window, padding=self.padding)
+            window = (3,) * len(self.grid)
+            kind = functools.partial(
+                nn.ConvCapsules, kernel_size=window, strides=self.stride, padding=self.padding
+            )
         elif self.grid:
             kind = functools.partial(nn.ClassCapsules, grid_rank=len(self.grid))
         sizes = {"pose_shape": self.pose[:2], "out_columns": self.pose[2]}
@@ -50,15 +54,15 @@ class _Case(NamedTuple):
     def inputs(self) -> tuple[nn.Capsules, np.ndarray]:
         random = np.random.default_rng(0)
         shape = (self.batch, *self.grid, self.types)
-        poses: Any = random.standard_normal((*shape, *self.pose[:2]), np.float32)
-        activations: Any = random.uniform(0.1, 1, shape).astype(np.float32)
+        poses = random.standard_normal((*shape, *self.pose[:2]), np.float32)
+        activations = random.uniform(0.1, 1, shape).astype(np.float32)
         mask = np.ones(shape, bool)
         if self.is_hard:  # Zeros, identical children, no activation, nearly none, and masks.
             poses[0], poses[1], activations[2], mask[3] = 0, 1, 0, False
             activations[4] *= 1e-13
             mask[5] = random.random(shape[1:]) < 0.6
             poses[~mask] = np.nan
-        return nn.Capsules(poses, activations), mask
+        return nn.Capsules(jnp.asarray(poses), jnp.asarray(activations)), mask
 
 
 _CASES = (
@@ -86,8 +90,8 @@ def obstacle() -> str | None:
 
 
 @jax.jit
-def _gradient(layer: Any, children: nn.Capsules, mask: ArrayLike | None) -> PyTree:
-    def score(layer: Any, children: nn.Capsules) -> Any:
+def _gradient(layer: _Layer, children: nn.Capsules, mask: Array | None) -> PyTree:
+    def score(layer: _Layer, children: nn.Capsules) -> tuple[ArrayLike, nn.Capsules]:
         parents = layer(children, mask=mask)
         weighted = (
             x * np.cos(np.arange(x.size, dtype=np.float32)).reshape(x.shape) for x in parents
@@ -113,7 +117,7 @@ def _error(found: PyTree, expected: PyTree) -> float:
 
 def _results(
     case: _Case, implementation: Implementation, device: jax.Device, shape: int = 0
-) -> Any:
+) -> PyTree:
     with capsjax.implementation(implementation), jax.default_matmul_precision("highest"):
         arguments = jax.device_put((case.layer(), *case.inputs()), device)
         with capsjax.chunking(platform=device.platform), launch_shape(shape):
@@ -156,7 +160,7 @@ def training(implementation: Implementation, is_tiny: bool) -> dict[str, float]:
     images = digits["train_images"][..., None] / np.float32(255)
     labels = digits["train_labels"]
     steps, batch, side = (4, 8, 17) if is_tiny else (300, 32, 28)
-    sizes: Any = {"channels": 64, "types": (8, 16, 16)}
+    sizes: dict[str, Any] = {"channels": 64, "types": (8, 16, 16)}
     if is_tiny:
         sizes = {"channels": 4, "types": (2, 2, 2), "routing": nn.EMRouting(iterations=1)}
     graph, params = nnx.split(models.MatrixCapsNet((side, side, 1), 10, **sizes, rngs=nnx.Rngs(0)))

@@ -16,28 +16,29 @@ from capsjax._kernels import _fourier
 from capsjax._kernels._chunks import Chunking
 from capsjax._kernels._direct import convolve_planes, library_for
 
+_Padding = str | Sequence[tuple[int, int]]
+
 
 def _geometry_of(
-    x: Array, kernel: Array, strides: Sequence[int], padding: Any, options: dict[str, Any]
+    x: Array, kernel: Array, strides: Sequence[int], padding: _Padding, options: dict[str, Any]
 ) -> Geometry | None:
     """The geometry of a convolution; None for one that only XLA knows."""
     window = kernel.shape[:-2]
     is_spread = any(step != 1 for step in options.get("lhs_dilation") or ())
     is_grouped = options.get("feature_group_count", 1) != 1
     is_special = any(options.get(name) for name in ("preferred_element_type", "out_sharding"))
-    is_named = isinstance(padding, str)
     if is_spread or is_grouped or is_special or not 1 <= len(window) <= 3:
         return None
-    if is_named and padding not in ("VALID", "SAME"):
+    if isinstance(padding, str) and padding not in ("VALID", "SAME"):
         return None
     dilation = tuple(options.get("rhs_dilation") or (1,) * len(window))
-    padding = padding if is_named else tuple(map(tuple, padding))
-    geometry = Geometry(len(window), window, tuple(strides), padding, dilation)
+    pads = padding if isinstance(padding, str) else tuple((a, b) for a, b in padding)
+    geometry = Geometry(len(window), window, tuple(strides), pads, dilation)
     return dataclasses.replace(geometry, grid=x.shape[1:-1])
 
 
 def convolve(
-    x: Array, kernel: Array, strides: Sequence[int], padding: Any, **options: Any
+    x: Array, kernel: Array, strides: Sequence[int], padding: _Padding, **options: Any
 ) -> Array:
     """`lax.conv_general_dilated` for channels last. An output reads its own window alone."""
     geometry = _geometry_of(x, kernel, strides, padding, options)
@@ -48,7 +49,7 @@ def convolve(
 
 
 def convolve_large(
-    x: Array, kernel: Array, strides: Sequence[int], padding: Any, **options: Any
+    x: Array, kernel: Array, strides: Sequence[int], padding: _Padding, **options: Any
 ) -> Array:
     """`convolve`, through a Fourier transform where a large window makes that cheaper.
 

@@ -60,7 +60,8 @@ def _call(
         lanes_are_rows=lanes_are_rows,
     )
     found = operation(*_operands(problem, adapter), is_demanded=is_demanded())
-    results = Results(*(keep(x) if x.shape[-1] else None for x in found))
+    poses, *others = found
+    results = Results(keep(poses), *(keep(x) if x.shape[-1] else None for x in others))
     parents = adapter.parents(zero_unless(problem.batch.parent_mask, results), problem)
     return parents if problem.wants_extras else dataclasses.replace(parents, extras={})
 

@@ -8,12 +8,13 @@ import ctypes
 import dataclasses
 import enum
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Array
 
 from capsjax._core import Geometry
+from capsjax._core._problem import ArrayIfUsed
 from capsjax._kernels._chunks import memory_budget
 from capsjax._kernels._operation import Arrays, Library, Operation, Shape
 
@@ -105,10 +106,10 @@ class Operands(NamedTuple):
 class Results(NamedTuple):
     """The kernel's output, with the axis E first."""
 
-    poses: Any  # [N, J, D]
-    logits: Any  # [N, J], of the rules that use activations.
-    variances: Any  # [N, J, D], likewise.
-    couplings: Any  # [N, J, I]
+    poses: Array  # [N, J, D]
+    logits: ArrayIfUsed  # [N, J], of the rules that use activations.
+    variances: ArrayIfUsed  # [N, J, D], likewise.
+    couplings: ArrayIfUsed  # [N, J, I]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,7 +121,7 @@ class Route(Operation):
     source: VoteSource = VoteSource.REMADE
     variances: bool = False
     couplings: bool = False
-    equations: Any = None
+    equations: Callable[[Operands], Results] | None = None
     launch_shape: int = 0  # One of `LAUNCH_SHAPES`, or 0 for the kernel's own choice.
     lanes_are_rows: bool = False  # See `_rows.py`. The kernel then keeps nothing.
 
@@ -156,11 +157,13 @@ class Route(Operation):
         return self._call(x, (*cotangents, *kept), [x[k].shape for k in self.moving])
 
     def in_jax(self, x: Arrays) -> Arrays:
+        assert self.equations is not None
         return list(self.equations(Operands(*x)))
 
     def needing(self, used: Sequence[bool]) -> Self:
         # Couplings are a sixteenth of all the votes, so do not make them for nobody.
-        return dataclasses.replace(self, couplings=self.couplings and Results(*used[:4]).couplings)
+        is_used = used[Results._fields.index("couplings")]
+        return dataclasses.replace(self, couplings=self.couplings and is_used)
 
     def examples_at_once(self, x: Arrays) -> int | None:
         # A GPU works on all of a call's examples at once, in memory that the budget bounds.

@@ -5,7 +5,7 @@ Every one of them, and its gradient, is one call of the sweep that `native/cpu_s
 
 import dataclasses
 import math
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -156,6 +156,6 @@ class Swept(HeldVotes):
             return super().distance(centres, scales)
         return self._apply(_Distance, centres, scales)[0]
 
-    def _apply(self, kind: Any, *args: Array) -> list[Array]:
+    def _apply(self, kind: "type[_Sweep]", *args: Array) -> list[Array]:
         arrays = (x.astype(jnp.float32)[None] for x in (self.poses, *args))
         return [y[0] for y in kind(self.library, self.geometry)(self.kernel, *arrays)]

@@ -331,7 +331,7 @@ def _check(rule: Routing, capsules: Capsules, kernel: Array, geometry: Geometry)
     check_capsules(capsules, geometry.rank, (None if geometry.summed else types, None, columns))
 
 
-def _column_of(coordinates: Any, capsules: Capsules, grid_rank: int) -> Array:
+def _column_of(coordinates: ArrayLike | None, capsules: Capsules, grid_rank: int) -> Array:
     """Check the coordinates, and give them an entry for each row of a pose."""
     *cells, _, rows, _ = capsules.poses.shape
     lead, grid = cells[:-grid_rank], cells[-grid_rank:]

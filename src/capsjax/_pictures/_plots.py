@@ -67,7 +67,7 @@ def _show(axes: Axes, example: ArrayLike) -> None:
     axes.imshow(image if image.shape[-1] == 3 else image[..., 0], cmap="gray", vmin=0, vmax=1)
 
 
-def _behind(axes: Any, colours: np.ndarray, steps: int, **options: Any) -> None:
+def _behind(axes: Axes, colours: np.ndarray, steps: int, **options: Any) -> None:
     """Shade the stretches of a signal that has been drawn."""
     limits = {"xlim": axes.get_xlim(), "ylim": axes.get_ylim()}
     axes.imshow(
@@ -291,7 +291,7 @@ def plot_routing(
     maps: np.ndarray,
     extent: Sequence[float],
     ranked: np.ndarray,
-    truths: Sequence[Any] | None,
+    truths: Sequence[Sequence[int] | np.ndarray] | None,
     names: Sequence[str],
 ) -> Image.Image:
     """Each image under the activation `[n, classes, rows, columns]` that its regions send up."""

@@ -10,6 +10,7 @@ from capsjax._runs._pretrained import is_pretrained
 from capsjax._runs._run import (
     Run,
     RunLike,
+    RunsLike,
     as_run,
     as_runs,
     data_of,

@@ -11,7 +11,7 @@ from jaxtyping import Array, PyTree
 Arrays = dict[str, Any]
 
 
-def _named(state: Any) -> dict[str, Any]:
+def _named(state: nnx.State) -> dict[str, Any]:
     named = {}
     for path, leaf in jax.tree.leaves_with_path(state):
         keys = tuple(key for key in path if key != jax.tree_util.GetAttrKey("value"))

@@ -5,7 +5,6 @@ import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from capsjax._errors import InputError
 from capsjax._runs._migrations import (
@@ -89,8 +88,7 @@ class StoredData:
         """One of the run's own splits, unless it is empty, gone, or might have to be downloaded."""
         if self.dataset is not None:
             return getattr(self.dataset, name) or None
-        place: Any = self.place
-        own = Source(*place)
+        own = Source(*self.place)
         with contextlib.suppress(InputError, OSError):
             if own.is_path or own.data == "sample":
                 return getattr(self.open(own, [name]), name) or None
@@ -102,8 +100,7 @@ class StoredData:
             return self.manifest
         if self.dataset is not None:
             return Manifest.of(self.dataset)
-        place: Any = self.place
-        own = Source(*place)
+        own = Source(*self.place)
         # A named set might have to be downloaded.
         for source in (*sources, own) if own.is_path or own.data == "sample" else sources:
             with contextlib.suppress(InputError, OSError):

@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -52,7 +52,17 @@ class Run:
         return f"Run(path={str(self.path)!r}, {network}, step={self.step})"
 
 
+@runtime_checkable
+class Folds(Protocol):
+    """A cross-validation."""
+
+    @property
+    def runs(self) -> Sequence[Run]:
+        """The run of each fold."""
+
+
 RunLike = Run | str | os.PathLike[str]
+RunsLike = RunLike | Folds | Sequence[Run]
 
 
 def spec_of(run: Run) -> RunSpec:
@@ -172,9 +182,11 @@ def as_run(run: RunLike) -> Run:
     return run if isinstance(run, Run) else load_run(run)
 
 
-def as_runs(run: Any, checkpoint: Literal["best", "latest"] = "best") -> Sequence[Run]:
+def as_runs(run: RunsLike, checkpoint: Literal["best", "latest"] = "best") -> Sequence[Run]:
     """Open a run, or all the folds of a cross-validation, unless they are open."""
     if isinstance(run, str | os.PathLike):
         paths = RunFolder(run).folds() or [Path(run)]
         return [load_run(path, checkpoint=checkpoint) for path in paths]
-    return [run] if isinstance(run, Run) else getattr(run, "runs", run)
+    if isinstance(run, Run):
+        return [run]
+    return run.runs if isinstance(run, Folds) else run

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import os
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +15,7 @@ from capsjax._settings import OWN_MODEL, PRESETS, Resolved, given_in, settings_f
 from capsjax._spec._code import Code, describe_rule
 from capsjax._spec._fill import blueprint_of, inherited_from, resolve_settings
 from capsjax._spec._spec import DataSpec, ModelSpec, RuleSpec, RunSpec
+from capsjax._tasks import AnyTargets
 from capsjax.data import Dataset
 from capsjax.data._augment import network_input
 from capsjax.data._dataset import tallies_of
@@ -63,7 +64,6 @@ def resolve(request: Request, dataset: Dataset, parent: RunSpec | None = None) -
     data = metadata.source.data
     is_loaded = isinstance(request.source.data, Dataset)
     name = os.fspath(data) if isinstance(data, str | os.PathLike) and not is_loaded else None
-    targets: Any = metadata.targets
     preprocessing = dataset.preprocessing
     if code.model and preprocessing.pixel_type == "integer":  # They may be ids, with no units.
         preprocessing = dataclasses.replace(preprocessing, levels=None)
@@ -81,7 +81,7 @@ def resolve(request: Request, dataset: Dataset, parent: RunSpec | None = None) -
             layout=metadata.listing.layout,
             fingerprint=metadata.fingerprint,
         ),
-        targets=targets,
+        targets=cast(AnyTargets, metadata.targets),
         class_weights=_class_weights(settings, dataset),
         preprocessing=preprocessing,
         own={},
@@ -172,10 +172,10 @@ def _statistics(dataset: Dataset) -> tuple[tuple[float, ...], ...]:
     return tuple(map(tuple, np.round([mean, np.sqrt(variance.clip(min=1e-4))], 4).tolist()))
 
 
-def _class_weights(settings: Resolved, dataset: Dataset) -> Any:
+def _class_weights(settings: Resolved, dataset: Dataset) -> tuple[float, ...] | None:
     weights = settings.class_weights
     classes = len(dataset.class_names)
-    if weights == "balanced":  # As in scikit-learn: the mean over the examples is 1.
+    if isinstance(weights, str):  # "balanced", as in scikit-learn: the mean over the examples is 1.
         counts = dataset.metadata.targets.counts(tallies_of(dataset.train))
         return tuple((counts.sum() / classes / np.maximum(counts, 1)).tolist())
     if weights is not None and len(weights) != classes:

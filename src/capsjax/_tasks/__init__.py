@@ -7,7 +7,17 @@ from capsjax._tasks._measures import Evaluation, Prediction
 from capsjax._tasks._overlaps import MaskEvaluation, MaskPrediction
 from capsjax._tasks._regression import Regression, RegressionEvaluation, RegressionPrediction
 from capsjax._tasks._segmentation import Segmentation
-from capsjax._tasks._task import Destination, Examples, Loss, Objective, Scorer, Task, named_figures
+from capsjax._tasks._task import (
+    BaseEvaluation,
+    Destination,
+    Examples,
+    Loss,
+    Objective,
+    Output,
+    Scorer,
+    Task,
+    named_figures,
+)
 from capsjax.data._labels import Labels
 from capsjax.data._masks import Masks
 from capsjax.data._values import Values

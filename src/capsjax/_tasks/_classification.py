@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -170,7 +171,7 @@ class Classification(Task):
         self,
         summaries: np.ndarray,
         labels: np.ndarray,
-        sources: Sequence[Any],
+        sources: Sequence[Path | int],
         out: Destination | None,
     ) -> Evaluation:
         names = self.targets.names

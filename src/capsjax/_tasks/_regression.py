@@ -166,7 +166,7 @@ class Regression(Task):
         self,
         summaries: np.ndarray,
         labels: np.ndarray,
-        sources: Sequence[Any],
+        sources: Sequence[Path | int],
         out: Destination | None,
     ) -> RegressionEvaluation:
         names, files = self.targets.names, []
@@ -220,7 +220,7 @@ class Regression(Task):
         return {"values": self.activations(output), **poses}
 
     def answers(
-        self, images: np.ndarray | Array, labels: Any, activations: np.ndarray
+        self, images: np.ndarray | Array, labels: np.ndarray | None, activations: np.ndarray
     ) -> dict[str, Image.Image]:
         captions = _captions(activations)
         if labels is not None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -150,7 +151,7 @@ class Segmentation(Task):
         self,
         summaries: np.ndarray,
         labels: np.ndarray,
-        sources: Sequence[Any],
+        sources: Sequence[Path | int],
         out: Destination | None,
     ) -> MaskEvaluation:
         found = evaluation_of(summaries, self.targets)
@@ -201,7 +202,7 @@ class Segmentation(Task):
         }
 
     def answers(
-        self, images: np.ndarray | Array, labels: Any, activations: np.ndarray
+        self, images: np.ndarray | Array, labels: np.ndarray | None, activations: np.ndarray
     ) -> dict[str, Image.Image]:
         masks = {} if labels is None else {"true": labels}
         masks["predicted"] = activations.argmax(-1)

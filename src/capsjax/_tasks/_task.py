@@ -201,7 +201,7 @@ class Task(abc.ABC):
         self,
         summaries: np.ndarray,
         labels: np.ndarray,
-        sources: Sequence[Any],
+        sources: Sequence[Path | int],
         out: Destination | None,
     ) -> BaseEvaluation:
         """What `evaluate` returns, after writing `evaluation_files`."""
@@ -244,7 +244,7 @@ class Task(abc.ABC):
         return {"overlap": WINDOW_OVERLAP}
 
     def answers(
-        self, images: np.ndarray | Array, labels: Any, activations: np.ndarray
+        self, images: np.ndarray | Array, labels: np.ndarray | None, activations: np.ndarray
     ) -> dict[str, Image.Image]:
         """Pictures of a network's answers by their files' names, if the task has any of its own."""
         return {}

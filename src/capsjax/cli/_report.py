@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.text import Text
 
 from capsjax._runs import spec_of
-from capsjax._tasks import Task
+from capsjax._tasks import BaseEvaluation, Task
 from capsjax._text import PrintedTable, csv_cell, printable
 from capsjax.training import Comparison, CrossValidation, Inspection, Run
 
@@ -63,11 +63,11 @@ def result(run: Run | CrossValidation) -> None:
         show(*task.beside(figures["interval"], figures["groups"], figures["baselines"]))
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     return value.tolist() if isinstance(value, np.ndarray) else str(value)
 
 
-def evaluation(task: Task, found: Any, format: str) -> None:
+def evaluation(task: Task, found: BaseEvaluation, format: str) -> None:
     """Print the task's report, or all the figures as JSON."""
     if format == "json":
         print(json.dumps(dataclasses.asdict(found), default=_plain))

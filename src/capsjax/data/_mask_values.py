@@ -4,9 +4,10 @@ import functools
 import re
 from collections.abc import Mapping, Sequence
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from capsjax._errors import InputError
 from capsjax.data._crops import histogram
@@ -49,7 +50,7 @@ def value_of(option: int | str) -> int | None:
     return packed % 256 if packed == packed % 256 * _GREY else packed + COLOUR
 
 
-def colours(values: Any) -> np.ndarray:
+def colours(values: ArrayLike) -> np.ndarray:
     """Values as RGB."""
     values = np.asarray(values, np.int64)
     packed = np.where(values >= COLOUR, values, values.clip(0, 255) * _GREY)

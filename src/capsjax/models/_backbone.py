@@ -1,7 +1,7 @@
 """Capsules on a pretrained network."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from flax import nnx
 from jax.typing import DTypeLike
@@ -11,6 +11,7 @@ from capsjax import nn
 from capsjax._checks import at_least_float32
 from capsjax._errors import InputError
 from capsjax.models._backbones import BACKBONES
+from capsjax.models._blocks import Common
 from capsjax.models._classifier import Classifier
 
 _EM = nn.EMRouting()
@@ -42,11 +43,11 @@ class BackboneCapsNet(Classifier):
             raise InputError(
                 f"A backbone takes grey or colour images, but these have the shape {input_shape}."
             )
-        common: dict[str, Any] = {"dtype": dtype, "rngs": rngs}
+        common: Common = {"dtype": dtype, "rngs": rngs}
         self.backbone = BACKBONES[backbone].build(**common)
         self.head = head
         width = BACKBONES[backbone].width
-        self.classes: Any
+        self.classes: nn.ClassCapsules | nnx.Linear
         if head == "average_pool":
             self.classes = nnx.Linear(width, num_classes, **common)
         else:
@@ -66,6 +67,6 @@ class BackboneCapsNet(Classifier):
         return images if self._takes_features else self.backbone(images)
 
     def _head(self, features: Array, mask: Array | None) -> nn.Capsules | Array:
-        if self.head == "average_pool":
+        if isinstance(self.classes, nnx.Linear):
             return at_least_float32(self.classes(features.mean((-3, -2))))
         return self.classes(self.primary(features))

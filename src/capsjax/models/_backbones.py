@@ -4,7 +4,7 @@ import functools
 import importlib.util
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from flax import nnx
@@ -19,7 +19,7 @@ class Backbone(NamedTuple):
     Its method `stages` gives that grid after two others, each twice as fine and half as wide.
     """
 
-    build: Callable[..., nnx.Module]  # It takes `dtype` and `rngs`.
+    build: Callable[..., ResNet]  # It takes `dtype` and `rngs`.
     load: Callable[
         [Mapping[str, np.ndarray]], dict[str, np.ndarray]
     ]  # Renames the published arrays.
@@ -66,8 +66,8 @@ def backbone_arrays(name: str, kind: str) -> dict[str, np.ndarray]:
     return {f"backbone/{key}": x.astype(np.float32) for key, x in arrays.items()}
 
 
-def _shapes(backbone: Backbone) -> dict[str, Any]:
-    state = nnx.state(nnx.eval_shape(lambda: backbone.build(rngs=nnx.Rngs(0))))
+def _shapes(backbone: Backbone) -> dict[str, tuple[int, ...]]:
+    state = nnx.state(nnx.eval_shape(lambda: backbone.build(dtype=None, rngs=nnx.Rngs(0))))
     return {"/".join(map(str, path)): x.shape for path, x in nnx.to_flat_state(state)}
 
 

@@ -1,17 +1,25 @@
 """Residual blocks. Their attributes are named as in the published ResNet weights."""
 
-from typing import Any
+from typing import TypedDict, Unpack
 
 import jax
 from flax import nnx
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from capsjax._draws import he_normal
 from capsjax.nn._convolution import make_conv
 
 
+class Common(TypedDict):
+    """The options that a network gives to all its layers."""
+
+    dtype: DTypeLike | None
+    rngs: nnx.Rngs
+
+
 def convolution(
-    inputs: int, outputs: int, side: int, stride: int = 1, rank: int = 2, **options: Any
+    inputs: int, outputs: int, side: int, stride: int = 1, rank: int = 2, **options: Unpack[Common]
 ) -> nnx.Conv:
     """A convolution with no bias, padded alike on all sides as PyTorch's is."""
     padding = "SAME" if stride == 1 or side == 1 else side // 2
@@ -24,7 +32,7 @@ def convolution(
 class Norm(nnx.BatchNorm):
     """Batch norm that starts in evaluation mode, and stays there if its statistics are fixed."""
 
-    def __init__(self, features: int, *, fixed: bool, **options: Any) -> None:
+    def __init__(self, features: int, *, fixed: bool, **options: Unpack[Common]) -> None:
         super().__init__(features, momentum=0.9, use_running_average=True, **options)
         self.fixed = fixed
 
@@ -38,7 +46,14 @@ class Block(nnx.Module):
     """Two 3x3 convolutions, or a bottleneck of three, and a skip connection."""
 
     def __init__(
-        self, inputs: int, width: int, stride: int, *, bottleneck: bool, fixed: bool, **options: Any
+        self,
+        inputs: int,
+        width: int,
+        stride: int,
+        *,
+        bottleneck: bool,
+        fixed: bool,
+        **options: Unpack[Common],
     ) -> None:
         self.outputs = width * (4 if bottleneck else 1)
         shapes = [(inputs, width, 3, stride), (width, width, 3, 1)]

@@ -1,8 +1,8 @@
 """A plain convolutional network, the baseline for comparisons."""
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from capsjax import nn
 from capsjax._checks import at_least_float32
 from capsjax._draws import lecun_normal
 from capsjax._errors import per_axis
+from capsjax.models._blocks import Common
 from capsjax.models._classifier import Classifier
 from capsjax.models._heads import mean_over_grid
 from capsjax.models._strided_stem import StridedStem
@@ -69,7 +70,7 @@ class CNN(Classifier):
         super().__init__(input_shape, num_classes, [(5, 1), (2, 2), (5, 1), (2, 2)], any_size)
         self.multi_label = multi_label
         self.decoder = None
-        common: dict[str, Any] = {"dtype": dtype, "rngs": rngs}
+        common: Common = {"dtype": dtype, "rngs": rngs}
         if any_size:
             width = _STRIDED_CHANNELS
             self.stem = StridedStem(
@@ -78,11 +79,12 @@ class CNN(Classifier):
             self.classes = nnx.Linear(2 * width, num_classes, **common)
             return
         a, b = per_axis("channels", channels, 2)
-        common["kernel_init"] = lecun_normal
-        self.conv_1 = nnx.Conv(input_shape[-1], a, (5,) * self.rank, padding="VALID", **common)
-        self.conv_2 = nnx.Conv(a, b, (5,) * self.rank, padding="VALID", **common)
-        self.hidden = nnx.Linear(math.prod(self._grid) * b, hidden, **common)
-        self.classes = nnx.Linear(hidden, num_classes, **common)
+        conv = functools.partial(nnx.Conv, padding="VALID", kernel_init=lecun_normal, **common)
+        linear = functools.partial(nnx.Linear, kernel_init=lecun_normal, **common)
+        self.conv_1 = conv(input_shape[-1], a, (5,) * self.rank)
+        self.conv_2 = conv(a, b, (5,) * self.rank)
+        self.hidden = linear(math.prod(self._grid) * b, hidden)
+        self.classes = linear(hidden, num_classes)
 
     def _features(self, images: Array) -> Array:
         x = _pool(jax.nn.relu(self.conv_1(images)), self.rank)

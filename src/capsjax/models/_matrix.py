@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from capsjax import nn
 from capsjax._errors import InputError, per_axis
+from capsjax.models._blocks import Common
 from capsjax.models._classifier import Classifier, receptive_field
 from capsjax.models._heads import halved, route_to_classes, with_margin
 from capsjax.models._strided_stem import StridedStem
@@ -69,7 +70,7 @@ class MatrixCapsNet(Classifier):
         if head not in ("shared", "max_pool"):
             raise InputError(f'head must be "shared" or "max_pool", but is {head!r}.')
         b, c, d = per_axis("types", types, 3)
-        common: dict[str, Any] = {"dtype": dtype, "rngs": rngs}
+        common: Common = {"dtype": dtype, "rngs": rngs}
         routed: dict[str, Any] = common | {
             "routing": routing,
             "padding": 1 if any_size else "VALID",

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from capsjax import nn
 from capsjax._checks import at_least_float32
 from capsjax._errors import InputError
 from capsjax._turning import places
-from capsjax.models._blocks import Norm
+from capsjax.models._blocks import Common, Norm
 from capsjax.models._classifier import Classifier
 
 _EM = nn.EMRouting()
@@ -59,7 +59,7 @@ class OrientedCapsNet(Classifier):
         super().__init__(input_shape, num_classes, [(_FIRST_WINDOW, 1)])
         if self.rank != 2:
             raise InputError(f"Oriented networks take pictures, not the shape {input_shape}.")
-        common: dict[str, Any] = {"dtype": dtype, "rngs": rngs}
+        common: Common = {"dtype": dtype, "rngs": rngs}
         halvings = max(2, int(np.ceil(np.log2(max(self._grid) / _LARGEST_GRID))))
         widths = [channels * (2 + k) // 2 for k in range(halvings + 1)]
         first = nn.OrientedConv(
@@ -78,7 +78,7 @@ class OrientedCapsNet(Classifier):
         self.convs = nnx.List([first, *others])
         self.norms = nnx.List(Norm(width, fixed=False, **common) for width in widths)
         self.head, self.decoder, self._stack = head, None, ()
-        self.classes: Any
+        self.classes: nn.ClassCapsules | nnx.Linear
         if head == "average_pool":
             self.classes = nnx.Linear(widths[-1], num_classes, **common)
             return
@@ -102,7 +102,7 @@ class OrientedCapsNet(Classifier):
         grid = x.shape[-4:-2]
         # The corners would leave the image at other angles than quarter turns.
         is_within = np.linalg.norm(places(*grid), axis=-1) <= max(grid) / 2
-        if self.head == "average_pool":
+        if isinstance(self.classes, nnx.Linear):
             kept = jnp.broadcast_to(is_within[:, :, None, None], x.shape)
             return at_least_float32(self.classes(x.mean((-4, -3, -2), where=kept)))
         return self.classes(self.primary(x), mask=jnp.broadcast_to(is_within, x.shape[:-2]))

@@ -48,7 +48,7 @@ class PointCapsNet(Network):
             depth=depth,
             rngs=rngs,
         )
-        self.classes: Any
+        self.classes: nn.ClassCapsules | nnx.Linear
         if head == "average_pool":
             self.classes = nnx.Linear(types[0] * _COLUMNS, num_classes, rngs=rngs)
             return
@@ -66,7 +66,7 @@ class PointCapsNet(Network):
 
     def _forward(self, clouds: Array, mask: Array | None = None) -> nn.Capsules | Array:
         capsules = self.primary(clouds, mask=mask)
-        if self.head == "shared":
+        if isinstance(self.classes, nn.ClassCapsules):
             return self.classes(capsules)
         assert capsules.mask is not None
         rows = capsules.activations[..., None] * capsules.poses[..., 3, :]

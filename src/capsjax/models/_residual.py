@@ -1,7 +1,7 @@
 """A residual stem under routed layers with skip connections."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 import jax
 from flax import nnx
@@ -11,7 +11,7 @@ from jaxtyping import Array
 from capsjax import nn
 from capsjax._checks import at_least_float32
 from capsjax._errors import InputError
-from capsjax.models._blocks import Block, Norm
+from capsjax.models._blocks import Block, Common, Norm
 from capsjax.models._classifier import Classifier
 from capsjax.models._heads import halved, mean_over_grid, route_to_classes, with_margin
 from capsjax.models._strided_stem import StridedStem
@@ -21,7 +21,7 @@ _EM = nn.EMRouting()
 _WIDENING, _STRIDED_WIDENING = 3, 2
 
 
-def _stem(inputs: int, channels: int, **options: Any) -> nnx.Sequential:
+def _stem(inputs: int, channels: int, **options: Unpack[Common]) -> nnx.Sequential:
     # Halving the image at once spares the dearest layers, which leaves time for more epochs.
     wide = _WIDENING * channels
     shapes = ((channels, channels, 1), (channels, wide, 2), (wide, wide, 1))
@@ -60,7 +60,7 @@ class ResidualCapsNet(Classifier):
     ) -> None:
         any_size = len(input_shape) != 3 if any_size is None else any_size
         super().__init__(input_shape, num_classes, any_size=any_size)
-        common: dict[str, Any] = {"dtype": dtype, "rngs": rngs}
+        common: Common = {"dtype": dtype, "rngs": rngs}
         width = (_STRIDED_WIDENING if any_size else _WIDENING) * channels
         if any_size:
             self.stem = StridedStem(input_shape, width, sample_rate, True, hears_loudness, **common)
@@ -69,7 +69,7 @@ class ResidualCapsNet(Classifier):
         else:
             raise InputError("Signals and volumes need any_size=True, which is their default.")
         self.head = head
-        self.classes: Any
+        self.classes: nn.ClassCapsules | nnx.Linear
         if head == "average_pool":
             self.classes = nnx.Linear(width, num_classes, **common)
         else:
@@ -95,7 +95,7 @@ class ResidualCapsNet(Classifier):
         )
 
     def _head(self, features: Array, mask: Array | None) -> nn.Capsules | Array:
-        if self.head == "average_pool":
+        if isinstance(self.classes, nnx.Linear):
             return at_least_float32(self.classes(mean_over_grid(features, mask, self.rank)))
         features, mask = with_margin(features, mask, self.rank)
         capsules = self.strided(self.primary(features), mask=mask)

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array
 
-from capsjax.models._blocks import Block, Norm, convolution
+from capsjax.models._blocks import Block, Common, Norm, convolution
 
 _TORCH_NAMES = {"weight": "scale", "bias": "bias", "running_mean": "mean", "running_var": "var"}
 # Of ImageNet's red, green and blue, as the weights expect.
@@ -36,7 +36,7 @@ class ResNet(nnx.Module):
     Its batch statistics stay ImageNet's in training, since small batches would spoil them.
     """
 
-    def __init__(self, counts: Sequence[int], bottleneck: bool, **options: Any) -> None:
+    def __init__(self, counts: Sequence[int], bottleneck: bool, **options: Unpack[Common]) -> None:
         self.conv1 = convolution(3, 64, 7, 2, **options)
         self.bn1 = Norm(64, fixed=True, **options)
         features = 64

@@ -1,20 +1,20 @@
 """A class for each pixel, from a pretrained network."""
 
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from capsjax import nn
 from capsjax._checks import at_least_float32
 from capsjax._errors import InputError
 from capsjax.models._backbones import BACKBONES
-from capsjax.models._blocks import convolution
+from capsjax.models._blocks import Common, convolution
 from capsjax.models._classifier import Classifier
 
 _EM = nn.EMRouting()
@@ -55,9 +55,9 @@ class BackboneSegmenter(Classifier):
             raise InputError(
                 f"A backbone takes grey or colour images, but these have {input_shape[2]} channels."
             )
-        common: dict[str, Any] = {"dtype": dtype, "rngs": rngs}
+        common: Common = {"dtype": dtype, "rngs": rngs}
         entry = BACKBONES[backbone]
-        self.backbone: Any = entry.build(**common)
+        self.backbone = entry.build(**common)
         self.head, self.stride, self.decoder = head, entry.stride // 4, None
         self.laterals = nnx.List(
             nnx.Sequential(
@@ -72,8 +72,8 @@ class BackboneSegmenter(Classifier):
             nnx.LayerNorm(channels, **common),
             jax.nn.relu,
         )
-        self.primary: Any
-        self.classes: Any
+        self.primary: Callable[[Array], PyTree]
+        self.classes: nn.ConvCapsules | nnx.Linear
         if head == "plain":
             self.primary = nnx.Linear(channels, 16 * types[0], **common)
             self.classes = nnx.Linear(16 * types[0], num_classes, **common)
@@ -89,7 +89,7 @@ class BackboneSegmenter(Classifier):
         for stage in reversed(finer):
             x = stage + _enlarged(x, 2, stage.shape[-3:-1])
         parts = self.primary(self.mixing(x))
-        if self.head == "plain":
+        if isinstance(self.classes, nnx.Linear):
             logits = at_least_float32(self.classes(jax.nn.relu(parts)))
         else:
             logits = jax.scipy.special.logit(self.classes(parts).activations.clip(1e-6, 1 - 1e-6))

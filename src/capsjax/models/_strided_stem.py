@@ -5,7 +5,7 @@ the features do not depend on how much padding there is.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from flax import nnx
 from jaxtyping import Array
 
 from capsjax._checks import at_least_float32
-from capsjax.models._blocks import Norm
+from capsjax.models._blocks import Common, Norm
 from capsjax.nn._convolution import make_conv
 
 # For each rank: the window, and the longest side that is left.
@@ -67,7 +67,12 @@ class _Stage(nnx.Module):
     """A convolution with batch norm and, with `skips`, a second that has a skip connection."""
 
     def __init__(
-        self, inputs: int, outputs: int, strides: Sequence[int], skips: bool, **options: Any
+        self,
+        inputs: int,
+        outputs: int,
+        strides: Sequence[int],
+        skips: bool,
+        **options: Unpack[Common],
     ) -> None:
         side = _WINDOWS[len(strides)]
         window = (side,) * len(strides)
@@ -96,7 +101,7 @@ class StridedStem(nnx.Module):
         sample_rate: int | None,
         skips: bool,
         hears_loudness: bool,
-        **options: Any,
+        **options: Unpack[Common],
     ) -> None:
         self.sample_rate = sample_rate
         *grid, inputs = input_shape

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +11,12 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from capsjax._checks import at_least_float32, check_shape
-from capsjax.models._blocks import Norm, convolution
+from capsjax.models._blocks import Common, Norm, convolution
 from capsjax.models._classifier import Network
 
 
 def _level(
-    inputs: int, outputs: int, stride: int, /, *, rank: int, **options: Any
+    inputs: int, outputs: int, stride: int, /, *, rank: int, **options: Unpack[Common]
 ) -> nnx.Sequential:
     side = 9 if rank == 1 else 3
     return nnx.Sequential(
@@ -43,8 +43,8 @@ class UNet(Network):
     ) -> None:
         self.input_shape = tuple(input_shape)
         self.rank = len(input_shape) - 1
-        common: dict[str, Any] = {"dtype": dtype, "rngs": rngs}
-        level: Any = functools.partial(_level, rank=self.rank, **common)
+        common: Common = {"dtype": dtype, "rngs": rngs}
+        level = functools.partial(_level, rank=self.rank, **common)
         self.down = nnx.List([level(input_shape[-1], channels, 1)])
         self.down.extend(level(channels << k, 2 * channels << k, 2) for k in range(3))
         self.up = nnx.List(level(3 * channels << k, channels << k, 1) for k in (2, 1, 0))

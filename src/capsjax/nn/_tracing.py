@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from flax import nnx
+from jaxtyping import Array, PyTree
 
+from capsjax._layers import Capsules
 from capsjax.nn._oriented import OrientedPrimaryCapsules
 from capsjax.nn._primary import PrimaryCapsules
 from capsjax.nn._routed import RoutedLayer
@@ -15,9 +17,9 @@ from capsjax.nn._routed import RoutedLayer
 class Call(NamedTuple):
     """One call of a layer. Only a routed one has children and couplings."""
 
-    output: Any
-    children: Any = None
-    couplings: Any = None
+    output: PyTree
+    children: Capsules | None = None
+    couplings: Array | None = None
 
 
 _recorded: contextvars.ContextVar[tuple[dict[int, str], list[dict[str, Call]]]]
@@ -38,7 +40,7 @@ def layers_of(model: nnx.Module, prefix: str = "") -> Iterator[tuple[str, nnx.Mo
             yield f"{prefix}{key}", child
 
 
-def trace(model: nnx.Module, inputs: Any, **options: Any) -> tuple[Any, list[dict[str, Call]]]:
+def trace(model: nnx.Module, inputs: PyTree, **options: Any) -> tuple[Any, list[dict[str, Call]]]:
     """Call a model, and return its output and each `{name: call}` of its layers, in order."""
     twin: Any = nnx.clone(model, variables=False)
     names = {id(layer): name for name, layer in layers_of(twin)}
@@ -54,7 +56,7 @@ def trace(model: nnx.Module, inputs: Any, **options: Any) -> tuple[Any, list[dic
 
 @functools.cache
 def _recording(kind: type) -> type:
-    def call(self: Any, *args: Any, **options: Any) -> Any:
+    def call(self: nnx.Module, *args: Any, **options: Any) -> Any:
         names, calls = _recorded.get()
         if id(self) not in names:  # A transformation has copied it, and its arrays cannot leave.
             return kind.__call__(self, *args, **options)

@@ -11,6 +11,7 @@ from typing import Any
 import chex
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from capsjax._core import Geometry, Weights
@@ -162,7 +163,13 @@ class _Layer:
         )
         return RoutingResult(parents.poses, parents.activations, couplings)
 
-    def _score(self, weights: Weights, inputs: PyTree, mask: Any, parent_mask: Any) -> Any:
+    def _score(
+        self,
+        weights: Weights,
+        inputs: PyTree,
+        mask: ArrayLike | None,
+        parent_mask: ArrayLike | None,
+    ) -> PyTree:
         results = self.route(weights, inputs, mask, parent_mask)
         score = sum((x * np.cos(np.arange(x.size)).reshape(x.shape)).sum() for x in results[:2])
         return score, (score, results)
@@ -170,9 +177,9 @@ class _Layer:
     def __call__(
         self,
         inputs: PyTree = None,
-        mask: Any = None,
+        mask: ArrayLike | None = None,
         weights: Weights | None = None,
-        parent_mask: Any = None,
+        parent_mask: ArrayLike | None = None,
     ) -> dict[str, Any]:
         """The results and the gradients, which all come from one compiled program."""
         inputs = self.inputs if inputs is None else tuple(inputs)
@@ -321,7 +328,7 @@ def _eager(whole: _Layer, _: _Layer) -> None:
 
 
 def _no_retracing(whole: _Layer, _: _Layer) -> None:
-    def route(rule: Routing) -> Any:
+    def route(rule: Routing) -> RoutingResult:
         return whole.route(whole.weights, whole.inputs, whole.mask, whole.parent_mask, rule=rule)
 
     chex.clear_trace_counter()

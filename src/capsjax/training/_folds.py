@@ -42,12 +42,12 @@ def cross_validate(job: Job, path: Path) -> CrossValidation:
     runs = []
     for k, (folder, data) in enumerate(zip(folders, stored, strict=True)):
         runs.append(job.run(stored_plan(job.request, data) if data else plans[k], folder))
-    results: list[Any] = [run.result for run in runs]
+    results = [run.result or {} for run in runs]
     result: dict[str, Any] = {"folds": len(runs)}
     for name in results[0]:
-        values = [x.get(name) for x in results]
+        values = [x[name] for x in results if x.get(name) is not None]
         is_figure = name.startswith(("test_", "validation_")) and name != "test_examples"
-        if is_figure and None not in values:
+        if is_figure and len(values) == len(runs):
             result[name] = {
                 "mean": statistics.fmean(values),
                 "std": statistics.stdev(values),

@@ -2,10 +2,10 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import optax
 from flax import nnx, traverse_util
+from flax.typing import PathParts
 from jaxtyping import Array, PyTree
 
 from capsjax import nn
@@ -39,12 +39,14 @@ def make_optimizer(
     settings: Resolved, model: nnx.Module, muon_moves_convolutions: bool
 ) -> optax.GradientTransformation:
     """AdamW or Muon on clipped gradients. Checkpoints name its state by its place in the chain."""
-    layers = {tuple(map(str, path)): layer for path, layer in nnx.iter_modules(model)}
+    layers: dict[PathParts, nnx.Module] = {
+        tuple(map(str, path)): layer for path, layer in nnx.iter_modules(model)
+    }
 
-    def where(applies: Callable[[Any], bool]) -> Callable[[PyTree], PyTree]:
+    def where(applies: Callable[[PathParts], bool]) -> Callable[[PyTree], PyTree]:
         return lambda params: traverse_util.path_aware_map(lambda path, _: applies(path), params)
 
-    def is_kernel_of(kinds: type | tuple[type, ...], path: tuple[str, ...]) -> bool:
+    def is_kernel_of(kinds: type | tuple[type, ...], path: PathParts) -> bool:
         return isinstance(layers.get(path[:-1]), kinds) and path[-1] == "kernel"
 
     makes_votes = functools.partial(is_kernel_of, RoutedLayer)
@@ -53,7 +55,7 @@ def make_optimizer(
     muon = (RoutedLayer, *CONVOLUTIONS) if muon_moves_convolutions else (RoutedLayer,)
     if settings.muon and any(isinstance(layer, muon) for layer in layers.values()):
 
-        def matrix(path: Any, x: Array) -> optax.contrib.MuonDimensionNumbers | None:
+        def matrix(path: PathParts, x: Array) -> optax.contrib.MuonDimensionNumbers | None:
             return _as_matrix(x.ndim, makes_votes(path)) if is_kernel_of(muon, path) else None
 
         rule = optax.contrib.muon(
@@ -63,7 +65,7 @@ def make_optimizer(
             consistent_rms=_ADAMS_STEP if muon_moves_convolutions else None,
         )
     else:
-        kernels = where(lambda path: path[-1].endswith("kernel"))
+        kernels = where(lambda path: str(path[-1]).endswith("kernel"))
         rule = optax.adamw(rate, weight_decay=decay, mask=kernels)
     return optax.chain(
         optax.clip_by_global_norm(_MAX_GRADIENT_NORM),

@@ -1,8 +1,5 @@
 """Checks that a user's own model, loss and optimiser fit a run, and are those that it had."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +8,7 @@ from flax import nnx
 from jaxtyping import PyTree
 
 from capsjax._errors import InputError
-from capsjax._runs import RunNetwork, arrays_of, modules_of
+from capsjax._runs import Arrays, RunNetwork, arrays_of, modules_of
 from capsjax._spec import Code, Request, RunSpec
 from capsjax.data import Dataset
 from capsjax.data._dataset import Batch
@@ -64,7 +61,7 @@ def probe(spec: RunSpec, network: RunNetwork, code: Code, dataset: Dataset) -> d
     return {name: float(np.nan_to_num(x)) for name, x in found.items()}
 
 
-def _first_moves(optimizer: Any, shapes: Mapping[str, Any]) -> jax.Array:
+def _first_moves(optimizer: optax.GradientTransformation, shapes: Arrays) -> jax.Array:
     """How far an optimiser moves the weights in its first steps, on made-up gradients."""
     params = nested({name: jnp.ones(x.shape, x.dtype) for name, x in shapes.items()})
     update = optax.with_extra_args_support(optimizer).update

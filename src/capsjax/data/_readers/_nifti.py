@@ -4,13 +4,16 @@ import functools
 import gzip
 import math
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from numpy.lib.recfunctions import structured_to_unstructured
 
 from capsjax._errors import InputError
 from capsjax.data._readers._header import Header, Opened, Opening, ReadOptions
+
+if TYPE_CHECKING:
+    from nibabel.spatialimages import SpatialImage
 
 _UPRIGHT = [[0, 1], [1, 1], [2, 1]]  # Right, anterior, superior.
 _MILLIMETRES = {"meter": 1000, "micron": 0.001}
@@ -26,7 +29,7 @@ def read_nifti(path: Path, wanted: ReadOptions) -> Opening:
 def _opened(path: Path, *version: int) -> Opened:
     import nibabel
 
-    scan: Any = nibabel.load(path, mmap=False)
+    scan = cast("SpatialImage", nibabel.load(path, mmap=False))
     grid = (*scan.shape, 1)[:3]
     colours = scan.get_data_dtype().names
     turns = nibabel.io_orientation(scan.affine)
@@ -81,7 +84,7 @@ def in_stored_order(mask: np.ndarray, path: Path) -> np.ndarray:
     """Turn the mask of what `read_nifti` gave back to the axes of the file."""
     import nibabel
 
-    scan: Any = nibabel.load(path)
+    scan = cast("SpatialImage", nibabel.load(path))
     turns = nibabel.orientations.ornt_transform(_UPRIGHT, nibabel.io_orientation(scan.affine))
     return nibabel.apply_orientation(mask, turns)
 
@@ -90,7 +93,7 @@ def nifti_bytes(mask: np.ndarray, path: Path) -> bytes:
     """A .nii.gz file of a mask, with the affine of its scan."""
     import nibabel
 
-    scan: Any = nibabel.load(path)
+    scan = cast("SpatialImage", nibabel.load(path))
     image = nibabel.Nifti1Image(mask, scan.affine, dtype=mask.dtype)
     if isinstance(scan, nibabel.Nifti1Pair):
         image.set_qform(*scan.get_qform(coded=True))

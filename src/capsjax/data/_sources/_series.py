@@ -3,7 +3,6 @@
 import io
 import re
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from capsjax._errors import InputError
 from capsjax._text import read_text
 from capsjax.data._cells import ColumnError
 from capsjax.data._label_cells import tidy
-from capsjax.data._listing import Listing
+from capsjax.data._listing import Label, Listing
 from capsjax.data._options import Options
 from capsjax.data._preprocessing import without_padding
 from capsjax.data._sources._arrays import examples_in, labelled
@@ -69,7 +68,7 @@ def _listing(
     if not signals or (needs_labels and not any(known)):
         raise NoLabelsError(f"{path} has no examples with labels.")
     examples = examples_in([*map(without_padding, signals)])
-    targets: Any = [None] * len(signals) if needs_labels else [()] * len(signals)
+    targets: list[Label | None] = [None] * len(signals) if needs_labels else [()] * len(signals)
     for k in np.flatnonzero(known) if needs_labels else ():
         targets[k] = (tidy(labels[k]),)
     return labelled(examples, targets, ["train"] * len(signals)).replace(
