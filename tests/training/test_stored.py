@@ -57,3 +57,12 @@ def test_it_reads_predicts_and_resumes_as_it_did(name, tmp_path, monkeypatch):
     result = training.train(out=folder, progress=False, **settings).result
     assert_close([x["loss"] for x in RunFolder(folder).read_metrics()], expected["losses"], 1e-4)
     assert_close({key: result[key] for key in expected["result"]}, expected["result"], 1e-3)
+
+
+def test_the_folds_that_format_3_had_not_started_are_made_as_it_would(tmp_path, monkeypatch):
+    monkeypatch.chdir(STORED / "data")
+    shutil.copytree(STORED / "3-folds/fold-1", tmp_path / "fold-1")
+    expected = json.loads((STORED / "3-folds/expected.json").read_text())
+    result = training.train(out=tmp_path, progress=False, **expected["settings"]).result
+    assert_close(result["test_loss"]["values"], expected["losses"], 1e-4)
+    assert training.evaluate(tmp_path, "patients.csv").examples == 12

@@ -8,8 +8,10 @@ from typing import Any
 
 from capsjax import _devices as devices
 from capsjax._errors import InputError
-from capsjax._files import json_bytes, write_atomically
+from capsjax._files import json_bytes
+from capsjax._outputs import Outputs
 from capsjax._runs import Run, RunFolder, StoredData
+from capsjax._spec import Request
 from capsjax.data._dataset import with_metadata
 from capsjax.training._job import Job
 from capsjax.training._plan import Plan, early_settings, load_data, new_plan, open_parent
@@ -58,16 +60,14 @@ def cross_validate(job: Job, path: Path) -> CrossValidation:
             name: statistics.fmean(x["baselines"][name] for x in results)
             for name in results[0]["baselines"]
         }
-    content = json_bytes(result)
-    file = path / "result.json"
-    devices.on_first_host(lambda: _write_if_changed(file, content))
+    devices.on_first_host(lambda: _write_if_changed(path / "result.json", json_bytes(result)))
     return CrossValidation(path=path, runs=runs, result=result)
 
 
 def _write_if_changed(file: Path, content: bytes) -> None:
     """Write only a change, since finished folds may be in a read-only folder."""
     if not file.exists() or file.read_bytes() != content:
-        write_atomically(file, content)
+        Outputs(file.parent, is_older=True).write(file, content)
 
 
 def _check_usable(path: Path) -> None:
@@ -83,10 +83,32 @@ def _start_folds(
     job: Job, folders: Sequence[RunFolder], stored: Sequence[StoredData | None]
 ) -> dict[int, Plan]:
     """Give every fold its manifest before any is trained, so that they stay one partition."""
-    request = job.request
     parent = open_parent(job.request)
-    job.examples_at_once(early_settings(request, parent))
+    job.examples_at_once(early_settings(job.request, parent))
     first = stored[0]
+    folds = [(k, len(folders)) for k, data in enumerate(stored) if data is None]
+    if first is not None and first.manifest is None:
+        plans = [_plan_like(first, job.request, fold) for fold in folds]
+    else:
+        plans = _new_plans(job, parent, first, folds)
+    by_number = {k: plan for (k, _), plan in zip(folds, plans, strict=True)}
+    for k, plan in by_number.items():
+        job.start(plan, folders[k], parent)
+    return by_number
+
+
+def _plan_like(first: StoredData, request: Request, fold: tuple[int, int]) -> Plan:
+    """Another fold of a run that lists no examples. It is read and split as that run is."""
+    data = first.spec.data
+    data = dataclasses.replace(data, options=dataclasses.replace(data.options, fold=fold))
+    spec = dataclasses.replace(first.spec, data=data)
+    return stored_plan(request, dataclasses.replace(first, spec=spec))
+
+
+def _new_plans(
+    job: Job, parent: Run | None, first: StoredData | None, folds: Sequence[tuple[int, int]]
+) -> list[Plan]:
+    request = job.request
     dataset, learnt = load_data(request, parent, job.shows)
     metadata = dataset.metadata
     if metadata.divide is None:
@@ -100,11 +122,9 @@ def _start_folds(
             raise InputError(
                 f"The data has changed since {first.path} was started. Choose another --out."
             )
-    plans = {}
-    for k in (k for k, data in enumerate(stored) if data is None):
-        options = dataclasses.replace(options, fold=(k, len(folders)))
-        fold = dataclasses.replace(metadata.divide(options), preprocessing=dataset.preprocessing)
-        plans[k] = new_plan(request, parent, with_metadata(fold, source=metadata.source), learnt)
-    for k, plan in plans.items():
-        job.start(plan, folders[k], parent)
+    plans = []
+    for fold in folds:
+        part = metadata.divide(dataclasses.replace(options, fold=fold))
+        part = dataclasses.replace(part, preprocessing=dataset.preprocessing)
+        plans.append(new_plan(request, parent, with_metadata(part, source=metadata.source), learnt))
     return plans
