@@ -41,6 +41,8 @@ def assert_whole(dataset, size=4):
     ("header", "cells", "size"),
     [
         ("patient_id,age", lambda k: f"{k // 4},{k % 37}", 4),
+        ("patientid", lambda k: k // 16, 16),
+        ("group", lambda k: k // 4, 4),
         ("Speaker", lambda k: f"s{k // 16}", 16),
         ("lesion_id,patient", lambda k: f"L{k // 2},P{k // 8}", 8),
         ("donor,sex", lambda k: f"D{k // 4},{'fm'[k % 2]}", 4),
@@ -64,6 +66,53 @@ def test_folders_of_patients_are_groups_and_two_sexes_are_none(tmp_path):
     for path in masks.rglob("*.png"):
         Image.fromarray(np.eye(8, dtype=np.uint8)).save(path)
     assert_whole(data.load(images, masks=masks))
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "{name}/patient{patient:03}_slice{k}.png",
+        "{name}/sub-{patient}_{k}.png",
+        "{name}/{k}_case {patient}.png",
+    ],
+)
+def test_an_id_in_the_files_names_is_a_group(pattern, tmp_path):
+    dataset = data.load(write(tmp_path, pattern))
+    names = [pattern.format(name="ab"[k // 4 % 2], patient=k // 4, k=k) for k in range(96)]
+    splits = (dataset.train, dataset.validation, dataset.test)
+    held = [{names.index(str(x.relative_to(tmp_path))) // 4 for x in y.sources} for y in splits]
+    assert sum(map(len, held)) == 24
+    assert "The 24 groups in the files' paths" in dataset.describe()
+
+
+def test_an_id_in_a_tables_paths_is_a_group(tmp_path):
+    write(tmp_path, "images/patient{patient}/{k}.png")
+    rows = (f"images/patient{k // 4}/{k}.png,{'ab'[k // 4 % 2]}\n" for k in range(96))
+    (tmp_path / "t.csv").write_text("path,label\n" + "".join(rows))
+    assert_whole(data.load(tmp_path / "t.csv"))
+
+
+@pytest.mark.parametrize("pattern", ["{name}/patient{k}.png", "{name}/staircase{patient}_{k}.png"])
+def test_other_numbers_in_names_are_no_groups(pattern, tmp_path):
+    assert "groups" not in data.load(write(tmp_path, pattern)).test.origin
+
+
+@pytest.mark.parametrize(
+    ("arrays", "options"),
+    [
+        ({"subjects": np.arange(96) % 12}, {}),
+        ({"groups_train": np.char.add("P", (np.arange(96) % 12).astype(str))}, {}),
+        ({"site": np.arange(96) % 12, "session": np.arange(96) % 7}, {"group_column": "site"}),
+    ],
+)
+def test_an_array_of_ids_gives_the_groups(arrays, options, tmp_path):
+    np.savez(tmp_path / "d.npz", images=IMAGES, labels=np.arange(96) % 2, **arrays)
+    dataset = data.load(tmp_path / "d.npz", **options)
+    splits = (dataset.train, dataset.validation, dataset.test)
+    assert sum(len({k % 12 for k in x.sources}) for x in splits) == 12
+    assert "groups" not in data.load(tmp_path / "d.npz", group_column="none").test.origin
+    with pytest.raises(ValueError, match="no array 'ward'"):
+        data.load(tmp_path / "d.npz", group_column="ward")
 
 
 def test_a_patient_with_a_folder_in_each_class_is_one_group(tmp_path):

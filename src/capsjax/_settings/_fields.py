@@ -79,7 +79,7 @@ class Settings:
     split_column: str | None = None
     """A table's column of splits or folds, or none."""
     group_column: str | None = None
-    """A table's column of patients or other groups, each of which stays in one split; or none."""
+    """The column or array of patients or other groups, which each stay in one split; or none."""
     group_pattern: str | None = None
     """A regular expression on each file's path, whose first group names its patient or group."""
     ignore_label: int | str | None = None

@@ -17,11 +17,16 @@ from capsjax.data._listing import Listing, Row, words_of
 from capsjax.data._options import Options
 
 _MANY = 10  # So many values that repeat are ids, whatever they are called.
-_PEOPLE = {"patient", "pat", "subject", "subj", "case", "participant", "person", "animal"}
-_MAKERS = {"speaker", "actor", "user", "writer"}
-_RECORDINGS = {"study", "recording", "record", "session", "video", "clip", "scan", "series"}
-_GROUP_WORDS = _PEOPLE | _MAKERS | _RECORDINGS | {"lesion", "slide", "specimen", "object"}
-_ID_WORDS = frozenset(["id", "no", "nr", "number", "uid", "name", "code"])
+_PEOPLE = "patient|pat|subject|subj|participant|volunteer|donor|person|speaker|actor|writer|user"
+_ORIGINS = "sub|case|animal|video|lesion|slide|specimen"
+# In a file's name, these words often only number the files.
+_THINGS = "study|recording|record|session|clip|scan|series|object"
+_ID_WORDS = ("id", "no", "nr", "number", "uid", "name", "code")
+_ID = "|".join([*_ID_WORDS, "num"])
+_GROUP_NAME = re.compile(
+    rf"(id)?(({_PEOPLE})s?|{_ORIGINS}|{_THINGS})+(({_ID})s?)*|group(s|ids?)|pid|mrn"
+)
+_GROUP_IN_PATH = rf"(?i)(?<![a-z])((?:{_PEOPLE}|{_ORIGINS})[ _-]?(?:id)?[ _-]?\d+)"
 FOLDERS = "the folders"
 
 
@@ -36,7 +41,7 @@ def with_groups(listing: Listing, root: Path, options: Options) -> Listing:
         return _grouped(listing, [_group_in(row.example.files[0], root, pattern) for row in rows])
     if rows[0].group is not None:
         return listing
-    candidates = _named_or_many(rows)
+    candidates = _named_or_many(rows, root)
     given = {row.split for row in rows}
     shares = {"validation": options.validation_share, "test": options.test_share}
     needed = max(2, 1 + sum(name not in given and x != 0 for name, x in shares.items()))
@@ -62,8 +67,13 @@ def with_groups(listing: Listing, root: Path, options: Options) -> Listing:
     return _grouped(listing, usable[name]).noting(note)
 
 
-def _named_or_many(rows: Sequence[Row]) -> dict[str, list[str]]:
-    """The attributes that are named like ids, or else those with many values that repeat."""
+def names_groups(name: str) -> bool:
+    """Whether a column or an array is named like the ids of patients or other groups."""
+    return bool(_GROUP_NAME.fullmatch("".join(words_of(name))))
+
+
+def _named_or_many(rows: Sequence[Row], root: Path) -> dict[str, list[str]]:
+    """What is named like ids, or else the attributes with many values that repeat."""
     named, many = {}, {}
     for name in dict.fromkeys(name for row in rows for name in row.attributes):
         # An example whose value is missing is a group of its own.
@@ -71,18 +81,30 @@ def _named_or_many(rows: Sequence[Row]) -> dict[str, list[str]]:
         values = {row.attributes.get(name) for row in rows} - {None, ""}
         if len(set(groups)) == len(rows):
             continue
-        words = set(words_of(name))
+        is_id = any(word in _ID_WORDS for word in words_of(name)) or name.lower() == "group"
         if name.startswith(FOLDERS):
             is_named = all(re.search(r"\d", str(x)) for x in values)
         else:
+            is_named = names_groups(name)
             name = f"the column {name}"
-            is_named = bool(words & _GROUP_WORDS) and words <= _GROUP_WORDS | _ID_WORDS
-        is_measure = all(is_number(str(x)) for x in values) and not words & _ID_WORDS
+        is_measure = all(is_number(str(x)) for x in values) and not is_id
         if is_named:
             named[name] = groups
         elif len(values) >= _MANY and len(set(groups)) <= 0.75 * len(rows) and not is_measure:
             many[name] = groups
+    if in_paths := _in_paths(rows, root):
+        named["the files' paths"] = in_paths
     return named or many
+
+
+def _in_paths(rows: Sequence[Row], root: Path) -> list[str]:
+    """Each example's group, if most paths hold an id such as `patient07` and some share one."""
+    if not rows[0].example.files:
+        return []
+    ids = [found_in(row.example.files[0], root, _GROUP_IN_PATH) for row in rows]
+    groups = [x or row.example.name for x, row in zip(ids, rows, strict=True)]
+    are_shared = 1 < len(set(groups)) < len(groups)
+    return groups if are_shared and 2 * ids.count(None) <= len(ids) else []
 
 
 def _per_class(groups: Sequence[str], rows: Sequence[Row], options: Options) -> int:

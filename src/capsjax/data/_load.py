@@ -77,8 +77,8 @@ def load(
         label_pattern: A regular expression on each file's path, whose first group is its class or
             its number. With masks, it finds the class of each mask's file.
         split_column: Its column of splits or folds; `"none"` to use none.
-        group_column: Its column of patients or other groups, each of which stays in one split;
-            `"none"` for no groups. By default, one that is named like an id or has many values.
+        group_column: Its column, or a file's array, of patients or other groups, each of which
+            stays in one split; `"none"` for no groups. By default, those that the data shows.
         pixel_range: The values of black and white; by default chosen from the training images.
         validation_share: The share to hold out for validation; by default 0.1, up to 5,000 images.
             With 0 there is no validation split, and a run keeps its last weights.

@@ -1,31 +1,18 @@
-"""Arrays and random-access sources: in memory, or in .npz, .mat or .npy files."""
+"""Arrays and random-access sources."""
 
 import dataclasses
-import re
-import zipfile
-import zlib
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from capsjax._errors import InputError
-from capsjax._text import listed
 from capsjax.data._axes import arranged, axes_for_run, conventional_axes
-from capsjax.data._listing import Example, Label, Listing, Row, split_name, words_of
+from capsjax.data._listing import Example, Label, Listing, Row, split_name
 from capsjax.data._options import Options
 from capsjax.data._readers import Header, check_size
-from capsjax.data._readers._arrays import mat_arrays
-from capsjax.data._readers._header import check_room
 from capsjax.data._readers._pictures import as_shown
-from capsjax.data._sources._files import visible_entries
-
-_ROLES = {
-    **dict.fromkeys(("images", "image", "imgs", "x", "data", "signals", "volumes"), "images"),
-    **dict.fromkeys(("labels", "label", "y", "targets", "target", "masks"), "labels"),
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,79 +156,3 @@ def _axes_of(images: Any, mask: tuple[int, ...] | None, options: Options, name: 
     if len(shape) == 3 and mask is not None and mask[:2] == shape[1:]:
         return "nhw"
     return conventional_axes(shape[1:], name)
-
-
-def read_array_file(path: Path, options: Options) -> Listing:
-    """Read an .npz or .mat file of arrays named like `images` and `labels`, or `x_train`."""
-    if path.suffix.lower() == ".mat":
-        try:
-            arrays = mat_arrays(path)
-        except Exception as error:  # The readers raise many kinds.
-            raise InputError(f"Cannot read {path}: {error}") from None
-        return _read_named(path, list(arrays), arrays.__getitem__, options)
-    if not zipfile.is_zipfile(path):
-        raise InputError(f"{path} is corrupt, or is not an .npz file.")
-    with np.load(path, allow_pickle=False) as archive:
-        check_room(sum(x.file_size for x in archive.zip.infolist()), path)
-        return _read_named(path, list(archive), archive.__getitem__, options)
-
-
-def array_files(folder: Path) -> dict[str, Path]:
-    """A folder's .npy files by name, if they are a set's examples and targets."""
-    files = {x.stem: x for x in visible_entries(folder) if x.suffix.lower() == ".npy"}
-    roles = {role for role, _ in filter(None, map(_role_of, files))}
-    return files if len(roles) == 2 else {}
-
-
-def read_array_files(folder: Path, files: Mapping[str, Path], options: Options) -> Listing:
-    """Read a set's .npy files. They are mapped, and so stream."""
-    return _read_named(folder, list(files), lambda x: np.load(files[x], mmap_mode="r"), options)
-
-
-def _role_of(key: str) -> tuple[str, str] | None:
-    """Whether a name is that of examples or of targets, and of which split."""
-    key = {"arr_0": "x", "arr_1": "y"}.get(key, key)
-    words = words_of(key)
-    roles = [_ROLES[word] for word in words if word in _ROLES]
-    splits = [name for word in words if (name := split_name(word))]
-    is_known = len(roles) == 1 and len(words) == 1 + len(splits) and not re.search(r"\d", key)
-    return (roles[0], splits[0] if splits else "train") if is_known else None
-
-
-def _read_named(
-    path: Path, keys: list[str], load: Callable[[str], np.ndarray], options: Options
-) -> Listing:
-    def read(key: str) -> np.ndarray:
-        try:
-            return np.asanyarray(load(key))
-        except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-            if "object" in str(error).lower():
-                raise InputError(
-                    f"{path}: {key!r} holds Python objects, which are never unpickled. Save it as "
-                    "an array of numbers or strings."
-                ) from None
-            raise InputError(f"{path}: {key!r} is corrupt ({error}).") from None
-
-    parts: dict[str, dict[str, str]] = {}
-    for key in sorted(keys, key=lambda key: "masks" in key.lower()):
-        if found := _role_of(key):
-            role, split = found
-            if (
-                parts.setdefault(split, {}).setdefault(role, key) != key
-                and "masks" not in key.lower()
-            ):
-                raise InputError(f"{path}: {key!r} has the role of another array. Keep one.")
-    if len(parts) > 1 and list(parts.get("test", ())) == ["images"]:
-        del parts["test"]
-    if not parts or any(len(part) != 2 for part in parts.values()):
-        raise InputError(
-            f"{path} holds {keys}, but needs 'images' and 'labels', or such pairs as "
-            "'train_images' and 'train_labels' or 'x_test' and 'y_test'."
-        )
-    arrays = {split: (read(x["images"]), read(x["labels"])) for split, x in parts.items()}
-    names = read("class_names").tolist() if "class_names" in keys else None
-    listing = read_objects(arrays, options, names)
-    used = {"class_names", *(key for part in parts.values() for key in part.values())}
-    unused = [key for key in keys if key not in used]
-    note = f"Left out the arrays {listed(unused)}, which are no examples with their targets."
-    return listing.noting(note) if unused else listing

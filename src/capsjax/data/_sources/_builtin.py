@@ -9,7 +9,8 @@ from capsjax._errors import InputError
 from capsjax._files import cache_folder
 from capsjax.data._listing import Listing, split_name
 from capsjax.data._options import Options
-from capsjax.data._sources._arrays import read_array_file, read_objects
+from capsjax.data._sources._array_files import read_array_file
+from capsjax.data._sources._arrays import read_objects
 from capsjax.data._sources._idx import find_idx_files, parse_idx, unpack
 
 NETWORK_TIMEOUT = 5  # Seconds.

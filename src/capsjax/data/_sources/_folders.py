@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from capsjax._errors import InputError
-from capsjax._text import listed
+from capsjax._text import listed, normal_text
 from capsjax.data._cells import ColumnError
 from capsjax.data._groups import folder_attributes
 from capsjax.data._labels import class_name
@@ -56,9 +56,9 @@ def read_folder(spec: Path, options: Options) -> Listing:
         _ask_for_ending(root, files)
     levels = {x: [*reversed([x, *x.parents][: len(x.parts) - len(root.parts)])] for x in _of(files)}
     while all(levels.values()) and len({x[0] for x in levels.values()}) == 1:
-        if split_within(next(iter(levels.values()))[0].name):
+        if not is_wrapper(next(iter(levels.values()))[0], options):
             break
-        levels = {folder: rest[1:] for folder, rest in levels.items()}  # A wrapper.
+        levels = {folder: rest[1:] for folder, rest in levels.items()}
     folds = _take_folds(levels)
     splits = _take_splits(levels)
     if any(map(folds.get, splits)):
@@ -87,6 +87,15 @@ def read_folder(spec: Path, options: Options) -> Listing:
     origins = {str(split_within(x.name)): f"the folder {x}" for x in splits.values()}
     origins = origins or {"train": f"the folder {root}"}
     return Listing(rows, origins, notes=notes, layout=Layout(modalities=modalities))
+
+
+def is_wrapper(folder: Path, options: Options) -> bool:
+    """Whether an only folder has no meaning: it is no split, nor one of a run's classes."""
+    classes = options.run.targets.names if options.run else ()
+    if normal_text(folder.name) not in classes:
+        return not split_within(folder.name)
+    inner = subfolders(folder)
+    return any(normal_text(x.name) in classes or split_within(x.name) for x in inner)
 
 
 def _of(files: Sequence[Path]) -> list[Path]:

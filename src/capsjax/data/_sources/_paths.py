@@ -13,10 +13,10 @@ from capsjax.data._listing import Listing, fold_within, split_within, words_of
 from capsjax.data._options import Options
 from capsjax.data._readers import ending_of
 from capsjax.data._sources._archives import is_archive, root_of
-from capsjax.data._sources._arrays import array_files, read_array_file, read_array_files
+from capsjax.data._sources._array_files import array_files, read_array_file, read_array_files
 from capsjax.data._sources._columns import NoLabelsError
 from capsjax.data._sources._files import find_examples, is_example_name, subfolders, visible_entries
-from capsjax.data._sources._folders import read_folder
+from capsjax.data._sources._folders import is_wrapper, read_folder
 from capsjax.data._sources._idx import find_idx_files, read_idx
 from capsjax.data._sources._locator import TABLE_FOLDERS
 from capsjax.data._sources._outlines import refuse_outlines
@@ -52,7 +52,7 @@ def read_path(path: Path, options: Options) -> Listing:
             f"{path} is not a folder, a table, or a .ts, .arff, .npz, .mat or .zip file. Give its "
             "folder, or unpack or convert it."
         )
-    refuse_columns(path, options)
+    refuse_columns(path, dataclasses.replace(options, group_column=None))
     return read_array_file(path, options)
 
 
@@ -99,7 +99,7 @@ def _read_directory(root: Path, options: Options) -> Listing:
         refuse_columns(root, options)
         return read_idx(files, options)
     if arrays := array_files(root):
-        refuse_columns(root, options)
+        refuse_columns(root, dataclasses.replace(options, group_column=None))
         return read_array_files(root, arrays, options)
     folders = subfolders(root)
     tables = _tables(root) or [
@@ -110,7 +110,7 @@ def _read_directory(root: Path, options: Options) -> Listing:
     has_loose_files = any(
         is_example_name(x.name) and x.suffix != ".txt" for x in visible_entries(root)
     )
-    if len(folders) == 1 and not split_within(folders[0].name) and not has_loose_files:
+    if len(folders) == 1 and is_wrapper(folders[0], options) and not has_loose_files:
         (inner,) = folders
         if inner.resolve() not in (root.resolve(), *root.resolve().parents):
             return _read_directory(inner, options)
