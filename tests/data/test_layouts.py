@@ -216,3 +216,11 @@ def test_twins_with_another_ending_are_chosen_by_a_pattern(tmp_path):
     pattern = re.search(r"--data '(.*?)'", str(refusal.value))[1]
     wanted = {x.tobytes(): {"abc"[k]} for x, k in zip(images, labels, strict=True)}
     assert read_back(data.load(pattern)) == wanted
+
+
+def test_a_picture_may_be_named_like_a_document(tmp_path):
+    write_folder(tmp_path, IMAGES, LABELS)
+    for path in (tmp_path / "a").iterdir():
+        path.rename(path.with_name(f"license_{path.name}"))
+    dataset = data.load(tmp_path)
+    assert len(dataset.train) + len(dataset.validation) + len(dataset.test) == len(IMAGES)

@@ -216,3 +216,22 @@ def test_ids_index_class_names_that_are_numbers():
     names = sorted(map(str, range(12)))
     train = data.load((stripes(48)[0], np.arange(48) % 12), class_names=names).train
     np.testing.assert_array_equal(train.labels, np.array(train.sources) % 12)
+
+
+@pytest.mark.parametrize(
+    ("header", "first_cell", "axes"),
+    [
+        (",0,1,2", "{k},", "nlc"),  # As pandas saves a frame, and then with no index.
+        ("0,1,2", "", "nlc"),
+        ("'Elapsed time','I','II','III'", "{k}.5,", None),
+    ],
+)
+def test_a_signals_own_file_loses_its_header_and_its_index(header, first_cell, axes, tmp_path):
+    signals = np.random.default_rng(0).random((12, 20, 3)).round(3)
+    for number, signal in enumerate(signals):
+        rows = (first_cell.format(k=k) + ",".join(map(str, x)) for k, x in enumerate(signal))
+        path = tmp_path / "ab"[number % 2] / f"{number}.csv"
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("\n".join([header, *rows]))
+    train = data.load(tmp_path, axes=axes).train
+    np.testing.assert_allclose(train.images([0])[0], signals[int(train.sources[0].stem)], 1e-6)

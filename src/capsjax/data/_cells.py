@@ -79,7 +79,7 @@ class Table:
         width = max(len(header), *map(len, rows))
         for cells in rows:
             cells += [""] * (width - len(cells))
-        headings = [heading.lstrip("# ") for heading in header] + [""] * (width - len(header))
+        headings = [x.lstrip("# ").strip("'") for x in header] + [""] * (width - len(header))
         titles = self.titles + len(self.rows) - len(rows) - bool(header)
         lines = [self.lines[k] for k in kept]
         return dataclasses.replace(self, rows=rows, lines=lines, headings=headings, titles=titles)

@@ -51,7 +51,9 @@ def mat_arrays(path: Path) -> dict[str, np.ndarray]:
 
 def read_text_signal(path: Path, wanted: ReadOptions) -> Opening:
     """Rows of numbers. Under headings, each column but the time is a channel."""
-    table = read_cells(path).headed(lambda cells: any(map(is_number, cells)))
+    table = read_cells(path)
+    numbered = [x for x in table.rows[:1] if _numbers_columns(x)]
+    table = table.headed(lambda x: any(map(is_number, x)) and all(x is not y for y in numbered))
     columns = [
         k
         for k in table.filled_columns()
@@ -63,10 +65,16 @@ def read_text_signal(path: Path, wanted: ReadOptions) -> Opening:
     left_out = tuple(
         table.headings[k] or f"column {k + 1}" for k in table.filled_columns() if k not in columns
     )
-    if any(table.headings) and not wanted.axes:
+    if table.has_names and not wanted.axes:
         wanted = wanted._replace(axes="nlc")
     values, axes = _one_example(table.numbers(columns, np.float32), wanted)
     yield Header(values.shape, axes=axes, left_out=left_out), lambda: values
+
+
+def _numbers_columns(cells: list[str]) -> bool:
+    """Whether a first row is the header that pandas gives to columns without names."""
+    counted = [*map(str, range(len(cells)))]
+    return cells == ["", *counted[:-1]] or (cells == counted and len(cells) > 2)
 
 
 def _one_example(array: np.ndarray, wanted: ReadOptions) -> tuple[np.ndarray, str]:

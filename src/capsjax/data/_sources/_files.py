@@ -12,7 +12,7 @@ from capsjax._text import listed, normal_text
 from capsjax.data._readers import FORMATS, ending_of, format_of, stem_of
 
 _SYSTEM_FILES = ("__macosx", "@eadir", "$recycle.bin", "__pycache__", "thumbs.db", "desktop.ini")
-_DOCUMENT = re.compile(r"read.?me|licen[cs]e|(sha\d+|md5)sums", re.IGNORECASE)
+_DOCUMENT = re.compile(r"(read.?me|licen[cs]e|(sha\d+|md5)sums).*\.txt", re.IGNORECASE)
 _TEXT_WEIGHT = 0.25  # Text files are examples only where they far outnumber the others.
 # The last word of a scan's name: nnU-Net's number of a channel, or a modality.
 _MODALITY = re.compile(
@@ -65,7 +65,7 @@ def find_examples(spec: Path) -> tuple[list[Path], list[Path]]:
     """The commonest kind of file in a folder or among a pattern's matches, and all the others."""
     matches = [spec] if spec.is_dir() else map(Path, glob.glob(str(spec), recursive=True))  # noqa: PTH207
     paths = [x for match in sorted(matches) for x in (walk(match) if match.is_dir() else [match])]
-    formats = {x: None if _DOCUMENT.match(x.name) else format_of(x) for x in paths}
+    formats = {x: None if _DOCUMENT.fullmatch(x.name) else format_of(x) for x in paths}
     counts = collections.Counter(row.kind for row in formats.values() if row)
     weights = {kind: n * _TEXT_WEIGHT if kind == "text" else n for kind, n in counts.items()}
     kinds = {max(weights, key=lambda kind: (weights[kind], kind == "slice"), default="")}
