@@ -126,6 +126,9 @@ def test_folds_test_each_example_once_and_resume(tmp_path):
     assert_close(found.result["test_accuracy"], expected)
     with pytest.raises(ValueError, match="Name one of its folds"):
         training.load_run(tmp_path)
+    (tmp_path / "result.json").write_text("my notes")
+    training.train(dataset, tmp_path, **settings)
+    assert (tmp_path / "earlier-result.json").read_text() == "my notes"
     pooled = training.evaluate(found)
     assert (pooled.examples, pooled.notes) == (45, [])
     assert_close(pooled.accuracy, np.mean(values))
@@ -186,6 +189,15 @@ def test_multi_label_runs_report_predicts_own_threshold(tmp_path):
     ]
     expected = np.mean(np.array(right)[run._dataset.train.sources])
     assert found.threshold_accuracy == expected == found.accuracy < 1
+
+
+def test_compare_notes_that_the_same_data_was_split_otherwise(tmp_path):
+    settings = LINEAR | {"steps": 10}
+    runs = [
+        training.train(stripes(45), tmp_path / x, holdout=x, **settings) for x in ("runs", "random")
+    ]
+    assert "different examples" in training.compare(runs).notes[0]
+    assert not training.compare([runs[0], runs[0]]).notes
 
 
 def test_compare_lists_what_differs(run, tmp_path):

@@ -13,7 +13,7 @@ from capsjax import data, training
 from capsjax._tasks._intervals import by_jackknife, of_share
 from capsjax.cli import main
 from tests.data.test_leaks import table
-from tests.helpers import assert_close, discs, stripes
+from tests.helpers import assert_close, discs, stripes, write_folder
 from tests.training import own
 from tests.training.steps import configure
 from tests.training.test_new_inputs import QUICK
@@ -47,6 +47,13 @@ def test_the_baselines_are_on_the_runs_own_splits_and_a_winner_is_named(tmp_path
     assert result["baselines"]["linear"] > 0.85
     assert "A linear model beats this network" in " ".join(result["warnings"])
     assert result["interval"][0] < result["test_accuracy"] < result["interval"][1]
+
+
+def test_evaluate_says_when_the_constant_wins(trained, tmp_path, caplog):
+    images, labels = stripes(30, seed=5)
+    write_folder(tmp_path, images, np.zeros_like(labels), trained.class_names[-1:])
+    assert training.evaluate(trained, tmp_path).baselines["constant"] == 1
+    assert "A constant beats this network" in caplog.text
 
 
 def test_the_baselines_of_numbers_and_of_masks(tmp_path):

@@ -12,6 +12,7 @@ from capsjax._files import local_path
 from capsjax._outputs import Outputs
 from capsjax._runs import Run, RunFolder, RunLike, open_folder
 from capsjax._spec import RunSpec, flattened
+from capsjax.data._manifest import Manifest
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,7 +51,8 @@ def compare(runs: Sequence[RunLike], *, out: str | os.PathLike[str] | None = Non
     notes = [f"{x.path} has not finished." for x, y in zip(folders, results, strict=True) if not y]
     for folder, result in zip(folders, results, strict=True):
         notes += [f"{folder.path}: {warning}" for warning in result.get("leaks", ())]
-    if len({_held_out_from(spec) for spec in specs}) > 1:
+    manifests = filter(None, map(RunFolder.read_manifest, folders, specs))
+    if len({*map(_held_out_from, specs)}) > 1 or len({*map(_held_out, manifests)}) > 1:
         notes.append("The runs' data or splits differ: they were measured on different examples.")
     picture = None
     if out is not None:
@@ -70,6 +72,11 @@ def compare(runs: Sequence[RunLike], *, out: str | os.PathLike[str] | None = Non
 def _held_out_from(spec: RunSpec) -> Hashable:
     options = spec.data.options
     return spec.data.fingerprint, options.fold, options.validation_share, options.test_share
+
+
+def _held_out(manifest: Manifest) -> Hashable:
+    splits = (manifest.splits[name] for name in ("validation", "test"))
+    return tuple(frozenset(entry.identity for entry in entries) for entries in splits)
 
 
 def _described(spec: RunSpec) -> dict[str, Any]:

@@ -179,12 +179,12 @@ class Task(abc.ABC):
         return [*lines, f"On the same splits, {figures}."] if baselines else lines
 
     def beaten(self, value: float | None, baselines: Figures) -> list[str]:
-        """A warning for each baseline that wins. `verdict` has the constant's."""
+        """A warning for each baseline that wins."""
         return [
             f"{NAMES[name].capitalize()} beats this network: {self.headline_metric} "
             f"{self.shown(x)} against {self.shown(value)}."
             for name, x in baselines.items()
-            if name != "constant" and x is not None and value is not None
+            if x is not None and value is not None
             if (x < value if self.is_error else x > value)
         ]
 

@@ -164,7 +164,9 @@ class Trainer:
                 validated = self._assess(best, dataset.validation) if count else summaries
                 figures |= self.task.metrics(validated, dataset.validation.labels)
         warnings = [*facts["leaks"], *self.task.verdict(summaries, split.labels)]
-        warnings += self.task.beaten(tested[self.task.headline_metric], facts["baselines"])
+        # The verdict has dealt with the constant.
+        fitted = {name: x for name, x in facts["baselines"].items() if name != "constant"}
+        warnings += self.task.beaten(tested[self.task.headline_metric], fitted)
         groups = groups_of(split)
         interval = self.task.interval(summaries, split.labels, groups)
         if last == self.settings.steps:
