@@ -57,13 +57,16 @@ PIXELS = ",".join(f"pixel{k}" for k in range(18 * 18))
         ("path,mask,label", "{path},masks/{id}.png,{name}", {}, NAMES),
         ("a,b,c", "id0.png,{id}.png,{name}", {"path_column": 2, "label_column": 3}, NAMES),
         ("path,label", "{path},\"['{name}']\"", {}, NAMES),
+        ("path,label", "C:\\my data\\{path},{name}", {}, NAMES),
+        ("path,label", "set-v1.0/{path},{name}", {}, NAMES),
+        ("path,label", "ID{k}.PNG,{name}", {}, NAMES),
         ("path;label", "{path};{y},0", {}, NUMBERS),
         ("", "{path} {y}", {}, NUMBERS),
         (f"label,{PIXELS}", "{y},{columns}", {}, NUMBERS),
         ("", "{y},{columns}", {"axes": "nhw"}, NUMBERS),
         ("emotion,pixels,Usage", "{y},{pixels},{phase}", {}, NUMBERS),
     ],
-    ids=range(16),
+    ids=range(19),
 )  # fmt: skip
 def test_it_is_read_back(header, row, options, names, table):
     path = table(header, row, "labels.csv" if header else "train.txt")
@@ -216,3 +219,41 @@ def test_a_column_for_each_pixel_of_a_large_image(tmp_path):
     np.testing.assert_allclose(
         255 * train.images([0])[0, ..., 0], images[train.sources[0]], atol=1e-3
     )
+
+
+@pytest.mark.parametrize(("no", "yes"), [("-1", "1"), ("", "1.0"), ("N", "Y"), ("", "x")])
+def test_a_column_for_each_class_may_say_no_in_other_ways(no, yes, table):
+    def row(k, fields):
+        return ",".join([fields["path"], *(yes if LABELS[k] == n else no for n in range(3))])
+
+    dataset = data.load(table("path,ash,elm,oak", row), label_column=NAMES)
+    assert read_back(dataset) == truth(NAMES)
+
+
+def test_minus_one_beside_zero_is_refused(table):
+    path = table("path,ash,elm", lambda k, fields: f"{fields['path']},{k % 3 - 1},{k % 2}")
+    with pytest.raises(ValueError, match="line 2: the class ash has '-1'"):
+        data.load(path, label_column=["ash", "elm"])
+
+
+def test_a_column_of_masks_is_no_column_of_labels(table):
+    with pytest.raises(ValueError, match=r"column mask names files.*--masks"):
+        data.load(table("image,mask", "{path},masks/{id}.png"))
+
+
+def test_each_splits_folder_may_hold_its_own_table(tmp_path):
+    for split, rows in {"train": range(24), "test": range(24, 30)}.items():
+        (folder := tmp_path / split).mkdir()
+        for k in rows:
+            Image.fromarray(IMAGES[k]).save(folder / f"{k % 24}.png")
+        lines = "".join(f"{k % 24}.png,{NAMES[LABELS[k]]}\n" for k in rows)
+        (folder / "metadata.csv").write_text(f"file_name,label\n{lines}")
+    dataset = data.load(tmp_path)
+    assert len(dataset.test) == 6
+    assert read_back(dataset) == truth(NAMES)
+
+
+def test_paths_may_count_from_the_folder_above_the_table(table, tmp_path):
+    path = table("path,label", "{path},{name}", name="images/part 0/labels.csv")
+    path.write_text(path.read_text().replace("images/", ""))
+    assert read_back(data.load(path)) == truth(NAMES)

@@ -8,7 +8,8 @@ from capsjax._text import listed, normal_text
 from capsjax.data._cells import Table
 from capsjax.data._listing import Label
 
-_FLAG = re.compile(r"((?P<yes>1|true|yes)|0|false|no)([.,]0+)?(e\+?0+)?", re.IGNORECASE)
+_FLAG = re.compile(r"((?P<yes>1|true|yes|y|x)|0|false|no?)([.,]0+)?(e\+?0+)?", re.IGNORECASE)
+_OTHER_NO = re.compile(r"(-1([.,]0+)?)?")  # Beside a 0, either means that it is not known.
 MOSTLY = 0.8
 _WHOLE = re.compile(r"[+-]?\d+\.0+|-?\d\.\d{6,}e\+0\d")  # The second is as NumPy saves one.
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])|NaN|nan|N/A|n/a|NULL")
@@ -42,9 +43,12 @@ def tidy(name: str) -> str:
 
 def labels_in(table: Table, columns: Sequence[int], known: Sequence[str]) -> list[Label | None]:
     """Each row's classes, from columns of names or from a column of 0 and 1 for each class."""
-    are_classes = len(columns) > 1 and all(are_flags(table.column(k), MOSTLY) for k in columns)
-    if are_classes and table.name(columns[0]).lower().startswith(("label", "tag")):
+    if table.name(columns[0]).lower().startswith(("label", "tag")):
         are_classes = all(are_flags(table.column(k)) for k in columns)
+    else:
+        each = ([x for x in table.column(k) if not _OTHER_NO.fullmatch(x)] for k in columns)
+        are_classes = all(are_flags(cells, MOSTLY) for cells in each)
+    are_classes = are_classes and len(columns) > 1
     labels = _flagged(table, columns) if are_classes else _named(table, columns, known)
     used = {name for label in labels for name in label or ()}
     for name in used if "1252" in table.encoding else ():
@@ -65,7 +69,9 @@ def labels_in(table: Table, columns: Sequence[int], known: Sequence[str]) -> lis
 
 
 def _flagged(table: Table, columns: Sequence[int]) -> list[Label | None]:
-    for row, cells in enumerate(table.rows):
+    noes = {cell for k in columns for cell in table.column(k) if not flag(cell)}
+    has_other_no = len(noes) == 1 and _OTHER_NO.fullmatch(min(noes))
+    for row, cells in enumerate(() if has_other_no else table.rows):
         for k in (k for k in columns if flag(cells[k]) is None):
             raise InputError(
                 f"{table.where(row)}: the class {table.name(k)} has {cells[k]!r}, not 0 or 1."

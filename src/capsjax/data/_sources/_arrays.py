@@ -87,7 +87,8 @@ def read_objects(
         if len(own) != len(targets):
             raise InputError(
                 f"The {split} split has {len(own)} examples and {len(targets)} "
-                f"{'masks' if are_masks else 'labels'}; it needs as many of each."
+                f"{'masks' if are_masks else 'labels'}; it needs as many of each. The n of "
+                "--axes says which axis counts the examples."
             )
         examples += own
         splits += [split] * len(own)

@@ -233,7 +233,7 @@ def _classes(
         refuse_outlines(x for x in others if x.parent.name.lower() in ("labels", "annotations"))
         raise InputError(
             f"{root} has no subfolders of classes. Put each class's files in a folder of its name, "
-            "give a table of paths and labels, or read the files' names with --label-pattern."
+            "give a CSV file of paths and labels, or read the files' names with --label-pattern."
         )
     for folder in (x for x in levels if x not in owners):
         stray = next(x for x in files if x.parent == folder)

@@ -42,6 +42,14 @@ class Locator:
                 index["", stem.lstrip("0")].append(path)
         return index
 
+    @functools.cached_property
+    def _by_lower_name(self) -> dict[tuple[str, ...], list[Path]]:
+        """The same in lower case, since a table from Windows need not keep the case."""
+        index = collections.defaultdict(list)
+        for parts, paths in self._by_name.items():
+            index[tuple(map(str.lower, parts))] += paths
+        return index
+
     def candidates(self, cell: str, *, exactly: bool = False) -> list[Path]:
         """The files that a cell may mean."""
         if is_example_name(cell):
@@ -50,7 +58,10 @@ class Locator:
                     text = unicodedata.normalize(form, spelling) if form else spelling
                     if (path := self._folder / text).is_file():
                         return [path]
-        found = self._by_name.get(PurePosixPath(normal_text(cell).replace("\\", "/")).parts, [])
+        parts = PurePosixPath(normal_text(cell).replace("\\", "/")).parts
+        found = self._by_name.get(parts, [])
+        if not found and is_example_name(cell):
+            found = self._by_lower_name.get(tuple(map(str.lower, parts))) or self._moved(parts)
         if found or exactly or not cell.isdecimal():
             return found
         return self._by_name.get(("", cell.lstrip("0")), [])
@@ -70,6 +81,12 @@ class Locator:
                 "move the table into the folder that it describes."
             )
         return paths[0]
+
+    def _moved(self, parts: tuple[str, ...]) -> list[Path]:
+        """The file of a path that starts above the data's folder, perhaps on another machine."""
+        from_parent = Path(os.path.normpath(self._root.joinpath("..", *parts)))
+        tails = [self._root.joinpath(*parts[start:]) for start in range(1, len(parts))]
+        return [path for path in (from_parent, *tails) if path.is_file()][:1]
 
     def _parts_of(self, path: Path) -> list[str | None]:
         folders = path.relative_to(self._root).parts[:-1]

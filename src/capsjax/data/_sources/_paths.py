@@ -102,9 +102,9 @@ def _read_directory(root: Path, options: Options) -> Listing:
         refuse_columns(root, dataclasses.replace(options, group_column=None))
         return read_array_files(root, arrays, options)
     folders = subfolders(root)
-    tables = _tables(root) or [
-        y for x in folders if x.name.lower() in TABLE_FOLDERS for y in _tables(x)
-    ]
+    are_splits = all(split_within(x.name) for x in folders)
+    holders = [x for x in folders if are_splits or x.name.lower() in TABLE_FOLDERS]
+    tables = _tables(root) or [table for x in holders for table in _tables(x)]
     if tables and not options.label_pattern and not _are_classes(folders, options):
         return _read_tables(root, tables, options)
     has_loose_files = any(
@@ -135,7 +135,10 @@ def _read_tables(root: Path, tables: list[Path], options: Options) -> Listing:
     """One table, or one for each split."""
     first = min((ending_of(x.name) for x in tables), key=[*ROW_FILES].index)
     alike = [x for x in tables if ending_of(x.name) == first]
-    named = {x: name for x in alike if (name := split_within(x.stem))}
+    splits = {
+        x: split_within(x.stem) or split_within(x.relative_to(root).parent.name) for x in alike
+    }
+    named = {x: name for x, name in splits.items() if name}
     if len(tables) == 1:
         return ROW_FILES[first](tables[0], options)
     if "train" not in named.values() or len(set(named.values())) < len(named):

@@ -60,6 +60,11 @@ def read_table(path: Path, options: Options, *, needs_labels: bool = True) -> Li
     labels = columns.label_column
     targets: Sequence[Label | None] = [()] * len(table.rows)
     if labels and needs_labels:
+        if all(map(_kind, table.column(labels[0]))):
+            raise InputError(
+                f"{path}: the column {table.name(labels[0])} names files, which are no labels. If "
+                "they are masks, give the folders: --data IMAGES --masks MASKS"
+            )
         known = options.run.targets.names if options.run else ()
         targets = options.kind.from_cells(table, labels, known)
     rows = [None if x is None else _row(table, k, x, columns) for k, x in enumerate(targets)]
