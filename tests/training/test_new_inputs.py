@@ -1,5 +1,6 @@
 """`predict` and `evaluate` read new files as the run's own were read."""
 
+import shutil
 import tomllib
 
 import nibabel
@@ -14,7 +15,7 @@ from tests.data.formats import assert_same
 from tests.data.test_scans import boxes, save
 from tests.data.test_signal_tables import NAMES, SIGNALS
 from tests.data.test_signal_tables import save as save_table
-from tests.helpers import assert_close, stripes
+from tests.helpers import assert_close, stripes, write_folder
 
 
 class Linear(nnx.Module):
@@ -139,3 +140,24 @@ def test_what_was_understood_is_saved_for_config_and_an_edit_is_kept(tmp_path, m
     (tmp_path / "t.toml").write_text(edited := saved.replace("37,", "20,"))
     assert main(command) == 1 and (tmp_path / "t.toml").read_text() == edited
     assert main(["data", "--config", "t.toml"]) == 0 and "20x48x1" in capsys.readouterr().out
+
+
+def test_predict_takes_a_pattern_an_archive_and_an_npz_file(trained, tmp_path):
+    images, labels = stripes(4, seed=3)
+    write_folder(tmp_path / "new", images, [0] * 4)
+    shutil.make_archive(tmp_path / "new", "zip", tmp_path / "new")
+    np.savez(tmp_path / "new.npz", images=images, labels=labels)
+    expected = [x.activations for x in training.predict(trained, tmp_path / "new")]
+    for name in ("new/*/*.png", "new.zip", "new.npz"):
+        assert_close([x.activations for x in training.predict(trained, tmp_path / name)], expected)
+    np.savez(tmp_path / "two.npz", x_train=images, x_test=images)
+    with pytest.raises(ValueError, match=r"two\.npz: it holds x_train, x_test"):
+        training.predict(trained, tmp_path / "two.npz")
+
+
+def test_other_arrays_need_not_have_the_runs_ids(tmp_path):
+    images, labels = stripes(30)
+    np.savez(tmp_path / "own.npz", images=images, labels=labels, site=np.arange(30) // 3)
+    np.savez(tmp_path / "other.npz", images=stripes(30, seed=1)[0], labels=labels)
+    run = training.train(tmp_path / "own.npz", tmp_path / "run", group_column="site", **QUICK)
+    assert training.evaluate(run, tmp_path / "other.npz").examples == 30

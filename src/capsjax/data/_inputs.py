@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +22,8 @@ from capsjax.data._options import Options, RunTerms
 from capsjax.data._preprocessing import check_levels
 from capsjax.data._readers import ending_of
 from capsjax.data._readers._pictures import as_shown
+from capsjax.data._sources._archives import is_archive, root_of
+from capsjax.data._sources._array_files import unlabelled_array
 from capsjax.data._sources._arrays import examples_in
 from capsjax.data._sources._files import by_case, find_examples, left_out
 from capsjax.data._sources._paths import ROW_FILES
@@ -77,9 +80,11 @@ def read_inputs(given: Any, options: Options) -> Inputs:
 
 def _files(spec: str | os.PathLike[str]) -> list[Path]:
     path = Path(spec).expanduser()
-    if not path.exists():
+    if path.is_file() and not is_archive(path):
+        return [path]
+    files, others = find_examples(root_of(path) if is_archive(path) else path)
+    if not (files or path.exists()):
         raise InputError(f"There is no file or folder {path}.")
-    files, others = find_examples(path) if path.is_dir() else ([path], [])
     if not files:
         raise InputError(f"The folder {path} has no examples.")
     for note in left_out(others):
@@ -91,7 +96,7 @@ def _holds_several(path: Path, run: RunTerms) -> bool:
     """Whether a file is a table or array of examples, and not one example as in training."""
     ending = ending_of(path.name)
     is_text = {ending, run.layout.ending} <= {".txt", ".csv", ".tsv"}
-    return ending in (*ROW_FILES, ".npy") and ending != run.layout.ending and not is_text
+    return ending in (*ROW_FILES, ".npy", ".npz") and ending != run.layout.ending and not is_text
 
 
 def _in_files(files: list[Path], options: Options, run: RunTerms) -> list[tuple[Example, Path]]:
@@ -110,10 +115,11 @@ def _in_files(files: list[Path], options: Options, run: RunTerms) -> list[tuple[
 
 def _in_one_file(path: Path, options: Options, run: RunTerms) -> list[tuple[Example, Path]]:
     ending = ending_of(path.name)
-    if ending == ".npy":
+    if ending in (".npy", ".npz"):
         try:
-            examples = _in_array(np.load(path, mmap_mode="r"), run, "either", "It")
-        except (ValueError, EOFError) as error:
+            array = np.load(path, mmap_mode="r") if ending == ".npy" else unlabelled_array(path)
+            examples = _in_array(array, run, "either", "It")
+        except (ValueError, EOFError, zipfile.BadZipFile) as error:
             raise InputError(f"{path}: {error}") from None
     elif run.read_signals and ending in (".csv", ".tsv", ".txt"):
         examples = examples_in(run.read_signals(path))

@@ -40,6 +40,17 @@ def read_array_file(path: Path, options: Options) -> Listing:
         return _read_named(path, list(archive), archive.__getitem__, options)
 
 
+def unlabelled_array(path: Path) -> np.ndarray:
+    """The examples in an .npz file: its only array, or the only one that is named like them."""
+    with np.load(path) as archive:
+        named = [key for key in archive if (role := _role_of(key)) and role[0] == "images"]
+        keys = named or list(archive)
+        if len(keys) != 1:
+            raise InputError(f"it holds {listed(keys)}. Save the one to answer as an .npy file.")
+        check_room(sum(x.file_size for x in archive.zip.infolist()), "it")
+        return archive[keys[0]]
+
+
 def array_files(folder: Path) -> dict[str, Path]:
     """A folder's .npy files by name, if they are a set's examples and targets."""
     files = {x.stem: x for x in visible_entries(folder) if x.suffix.lower() == ".npy"}
@@ -99,7 +110,8 @@ def _read_named(
     counts = {split: len(targets) for split, (_, targets) in arrays.items()}
     ids = _read_ids([key for key in keys if key not in used], read, counts, options)
     listing = listing.replace(rows=[_with_ids(row, ids, options) for row in listing.rows])
-    if options.group_column not in (None, "none") and not all(row.group for row in listing.rows):
+    are_required = options.group_column not in (None, "none") and options.run is None
+    if are_required and not all(row.group for row in listing.rows):
         raise ColumnError(f"{path} has no array {options.group_column!r} with an id per example.")
     unused = [key for key in keys if key not in used and key not in ids]
     note = f"Left out the arrays {listed(unused)}, which are no examples with their targets."

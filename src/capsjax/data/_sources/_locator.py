@@ -45,7 +45,7 @@ class Locator:
     @functools.cached_property
     def _by_lower_name(self) -> dict[tuple[str, ...], list[Path]]:
         """The same in lower case, since a table from Windows need not keep the case."""
-        index = collections.defaultdict(list)
+        index = collections.defaultdict[tuple[str, ...], list[Path]](list)
         for parts, paths in self._by_name.items():
             index[tuple(map(str.lower, parts))] += paths
         return index
