@@ -48,7 +48,8 @@ def labels_in(table: Table, columns: Sequence[int], known: Sequence[str]) -> lis
     else:
         each = ([x for x in table.column(k) if not _OTHER_NO.fullmatch(x)] for k in columns)
         are_classes = all(are_flags(cells, MOSTLY) for cells in each)
-    are_classes = are_classes and len(columns) > 1
+    if len(columns) == 1 or (known and {*table.column(columns[0])} <= {*known}):
+        are_classes = False
     labels = _flagged(table, columns) if are_classes else _named(table, columns, known)
     used = {name for label in labels for name in label or ()}
     for name in used if "1252" in table.encoding else ():

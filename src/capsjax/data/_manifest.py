@@ -193,7 +193,7 @@ class Manifest:
 
     def _files(self, source: Source, options: Options, splits: Sequence[str]) -> Listing:
         images, masks = roots_of(source)
-        has_masks = options.kind.are_masks or source.task == "segmentation"
+        has_masks = options.kind.are_masks or (source.task == "segmentation" and not options.run)
         rows = []
         for name, entry in self.entries(splits):
             files = tuple(images / str(x) for x in (entry.file, *entry.channels))
