@@ -224,3 +224,9 @@ def test_a_picture_may_be_named_like_a_document(tmp_path):
         path.rename(path.with_name(f"license_{path.name}"))
     dataset = data.load(tmp_path)
     assert len(dataset.train) + len(dataset.validation) + len(dataset.test) == len(IMAGES)
+
+
+def test_files_beside_a_wrapper_are_named(tmp_path):
+    write_folder(tmp_path / "images", IMAGES, LABELS)
+    (tmp_path / "boxes.txt").write_text("1 2")
+    assert "boxes.txt" in data.load(tmp_path).describe()

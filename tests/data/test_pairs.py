@@ -122,3 +122,17 @@ def test_outlines_are_refused_by_their_format(name, text, kind, tmp_path):
         data.load(tmp_path / "images", masks=tmp_path / name.partition("/")[0])
     with pytest.raises(ValueError, match=kind):
         data.load(tmp_path if "/" in name else path)
+
+
+def test_a_folder_with_a_mask_for_each_object_can_be_one_class(tmp_path):
+    images, masks = discs(10)
+    for k, (image, mask) in enumerate(zip(images, masks, strict=True)):
+        parts = {f"images/n{k}": image, "masks/ab": mask == 1, "masks/cd": mask == 2}
+        for name, values in parts.items():
+            (path := tmp_path / f"n{k}/{name}.png").parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(values).save(path)
+    with pytest.raises(ValueError, match="is one class") as refusal:
+        data.load(tmp_path, masks=tmp_path)
+    pattern = str(refusal.value).split("is one class, add --label-pattern '")[1].partition("'")[0]
+    train = data.load(tmp_path, masks=tmp_path, label_pattern=pattern).train
+    np.testing.assert_array_equal(train.labels[0], masks[int(train.sources[0].stem[1:])] > 0)

@@ -257,3 +257,11 @@ def test_paths_may_count_from_the_folder_above_the_table(table, tmp_path):
     path = table("path,label", "{path},{name}", name="images/part 0/labels.csv")
     path.write_text(path.read_text().replace("images/", ""))
     assert read_back(data.load(path)) == truth(NAMES)
+
+
+def test_files_that_no_row_names_are_counted(table):
+    assert (
+        "Left out 6 files"
+        in data.load(table("path,label", "{path},{name}", rows=range(24))).describe()
+    )
+    assert not data.load(table("path,label", "{path},{name}")).notes

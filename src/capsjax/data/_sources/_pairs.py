@@ -196,16 +196,20 @@ def _check_pairs(
 
 
 def _choice_of_masks(image: Path, found: Collection[Path], images: _Place, masks: _Place) -> str:
+    pattern = by_folder = "([^/]+)/[^/]+$"
+    united = ""
     if len({x.parent for x in found}) > 1:
         choices = [f"{root_of(masks)}/**/{x.parent.name}/*" for x in found]
-        pattern = "([^/]+)/[^/]+$"
     else:
         choices = [_pattern(masks, _last_word(x, found)) for x in found]
         pattern = r"([^/_.]+)(?:_mask|_seg)?\.[^/]+$"
+        if min(found).parent != root_of(masks):
+            united = f"If their folder is one class, add --label-pattern {shlex.quote(by_folder)}\n"
     commands = "\n".join(_command(images, choice) for choice in choices[::-1][:10])
     return (
         f"{image} has masks of several kinds: {listed([*found])}. If each is a class, add "
-        f"--label-pattern {shlex.quote(pattern)}\nTo learn only one kind, use one of:\n{commands}"
+        f"--label-pattern {shlex.quote(pattern)}\n{united}"
+        f"To learn only one kind, use one of:\n{commands}"
     )
 
 

@@ -15,7 +15,13 @@ from capsjax.data._readers import ending_of
 from capsjax.data._sources._archives import is_archive, root_of
 from capsjax.data._sources._array_files import array_files, read_array_file, read_array_files
 from capsjax.data._sources._columns import NoLabelsError
-from capsjax.data._sources._files import find_examples, is_example_name, subfolders, visible_entries
+from capsjax.data._sources._files import (
+    find_examples,
+    is_example_name,
+    left_out,
+    subfolders,
+    visible_entries,
+)
 from capsjax.data._sources._folders import is_wrapper, read_folder
 from capsjax.data._sources._idx import find_idx_files, read_idx
 from capsjax.data._sources._locator import TABLE_FOLDERS
@@ -40,7 +46,7 @@ def read_path(path: Path, options: Options) -> Listing:
     if path.is_dir() or is_archive(path):
         return _read_directory(root_of(path), options)
     if ending in ROW_FILES:
-        listing = ROW_FILES[ending](path, options)
+        listing = _noting_unlisted(ROW_FILES[ending](path, options))
         own = split_within(path.stem)
         beside = [x.name for x in _tables(path.parent) if split_within(x.stem) not in (None, own)]
         note = f"Left out {listed(beside)}. Give the folder as the data to use all of its tables."
@@ -106,15 +112,26 @@ def _read_directory(root: Path, options: Options) -> Listing:
     holders = [x for x in folders if are_splits or x.name.lower() in TABLE_FOLDERS]
     tables = _tables(root) or [table for x in holders for table in _tables(x)]
     if tables and not options.label_pattern and not _are_classes(folders, options):
-        return _read_tables(root, tables, options)
+        return _noting_unlisted(_read_tables(root, tables, options))
     has_loose_files = any(
         is_example_name(x.name) and x.suffix != ".txt" for x in visible_entries(root)
     )
     if len(folders) == 1 and is_wrapper(folders[0], options) and not has_loose_files:
         (inner,) = folders
         if inner.resolve() not in (root.resolve(), *root.resolve().parents):
-            return _read_directory(inner, options)
+            beside = [x for x in visible_entries(root) if x != inner]
+            return _read_directory(inner, options).noting(*left_out(beside))
     return read_folder(root, options)
+
+
+def _noting_unlisted(listing: Listing) -> Listing:
+    """Name the files that lie among a table's examples, and that no row with a target names."""
+    used = {path for row in listing.rows for path in row.example.files}
+    endings = {ending_of(path.name) for path in used}
+    entries = (x for folder in sorted({x.parent for x in used}) for x in visible_entries(folder))
+    unused = [x for x in entries if x not in used and ending_of(x.name) in endings]
+    note = f"Left out {len(unused):,} files that the table gives no target: {listed(unused)}."
+    return listing.noting(note) if unused else listing
 
 
 def _are_classes(folders: list[Path], options: Options) -> bool:
