@@ -265,3 +265,14 @@ def test_files_that_no_row_names_are_counted(table):
         in data.load(table("path,label", "{path},{name}", rows=range(24))).describe()
     )
     assert not data.load(table("path,label", "{path},{name}")).notes
+
+
+def test_a_full_stop_makes_no_new_class(table):
+    path = table("path,label", lambda k, fields: "{path},{name}".format(**fields) + "." * (k == 3))
+    with pytest.raises(ValueError, match="full stop"):
+        data.load(path)
+
+
+def test_no_other_column_stands_in_for_empty_labels(table):
+    with pytest.raises(ValueError, match="the column label is empty"):
+        data.load(table("path,label,site", "{path},,{name}"))

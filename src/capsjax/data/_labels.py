@@ -81,10 +81,11 @@ def sort_names(names: Iterable[str]) -> tuple[str, ...]:
     seen: dict[str, str] = {}
     for name in names:
         plain = name.translate(_NARROW)
-        if (twin := seen.setdefault(plain.casefold() if len(name) > 1 else plain, name)) != name:
+        key = plain.casefold().removesuffix(".") if len(name) > 1 else plain
+        if (twin := seen.setdefault(key, name)) != name:
             raise InputError(
-                f"The classes {twin!r} and {name!r} differ only in case or width. Merge or rename "
-                "them."
+                f"The classes {twin!r} and {name!r} differ only in case or width, or by a full "
+                "stop. Merge or rename them."
             )
     return tuple(sorted(names, key=int) if all(map(_INTEGER.fullmatch, names)) else names)
 

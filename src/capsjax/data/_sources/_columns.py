@@ -108,6 +108,10 @@ def label_columns(table: Table, columns: Sequence[int]) -> list[int]:
         together = set(zip(*map(table.column, labels), strict=True))
         if all(len(set(table.column(k))) == len(together) for k in labels):  # Names and their ids.
             return [min(labels, key=lambda k: all(map(is_number, table.column(k))))]
+    elif "label" in map(str.lower, table.headings) and not any(table.column(table.find("label"))):
+        raise NoLabelsError(
+            f"{table.path}: the column label is empty. Fill it, or give --label-column."
+        )
     else:
         flags = [k for k in others if headings[k] and are_flags(table.column(k), MOSTLY)]
         if len(others) == 1 or flags == others:
