@@ -42,6 +42,7 @@ def assert_whole(dataset, size=4):
     [
         ("patient_id,age", lambda k: f"{k // 4},{k % 37}", 4),
         ("patientid", lambda k: k // 16, 16),
+        ("code_patient", lambda k: k // 16, 16),
         ("group", lambda k: k // 4, 4),
         ("Speaker", lambda k: f"s{k // 16}", 16),
         ("lesion_id,patient", lambda k: f"L{k // 2},P{k // 8}", 8),

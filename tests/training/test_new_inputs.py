@@ -161,3 +161,15 @@ def test_other_arrays_need_not_have_the_runs_ids(tmp_path):
     np.savez(tmp_path / "other.npz", images=stripes(30, seed=1)[0], labels=labels)
     run = training.train(tmp_path / "own.npz", tmp_path / "run", group_column="site", **QUICK)
     assert training.evaluate(run, tmp_path / "other.npz").examples == 30
+
+
+def test_columns_of_classes_that_are_named_by_digits_stay_classes(tmp_path):
+    images, labels = stripes(30)
+    write_folder(tmp_path, images, [0] * 30)
+    rows = [
+        f"a/{k:03}.png,{','.join(str(int(y == n)) for n in range(3))}" for k, y in enumerate(labels)
+    ]
+    (tmp_path / "t.csv").write_text("\n".join(["path,0,1,2", *rows]))
+    run = training.train(tmp_path / "t.csv", tmp_path / "run", **QUICK)
+    relabelled = training.evaluate(run, tmp_path / "t.csv", label_column=["0", "1", "2"])
+    np.testing.assert_array_equal(relabelled.confusion, training.evaluate(run).confusion)

@@ -22,9 +22,9 @@ _ORIGINS = "sub|case|animal|video|lesion|slide|specimen"
 # In a file's name, these words often only number the files.
 _THINGS = "study|recording|record|session|clip|scan|series|object"
 _ID_WORDS = ("id", "no", "nr", "number", "uid", "name", "code")
-_ID = "|".join([*_ID_WORDS, "num"])
+_ID = "|".join(_ID_WORDS)
 _GROUP_NAME = re.compile(
-    rf"(id)?(({_PEOPLE})s?|{_ORIGINS}|{_THINGS})+(({_ID})s?)*|group(s|ids?)|pid|mrn"
+    rf"({_ID})*(({_PEOPLE})s?|{_ORIGINS}|{_THINGS})+(({_ID}|num)s?)*|group(s|ids?)|pid|mrn"
 )
 _GROUP_IN_PATH = rf"(?i)(?<![a-z])((?:{_PEOPLE}|{_ORIGINS})[ _-]?(?:id)?[ _-]?\d+)"
 FOLDERS = "the folders"

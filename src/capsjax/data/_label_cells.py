@@ -43,13 +43,7 @@ def tidy(name: str) -> str:
 
 def labels_in(table: Table, columns: Sequence[int], known: Sequence[str]) -> list[Label | None]:
     """Each row's classes, from columns of names or from a column of 0 and 1 for each class."""
-    if table.name(columns[0]).lower().startswith(("label", "tag")):
-        are_classes = all(are_flags(table.column(k)) for k in columns)
-    else:
-        each = ([x for x in table.column(k) if not _OTHER_NO.fullmatch(x)] for k in columns)
-        are_classes = all(are_flags(cells, MOSTLY) for cells in each)
-    if len(columns) == 1 or (known and {*table.column(columns[0])} <= {*known}):
-        are_classes = False
+    are_classes = len(columns) > 1 and _are_classes(table, columns, known)
     labels = _flagged(table, columns) if are_classes else _named(table, columns, known)
     used = {name for label in labels for name in label or ()}
     for name in used if "1252" in table.encoding else ():
@@ -67,6 +61,17 @@ def labels_in(table: Table, columns: Sequence[int], known: Sequence[str]) -> lis
             "those cells to leave the rows out; if it is a class, give it another name."
         )
     return labels
+
+
+def _are_classes(table: Table, columns: Sequence[int], known: Sequence[str]) -> bool:
+    """Whether each of several columns is a class, and its cells say yes or no."""
+    heading = table.name(columns[0])
+    if tidy(heading) not in known and set(table.column(columns[0])) <= set(known):
+        return False  # The cells themselves are the run's classes.
+    if heading.lower().startswith(("label", "tag")):
+        return all(are_flags(table.column(k)) for k in columns)
+    each = ([x for x in table.column(k) if not _OTHER_NO.fullmatch(x)] for k in columns)
+    return all(are_flags(cells, MOSTLY) for cells in each)
 
 
 def _flagged(table: Table, columns: Sequence[int]) -> list[Label | None]:
