@@ -76,13 +76,17 @@ def _are_classes(table: Table, columns: Sequence[int], known: Sequence[str]) -> 
 
 def _flagged(table: Table, columns: Sequence[int]) -> list[Label | None]:
     noes = {cell for k in columns for cell in table.column(k) if not flag(cell)}
-    has_other_no = len(noes) == 1 and _OTHER_NO.fullmatch(min(noes))
-    for row, cells in enumerate(() if has_other_no else table.rows):
+    if len(noes) != 1 or not _OTHER_NO.fullmatch(noes.pop()):
+        _check_flags(table, columns)
+    return [tuple(tidy(table.name(k)) for k in columns if flag(cells[k])) for cells in table.rows]
+
+
+def _check_flags(table: Table, columns: Sequence[int]) -> None:
+    for row, cells in enumerate(table.rows):
         for k in (k for k in columns if flag(cells[k]) is None):
             raise InputError(
                 f"{table.where(row)}: the class {table.name(k)} has {cells[k]!r}, not 0 or 1."
             )
-    return [tuple(tidy(table.name(k)) for k in columns if flag(cells[k])) for cells in table.rows]
 
 
 def _named(table: Table, columns: Sequence[int], known: Sequence[str]) -> list[Label | None]:

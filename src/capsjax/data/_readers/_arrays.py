@@ -52,8 +52,8 @@ def mat_arrays(path: Path) -> dict[str, np.ndarray]:
 def read_text_signal(path: Path, wanted: ReadOptions) -> Opening:
     """Rows of numbers. Under headings, each column but the time is a channel."""
     table = read_cells(path)
-    numbered = [x for x in table.rows[:1] if _numbers_columns(x)]
-    table = table.headed(lambda x: any(map(is_number, x)) and all(x is not y for y in numbered))
+    header = table.rows[0] if table.rows and _numbers_columns(table.rows[0]) else None
+    table = table.headed(lambda cells: cells is not header and any(map(is_number, cells)))
     columns = [
         k
         for k in table.filled_columns()

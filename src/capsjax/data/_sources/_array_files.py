@@ -109,7 +109,8 @@ def _read_named(
     used = {"class_names", *(key for part in parts.values() for key in part.values())}
     counts = {split: len(targets) for split, (_, targets) in arrays.items()}
     ids = _read_ids([key for key in keys if key not in used], read, counts, options)
-    listing = listing.replace(rows=[_with_ids(row, ids, options) for row in listing.rows])
+    if ids:
+        listing = listing.replace(rows=[_with_ids(row, ids, options) for row in listing.rows])
     are_required = options.group_column not in (None, "none") and options.run is None
     if are_required and not all(row.group for row in listing.rows):
         raise ColumnError(f"{path} has no array {options.group_column!r} with an id per example.")
